@@ -1,0 +1,57 @@
+"""Study, teach and tune stochastic gradient methods in JAX.
+
+Names load on first use, so that `import sgdjax` stays quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from sgdjax import checks, datasets, estimators, landscapes, optim, plots, problems, results
+    from sgdjax import samplers, theory
+    from sgdjax.engine import method
+    from sgdjax.results import best, summary
+    from sgdjax.solving import solve
+    from sgdjax.sweeping import compare, sweep
+
+__all__ = [
+    "best",
+    "checks",
+    "compare",
+    "datasets",
+    "estimators",
+    "landscapes",
+    "method",
+    "optim",
+    "plots",
+    "problems",
+    "results",
+    "samplers",
+    "solve",
+    "summary",
+    "sweep",
+    "theory",
+]
+
+_HOME_OF_FUNCTION = {
+    "best": "results",
+    "compare": "sweeping",
+    "method": "engine",
+    "solve": "solving",
+    "summary": "results",
+    "sweep": "sweeping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOME_OF_FUNCTION:
+        return getattr(importlib.import_module(f"sgdjax.{_HOME_OF_FUNCTION[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"sgdjax.{name}")
+    raise AttributeError(f"module 'sgdjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,104 @@
+"""What every sampler is."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from sgdjax._arguments import is_traced, whole_number
+
+
+class Batch(NamedTuple):
+    """Rows of the data, weighted so that `sum(weights * losses)` estimates the mean loss.
+
+    Padding has weight 0 and a valid index.
+    """
+
+    indices: jax.Array
+    weights: jax.Array
+
+
+class SecondMoments(NamedTuple):
+    """All that the theory needs of a sampling, in float64.
+
+    For any vectors `u_i`, the batch's estimate of their mean has
+
+        E|estimate|^2 = mean_weight * |mean(u)|^2 + sum_i weights[i] * |u_i|^2.
+
+    Attributes:
+        mean_weight: The factor of the squared mean.
+        weights: One for each row, or for each block if there are `blocks`.
+        inclusion: For each row, the probability that a batch holds it.
+        blocks: For a partition, each row's block number. `u_i` above is then a block's sum.
+    """
+
+    mean_weight: float
+    weights: np.ndarray
+    inclusion: np.ndarray
+    blocks: np.ndarray | None = None
+
+
+class Sampler(abc.ABC):
+    """A pytree that draws batches of one fixed shape.
+
+    Attributes:
+        n: The number of rows. Static.
+        batch_size: The mean number of rows in a batch. A leaf, so it can be vmapped over.
+        capacity: The length of a batch's arrays, padding included. Static.
+    """
+
+    n: int
+    batch_size: Any
+    capacity: int
+
+    @abc.abstractmethod
+    def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
+        """The batch of a step. One key serves all steps of a run."""
+
+    def second_moments(self) -> SecondMoments:
+        """The moments that the theory needs."""
+        raise ValueError(
+            f"The theory does not cover the sampler {type(self).__name__}, which gives no "
+            "second_moments(). Use a numeric learning_rate."
+        )
+
+    def count(self, batch: Batch) -> ArrayLike:
+        """How many gradients the batch costs."""
+        return jnp.count_nonzero(batch.weights)
+
+    def padded(self, capacity: int) -> Self:
+        """A sampler that draws the same batches into longer arrays."""
+        return dataclasses.replace(self, capacity=capacity)  # type: ignore[type-var]
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a batch can hold padding, which would spoil a model's batch statistics."""
+        return self.capacity != self.batch_size
+
+
+def checked_sizes(n: int, batch_size: Any, capacity: int | None) -> tuple[int, Any, int]:
+    """Checks the sizes of a sampler whose batches hold exactly `batch_size` distinct rows."""
+    n = whole_number("n", n)
+    if n >= 2**31:
+        raise ValueError(f"n must be below 2**31, but got {n}.")
+    if is_traced(batch_size):
+        if capacity is None:
+            raise ValueError("A traced batch_size needs capacity=, the largest that it can be.")
+        return n, batch_size, whole_number("capacity", capacity)
+    batch_size = whole_number("batch_size", batch_size)
+    if batch_size > n:
+        raise ValueError(
+            f"batch_size {batch_size} is larger than the data, which has {n} rows. Use at most {n}."
+        )
+    capacity = batch_size if capacity is None else capacity
+    return n, batch_size, whole_number("capacity", capacity, minimum=batch_size)
+
+
+def uniform_weights(batch_size: ArrayLike, capacity: int) -> jax.Array:
+    """1 / batch_size in the first `batch_size` places, then padding."""
+    is_used = jnp.arange(capacity, dtype=jnp.int32) < batch_size
+    return is_used.astype(float) / jnp.asarray(batch_size, float)
