@@ -1,0 +1,178 @@
+"""A problem, a sampler, an estimator and an optimizer, joined in one pure step."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sgdjax._precision import full_precision
+from sgdjax._pytree import PyTree, pytree, static
+from sgdjax.estimators import BatchObjective, Estimator, minibatch
+from sgdjax.optim import batch_passes
+from sgdjax.problems import Problem
+from sgdjax.samplers import Batch, Sampler
+
+
+class State(NamedTuple):
+    """Everything that a run carries from one step to the next."""
+
+    params: PyTree
+    model_state: PyTree
+    optimizer_state: PyTree
+    estimator_state: PyTree
+    key: Any
+    step: Any
+
+
+class Info(NamedTuple):
+    """What one step saw and cost.
+
+    Attributes:
+        value: The batch's objective before the update.
+        grad: The gradient estimate.
+        batch: The rows drawn.
+        gradient_evaluations: The step's work, in per-example gradients.
+    """
+
+    value: jax.Array
+    grad: PyTree
+    batch: Batch
+    gradient_evaluations: jax.Array
+
+
+class _Stream(enum.Enum):
+    """Tags beyond every step number, so that no sampler's `fold_in(key, step)` meets them."""
+
+    INITIALISATION = 2**32 - 1
+    MODEL = 2**32 - 2
+    ESTIMATOR = 2**32 - 3
+    OPTIMIZER = 2**32 - 4
+
+    def of(self, key: jax.Array) -> jax.Array:
+        return jax.random.fold_in(key, np.uint32(self.value))
+
+
+@pytree
+class Method:
+    """See `method`."""
+
+    problem: Problem
+    sampler: Sampler
+    estimator: Estimator
+    optimizer: optax.GradientTransformationExtraArgs = static()
+
+    def init(self, key: jax.Array) -> State:
+        """The state of a new run. `jax.random.key(s)` gives a sweep's seed `s`."""
+        params, model_state = self.problem.initial(_Stream.INITIALISATION.of(key))
+        return State(
+            params,
+            model_state,
+            _reseeded(self.optimizer.init(params), _Stream.OPTIMIZER.of(key)),
+            self.estimator.init(self.problem, self.sampler, params, _Stream.ESTIMATOR.of(key)),
+            key,
+            jnp.zeros((), jnp.int32),
+        )
+
+    def step(self, state: State) -> tuple[State, Info]:
+        """Draws a batch, estimates the gradient and updates the parameters."""
+        batch = self.sampler.draw(state.key, state.step)
+        return self.step_on(state, batch, self.problem.take(batch.indices))
+
+    def step_on(self, state: State, batch: Batch, examples: PyTree) -> tuple[State, Info]:
+        """`step` on a batch that is already drawn and gathered, so that runs can share it."""
+        model_key = jax.random.fold_in(_Stream.MODEL.of(state.key), state.step)
+        objective = BatchObjective(self.problem, batch, examples, state.model_state, model_key)
+        with full_precision():
+            estimate = self.estimator.estimate(
+                objective, state.params, state.estimator_state, state.step
+            )
+            updates, optimizer_state = self.optimizer.update(
+                estimate.grad,
+                state.optimizer_state,
+                state.params,
+                value=estimate.value,
+                grad=estimate.grad,
+                value_fn=lambda params: objective(params)[0],
+            )
+        params = optax.apply_updates(state.params, updates)
+        rows = jnp.asarray(self.sampler.count(batch), float)
+        passes = jnp.asarray(batch_passes(optimizer_state), float)
+        work = rows * passes + jnp.asarray(estimate.extra_gradients, float)
+        return (
+            State(
+                params,
+                estimate.model_state,
+                optimizer_state,
+                estimate.state,
+                state.key,
+                state.step + 1,
+            ),
+            Info(estimate.value, estimate.grad, batch, work),
+        )
+
+
+def method(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    sampler: Sampler,
+    estimator: Estimator | Callable[[], Estimator] = minibatch,
+) -> Method:
+    """Joins the four parts in a pure `init(key)` and `step(state) -> (state, info)`.
+
+    Both can be jitted, scanned and vmapped. The result is a pytree: pass it to a jitted function
+    as an argument, since data that a function closes over is compiled into the program.
+
+    Example:
+        >>> import jax, numpy as np, sgdjax as sj
+        >>> problem = sj.problems.ridge(np.eye(4), np.ones(4))
+        >>> method = sj.method(problem, sj.optim.sgd(0.5), sj.samplers.nice(4, 2))
+        >>> @jax.jit
+        ... def run(method, key):
+        ...     return jax.lax.scan(lambda s, _: method.step(s), method.init(key), length=10)
+        >>> state, info = run(method, jax.random.key(0))
+        >>> int(state.step), float(info.gradient_evaluations.sum())
+        (10, 20.0)
+    """
+    check_sampler(problem, sampler)
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(
+            f"optimizer must be a built Optax transform, such as sj.optim.sgd(0.1), "
+            f"but got {optimizer!r}."
+        )
+    built = estimator if isinstance(estimator, Estimator) else estimator()
+    return Method(problem, sampler, built, optax.with_extra_args_support(optimizer))
+
+
+def check_sampler(problem: Problem, sampler: Sampler) -> None:
+    """Refuses a sampler that would give wrong results on this problem."""
+    if not isinstance(sampler, Sampler):
+        raise ValueError(
+            "sampler must be an sj.samplers.Sampler, such as sj.samplers.nice(n, 8), "
+            f"but got {sampler!r}."
+        )
+    if sampler.n != problem.n:
+        raise ValueError(
+            f"The sampler draws from {sampler.n} rows, but the problem has {problem.n}. "
+            "Build it with n=problem.n."
+        )
+    if problem.mixes_examples and sampler.is_padded:
+        raise ValueError(
+            f"This {type(sampler).__name__} sampler pads its batches, and padding would reach the "
+            "model's batch statistics. Use a sampler of fixed size, such as nice or shuffle."
+        )
+
+
+def _reseeded(optimizer_state: PyTree, key: jax.Array) -> PyTree:
+    """Makes every key in the state depend on the run too, so that random rules differ by seed."""
+
+    def reseed(leaf: Any) -> Any:
+        if not jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+            return leaf
+        word = jax.random.bits(key, dtype=jnp.uint32)
+        return jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), word).reshape(leaf.shape)
+
+    return jax.tree.map(reseed, optimizer_state)

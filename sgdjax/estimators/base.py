@@ -1,0 +1,79 @@
+"""What every estimator is, and what it is given."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from sgdjax._pytree import PyTree, pytree
+from sgdjax.problems import Problem
+from sgdjax.samplers import Batch, Sampler
+
+
+@pytree
+class BatchObjective:
+    """One batch's objective: `sum(weights * losses) + sum(weights) * regulariser`.
+
+    Attributes:
+        problem: Gives the losses and the regulariser.
+        batch: The rows and their weights.
+        examples: The data at those rows.
+        model_state: The model's state before the step.
+        key: The model's randomness in this step, such as dropout's.
+    """
+
+    problem: Problem
+    batch: Batch
+    examples: PyTree
+    model_state: PyTree
+    key: jax.Array
+
+    def __call__(self, params: PyTree) -> tuple[jax.Array, PyTree]:
+        """The value at `params`, and the model's state after the step."""
+        losses, model_state = self.problem.losses(
+            params, self.model_state, self.examples, self.key, True
+        )
+        weights = self.batch.weights
+        value = jnp.sum(weights * losses) + jnp.sum(weights) * self.problem.regularizer(params)
+        return value, model_state
+
+
+class Estimate(NamedTuple):
+    """An estimator's answer for one step.
+
+    Attributes:
+        value: The batch's objective.
+        grad: The estimate of the whole objective's gradient.
+        model_state: The model's new state.
+        state: The estimator's new state.
+        extra_gradients: Per-example gradients spent beyond one pass over the batch.
+    """
+
+    value: jax.Array
+    grad: PyTree
+    model_state: PyTree
+    state: PyTree
+    extra_gradients: ArrayLike = 0
+
+
+class Estimator(abc.ABC):
+    """A pytree that turns a batch into a gradient estimate."""
+
+    def init(self, problem: Problem, sampler: Sampler, params: PyTree, key: jax.Array) -> PyTree:
+        """The state before the first step."""
+        return None
+
+    @abc.abstractmethod
+    def estimate(
+        self, objective: BatchObjective, params: PyTree, state: PyTree, step: jax.Array
+    ) -> Estimate:
+        """Estimates the gradient at `params`. In a sweep, `step` is not vmapped over runs."""
+
+    def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
+        """The step size that `learning_rate="theory"` stands for."""
+        raise ValueError(
+            f"The estimator {type(self).__name__} gives no step_size(). "
+            "Use a numeric learning_rate."
+        )
