@@ -1,0 +1,16 @@
+"""Data from files, tables and arrays, as float64 features and targets. Nothing here needs JAX."""
+
+from sgdjax.datasets.dataset import Dataset
+from sgdjax.datasets.loading import load
+from sgdjax.datasets.preparing import add_intercept, normalize_rows, standardize
+from sgdjax.datasets.standard import BUILTIN, builtin
+
+__all__ = [
+    "BUILTIN",
+    "Dataset",
+    "add_intercept",
+    "builtin",
+    "load",
+    "normalize_rows",
+    "standardize",
+]
