@@ -1,6 +1,28 @@
-"""Update rules, each a pure Optax transform."""
+"""Update rules, each a pure Optax transform on any pytree.
 
-from sgdjax.optim.first_order import sgd
-from sgdjax.optim.work import batch_passes
+A rule's `learning_rate` is a number, a tracer or a schedule. Rules that look at the objective
+take Optax's extra arguments `value`, `grad` and `value_fn`, and every rule ignores the others.
+"""
 
-__all__ = ["batch_passes", "sgd"]
+from sgdjax.optim.first_order import adagrad, adam, momentum, rmsprop, sgd
+from sgdjax.optim.gradient_free import random_search
+from sgdjax.optim.polyak_step import polyak
+from sgdjax.optim.quasi_newton import bfgs, lbfgs
+from sgdjax.optim.second_order import newton, newton_step
+from sgdjax.optim.work import ExtraPasses, batch_passes
+
+__all__ = [
+    "ExtraPasses",
+    "adagrad",
+    "adam",
+    "batch_passes",
+    "bfgs",
+    "lbfgs",
+    "momentum",
+    "newton",
+    "newton_step",
+    "polyak",
+    "random_search",
+    "rmsprop",
+    "sgd",
+]
