@@ -1,0 +1,45 @@
+"""Uncertainty over seeds."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from sgdjax.results.curves import Curve
+
+CONFIDENCE = 0.95
+
+
+class Estimate(NamedTuple):
+    """A mean and its confidence interval, which is NaN for a single seed."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+
+
+def estimate(samples: np.ndarray) -> Estimate:
+    """The mean of independent samples, with Student's t interval."""
+    count = len(samples)
+    if count < 2:
+        return Estimate(float(samples[0]) if count else math.nan)
+    scale = np.abs(samples).max() or 1.0  # The squares of huge losses would overflow.
+    error = scale * np.std(samples / scale, ddof=1) / math.sqrt(count)
+    mean, margin = float(samples.mean()), float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def final_value(curve: Curve) -> Estimate:
+    """The mean at the last record. The interval stops where the metric's range does."""
+    mean, low, high = estimate(curve.values[:, -1])
+    is_share = curve.metric in ("accuracy", "test_accuracy")
+    if is_share or curve.metric in ("suboptimality", "squared_distance"):
+        low, high = np.clip([low, high], 0, 1 if is_share else None).tolist()
+    return Estimate(mean, low, high)
+
+
+def paired_difference(curve: Curve, baseline: Curve) -> Estimate:
+    """The final value less the baseline's, seed by seed, so that luck that they share cancels."""
+    _, ours, theirs = np.intersect1d(curve.seeds, baseline.seeds, return_indices=True)
+    return estimate(curve.values[ours, -1] - baseline.values[theirs, -1])

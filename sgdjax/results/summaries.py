@@ -1,0 +1,168 @@
+"""One row for each data set, method and batch size, at its best settings."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from sgdjax.results.curves import Curve, curves, grouped, rivals
+from sgdjax.results.intervals import Estimate, final_value, paired_difference
+from sgdjax.results.sweeps import Results, notes, sweeps
+from sgdjax.results.targets import checked_target, fastest
+from sgdjax.results.tuning import edges, winner
+
+_COSTS = {
+    "steps_to_target": "step",
+    "epochs_to_target": "epoch",
+    "gradients_to_target": "gradient_evaluations",
+    "passes_to_target": "passes",
+    "seconds_to_target": "seconds",
+}
+
+
+def summary(
+    results: Results,
+    metric: str | None = None,
+    *,
+    target: float | None = None,
+    by: str | Sequence[str] = "batch_size",
+    baseline: str | None = None,
+    maximize: bool | None = None,
+) -> pd.DataFrame:
+    """Tabulates the best settings, the final value, the work to a target, and what went wrong.
+
+    `docs/results.md` describes the columns. `attrs["notes"]` holds what a reader should be told.
+
+    Args:
+        results: A sweep, a comparison, or a dict of either by data set.
+        metric: By default `suboptimality`, or else `loss`.
+        target: The value that the mean over seeds is to reach. By default, for each data set, the
+            tightest that every row reaches.
+        by: The settings that get rows of their own; the rest are tuned. `()` tunes them all.
+        baseline: The method that paired differences are taken from. By default, the best one.
+        maximize: Whether more is better. By default, only for names that end in `accuracy`.
+
+    Examples:
+        >>> import sgdjax as sj
+        >>> problem = sj.problems.ridge([[1.0], [2.0]], [1.0, 2.0])
+        >>> result = sj.sweep(problem, batch_size=2, learning_rate=[0.01, 0.1, 9], seeds=1, steps=9)
+        >>> sj.summary(result)[["batch_size", "learning_rate", "runs"]]
+           batch_size  learning_rate  runs
+        0           2            0.1     3
+    """
+    found = curves(results, metric, maximize)
+    by = [by] if isinstance(by, str) else list(by)
+    settings = list(dict.fromkeys(name for curve in found for name in curve.settings))
+    _require_among("by", by, settings)
+    if baseline is not None:
+        _require_among("baseline", [baseline], list(grouped(found, lambda c: c.sweep.method)))
+    tuned = [name for name in settings if name not in by]
+
+    rows = []
+    for data, members in grouped(found, lambda curve: curve.sweep.data).items():
+        groups = rivals(members, by)
+        goal = checked_target(groups, target)
+        winners = [winner(group) for group in groups]
+        baselines = _baselines(winners, baseline)
+        for group, curve in zip(groups, winners, strict=True):
+            rows.append(
+                {"data": data, "method": group[0].sweep.method}
+                | {name: group[0].settings.get(name) for name in by}
+                | {name: curve.settings.get(name) if curve else None for name in tuned}
+                | _final_columns(group, curve)
+                | _paired_columns(curve, baselines, by)
+                | _target_columns(group, goal, tuned)
+                | _failure_columns(group)
+            )
+
+    table = pd.DataFrame(rows)
+    unused = [] if any(curve.sweep.data for curve in found) else ["data"]
+    if table["method"].nunique() == 1:
+        unused += ["baseline", "difference", "difference_low", "difference_high"]
+    if all(math.isnan(curve.seconds_per_step) for curve in found):
+        unused += ["seconds_to_target"]
+    if not any(curve.does_extra_work for curve in found):
+        unused += ["passes_to_target"]
+    table = table.drop(columns=unused)
+    table.attrs["notes"] = _remarks(table) + notes(sweeps(results))
+    return table
+
+
+def _require_among(argument: str, names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{argument} names {name!r}, but the choices are {', '.join(known)}.")
+
+
+def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
+    """The tuned curves of the baseline method."""
+    stable = [curve for curve in winners if curve]
+    if method is None and (overall := winner(stable)):
+        method = overall.sweep.method
+    return [curve for curve in stable if curve.sweep.method == method]
+
+
+def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
+    at_floor = bool(curve and curve.at_floor)
+    return {
+        "metric": group[0].metric,
+        **(final_value(curve) if curve else Estimate(math.inf))._asdict(),
+        "seeds": len(group[0].seeds),
+        # Nothing beyond the grid can do better than the floor.
+        "at_edge": ", ".join(edges(curve, group)) if curve and not at_floor else "",
+        "at_floor": at_floor,
+    }
+
+
+def _paired_columns(curve: Curve | None, baselines: list[Curve], by: list[str]) -> dict[str, Any]:
+    """Compares with the baseline at the same batch size if it ran there, or else at its best."""
+    difference = Estimate(math.nan)
+    if curve and baselines:
+        alike = [
+            b for b in baselines if all(b.settings.get(n) == curve.settings.get(n) for n in by)
+        ]
+        if (other := winner(alike or baselines)) and other is not curve:
+            difference = paired_difference(curve, other)
+    return {
+        "baseline": baselines[0].sweep.method if baselines else "",
+        **dict(zip(("difference", "difference_low", "difference_high"), difference, strict=True)),
+    }
+
+
+def _target_columns(group: list[Curve], target: float, tuned: list[str]) -> dict[str, Any]:
+    crossing = fastest(group, target)
+    settings = crossing.curve.settings if crossing else {}
+    return {
+        "target": target,
+        **{f"fastest_{name}": settings.get(name) for name in tuned},
+        "fastest_at_edge": ", ".join(edges(crossing.curve, group)) if crossing else "",
+        **{name: crossing.cost(unit) if crossing else math.nan for name, unit in _COSTS.items()},
+        "by_first_record": bool(crossing and crossing.is_upper_bound),
+    }
+
+
+def _failure_columns(group: list[Curve]) -> dict[str, int]:
+    return {
+        "runs": sum(len(curve.seeds) for curve in group),
+        "diverged": sum(int(curve.diverged.sum()) for curve in group),
+        "worse_than_start": sum(int(curve.worsened.sum()) for curve in group),
+    }
+
+
+def _remarks(table: pd.DataFrame) -> list[str]:
+    runs, diverged, worse = table[["runs", "diverged", "worse_than_start"]].sum()
+    remarks = {
+        f"{diverged} of {runs} runs diverged. A setting with such a run never wins.": diverged,
+        "Where every setting diverged, try smaller step sizes.": (table["mean"] == math.inf).any(),
+        f"{worse} of {runs} runs ended worse than they began, without diverging.": worse,
+        "A setting at the edge of its grid may be beaten by one beyond it: widen the grid.": (
+            (table[["at_edge", "fastest_at_edge"]] != "").any(axis=None)
+        ),
+        "A value at the rounding floor is as small as this precision can show.": (
+            table["at_floor"].any()
+        ),
+        "Work to a target that was reached by the first record is an upper bound: keep more "
+        "records, or tighten the target.": table["by_first_record"].any(),
+    }
+    return [remark for remark, applies in remarks.items() if applies]

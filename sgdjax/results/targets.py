@@ -1,0 +1,58 @@
+"""How much work it takes for the mean over seeds to reach a target."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdjax.results.curves import Curve
+
+
+class Crossing(NamedTuple):
+    """The first record at which a curve's mean is at the target or past it."""
+
+    curve: Curve
+    record: int
+
+    def cost(self, unit: str) -> float:
+        """The work until then, in `step`, `epoch`, `gradient_evaluations`, `passes` or `seconds`."""
+        return getattr(self.curve, unit)[self.record].item()
+
+    @property
+    def is_upper_bound(self) -> bool:
+        """Whether it came by the first record, and so perhaps many times sooner."""
+        return self.record == 1 and self.curve.step[1] > 1
+
+
+def checked_target(groups: list[list[Curve]], target: float | None) -> float:
+    """`target`, or by default the tightest one that every group reaches at some setting.
+
+    Groups that never improve on their start have no say. If none does, the target is NaN.
+    """
+    if target is not None:
+        if not isinstance(target, int | float | np.number) or not math.isfinite(target):
+            raise ValueError(f"target must be a finite number, but got {target!r}.")
+        return float(target)
+    reached = []
+    for group in groups:
+        scores = [curve.sign * curve.mean for curve in group if not curve.diverged.any()]
+        if gains := [score.min() for score in scores if score.min() < score[0]]:
+            reached.append(min(gains))
+    return groups[0][0].sign * float(max(reached, default=math.nan))
+
+
+def fastest(group: list[Curve], target: float) -> Crossing | None:
+    """The crossing that takes the least work, of the curves with no diverged run."""
+    crossings = [
+        Crossing(curve, int(reached.argmax()))
+        for curve in group
+        if not curve.diverged.any()
+        and (reached := curve.sign * curve.mean <= curve.sign * target).any()
+    ]
+
+    def rank(crossing: Crossing) -> tuple[float, float]:
+        curve, record = crossing
+        work = crossing.cost("gradient_evaluations")
+        return crossing.cost("epoch") if math.isnan(work) else work, curve.sign * curve.mean[record]
+
+    return min(crossings, key=rank, default=None)

@@ -1,0 +1,42 @@
+"""Names and numbers as people read them, in tables and on plots."""
+
+import math
+from typing import Any
+
+_WORDS = {"learning_rate": "step size", "batch_size": "batch size"}
+_METRICS = ("squared_distance", "test_loss", "test_accuracy")
+
+
+def in_words(name: str) -> str:
+    """What to call a setting or a metric. Users' own names are left as they are."""
+    return name.replace("_", " ") if name in _METRICS else _WORDS.get(name, name)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that they cannot act on a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shown(value: Any, digits: int = 4) -> str:
+    """A setting or a count: whole numbers in full, others to `digits` significant digits."""
+    if value is None or isinstance(value, str | bool):
+        return "" if value is None else str(value)
+    if math.isnan(value):
+        return ""
+    if 10 ** (digits - 1) <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.{digits}g}"
+
+
+def measured(mean: float, low: float = math.nan, high: float = math.nan) -> tuple[str, str]:
+    """A mean and its interval, with enough digits to tell the interval's ends apart."""
+    digits = 4
+    if high > low and mean != 0:
+        digits = min(max(2 + math.ceil(math.log10(abs(mean) / (high - low))), 3), 7)
+    style = f"#.{digits}g" if mean == 0 or 0.01 <= abs(mean) < 1e3 else f".{digits - 1}e"
+
+    def text(value: float) -> str:
+        return "0" if value == 0 else format(value, style).rstrip(".")
+
+    interval = "" if math.isnan(low) else f"[{text(low)}, {text(high)}]"
+    return "" if math.isnan(mean) else text(mean), interval
