@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from sgdjax._text import in_words, measured, printable, shown
 from sgdjax.results.intervals import CONFIDENCE
-from sgdjax.results.text import in_words, measured, printable, shown
 
 _COSTS = ("steps", "epochs", "passes", "seconds")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])")

@@ -15,7 +15,7 @@ class Crossing(NamedTuple):
     record: int
 
     def cost(self, unit: str) -> float:
-        """The work until then, in `step`, `epoch`, `gradient_evaluations`, `passes` or `seconds`."""
+        """The work until then. `unit` names one of the curve's arrays, such as `epoch`."""
         return getattr(self.curve, unit)[self.record].item()
 
     @property
