@@ -3,13 +3,15 @@
 from sgdjax.datasets.dataset import Dataset
 from sgdjax.datasets.loading import load
 from sgdjax.datasets.preparing import add_intercept, normalize_rows, standardize
-from sgdjax.datasets.standard import BUILTIN, builtin
+from sgdjax.datasets.standard import BUILTIN, FETCHABLE, builtin, fetch
 
 __all__ = [
     "BUILTIN",
+    "FETCHABLE",
     "Dataset",
     "add_intercept",
     "builtin",
+    "fetch",
     "load",
     "normalize_rows",
     "standardize",

@@ -1,5 +1,6 @@
 """What every reader returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -47,6 +48,11 @@ class Dataset:
         """A copy with more notes."""
         return replace(self, notes=(*self.notes, *notes))
 
+    def mapped(self, change: Callable[[Any], Any], **fields: Any) -> Self:
+        """A copy with `change` applied to `X` and with these fields, in the held-out rows too."""
+        test = self.test and self.test.mapped(change, **fields)
+        return replace(self, X=change(self.X), test=test, **fields)
+
     def __repr__(self) -> str:
         held_out = "" if self.test is None else f", {len(self.test.y)} rows held out"
         return f"Dataset({self.name!r}, {len(self.y)} rows, {self.X.shape[1]} features{held_out})"
@@ -58,6 +64,9 @@ def stays_sparse(shape: tuple[int, int], nonzeros: int) -> bool:
     return entries > LARGE_ENTRIES and nonzeros < SPARSE_DENSITY * entries
 
 
-def in_best_form(X: Any) -> Any:
-    """`X` as a dense array, unless it is both large and sparse."""
-    return X.toarray() if sparse.issparse(X) and not stays_sparse(X.shape, X.nnz) else X
+def in_best_form(data: Dataset) -> Dataset:
+    """Makes the data dense, unless its training or held-out rows are both large and sparse."""
+    matrices = [part.X for part in (data, data.test) if part]
+    if any(sparse.issparse(X) and stays_sparse(X.shape, X.nnz) for X in matrices):
+        return data.mapped(sparse.csr_array)
+    return data.mapped(lambda X: X.toarray() if sparse.issparse(X) else X)

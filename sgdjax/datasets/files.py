@@ -1,12 +1,14 @@
 """Opening files, with one message for each way in which that fails."""
 
 import bz2
+import codecs
 import gzip
 import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -36,6 +38,12 @@ class TextFile:
     path: Path
     encoding: str | None = None
 
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"{option('encoding', self.encoding)} is not known.") from None
+
     @property
     def suffix(self) -> str:
         """The suffix under that of the compression."""
@@ -46,14 +54,28 @@ class TextFile:
     def open(self) -> Iterator[TextIO]:
         """The text as a stream, with every kind of line ending as a newline."""
         opener = _OPENERS.get(self.path.suffix.lower(), open)
+        encoding = codecs.lookup(self.encoding or "utf-8").name
+        encoding = "utf-8-sig" if encoding == "utf-8" else encoding  # Allows a byte-order mark.
         try:
-            with opener(self.path, "rt", encoding=self.encoding or "utf-8-sig") as stream:
+            with opener(self.path, "rt", encoding=encoding) as stream:
                 yield stream
         except UnicodeError:
             raise self.not_text() from None
         except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or f"it is damaged or misnamed ({error})"
             raise ValueError(f"Cannot read {self.path}: {cause}.") from None
+
+    def head(self, skip: int = 0) -> list[str]:
+        """The first lines after `skip`: enough to tell the format, and quick to look through."""
+        with self.open() as stream:
+            lines = list(islice(stream, skip, skip + 40))
+            lines += stream.readlines(8192)
+        text = "".join(lines)
+        if 10 * text.count("\0") > len(text):
+            raise self.not_text()
+        if not text.strip():
+            raise ValueError(f"{self.path} is empty{f' after line {skip}' if skip else ''}.")
+        return lines
 
     def not_text(self) -> ValueError:
         """The error for bytes that are not text in this encoding."""

@@ -13,6 +13,16 @@ from sgdjax.datasets.files import TextFile
 from sgdjax.datasets.messages import option, quoted
 
 MAX_FEATURES = 2**31 - 1
+_LABEL_AND_ENTRY = re.compile(r"([\d,]+|[-+]?[\w.]+([eE][-+]\d+)?)\s+(qid|-?\d+):[^:\s]*(\s|$)")
+
+
+def recognises(file: TextFile) -> bool:
+    """Whether the first lines hold labels and `index:value` entries."""
+    lines = [tokens for tokens in map(_tokens, file.head()) if tokens]
+    rows = [tokens for tokens in lines if _LABEL_AND_ENTRY.match(" ".join(tokens[:2]))]
+    if file.suffix in (".csv", ".tsv"):  # Times of day in a second column look like entries.
+        return 2 * sum(":" in tokens[-1] for tokens in rows) > len(lines)
+    return bool(rows)
 
 
 def read(files: Sequence[TextFile], n_features: int | None) -> list[Dataset]:
@@ -46,8 +56,10 @@ class _Lines:
         self.number, self.text = 0, ""
 
     def __iter__(self) -> Iterator[bytes]:
-        for self.number, self.text in enumerate(self.stream, 1):
-            yield self.text.encode()
+        for text in self.stream:
+            self.number += 1
+            self.text = text
+            yield text.encode()
 
 
 def _parse(file: TextFile) -> tuple[sparse.csr_array, np.ndarray]:

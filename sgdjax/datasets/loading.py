@@ -1,14 +1,126 @@
 """One way in for every kind of data."""
 
-from dataclasses import replace
+import os
+from collections.abc import Sequence
 from typing import Any
 
-from sgdjax.datasets import libsvm
+import pandas as pd
+
+from sgdjax.datasets import arrays, features, libsvm, tables
 from sgdjax.datasets.dataset import Dataset, in_best_form
 from sgdjax.datasets.files import TextFile, existing
+from sgdjax.datasets.messages import option, require_choice, require_count
+from sgdjax.datasets.splitting import Fraction, split
+from sgdjax.datasets.tables import Table
+
+Columns = str | int | Sequence[str | int] | None
 
 
-def load(source: Any, *, n_features: int | None = None) -> Dataset:
-    """Reads a LIBSVM file."""
-    (data,) = libsvm.read([TextFile(existing(source))], n_features)
-    return replace(data, X=in_best_form(data.X))
+def load(
+    source: Any,
+    *,
+    target: str | int | None = None,
+    n_features: int | None = None,
+    test: Any = None,
+    split_seed: int = 0,
+    missing: str | None = None,
+    drop: Columns = (),
+    categorical: Columns = (),
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    encoding: str | None = None,
+) -> Dataset:
+    """Reads features and targets. It never downloads, and `.notes` says what it decided.
+
+    >>> frame = pd.DataFrame({"size": [3, 5, 4], "kind": ["b", "a", "b"]})
+    >>> data = load(frame, target="kind")
+    >>> data.feature_names, data.classes, data.y.tolist()
+    (('size',), ('a', 'b'), [1.0, 0.0, 1.0])
+
+    Args:
+        source: A LIBSVM, CSV or TSV file (also as .gz, .bz2 or .xz), a .parquet or .npz file, a
+            DataFrame, or a pair `(X, y)` whose `X` is an array, a SciPy matrix or a DataFrame.
+        target: The column to predict, by name or by position from 0. By default it is the one
+            named target, label, class or y, or else the last. For .npz, the name of an array.
+        n_features: The width of a LIBSVM file whose last features are never used.
+        test: Data to hold out as `.test`: a second source, or a fraction of the rows.
+        split_seed: Picks the rows of that fraction.
+        missing: "drop" leaves out rows with a missing value. "fill" uses the training mean for
+            numbers and a category of its own for text, and leaves out rows with no target.
+        drop: Columns to leave out.
+        categorical: Columns whose values are categories, though they look like numbers or ids.
+        separator: One character, "tab", or "space" for any run of white space.
+        decimal: The decimal mark, "." or ",".
+        header: Whether the first row names the columns.
+        skip_rows: The number of lines above the table.
+        encoding: The encoding of a text file, if it is not UTF-8.
+
+    Raises:
+        ValueError: If the data is missing, broken or ambiguous.
+    """
+    require_choice("missing", missing, "drop", "fill")
+    require_choice("decimal", decimal, ".", ",")
+    require_choice("header", header, True, False)
+    require_count("n_features", n_features, minimum=1, maximum=libsvm.MAX_FEATURES)
+    require_count("skip_rows", skip_rows)
+    fraction = Fraction.of(test, split_seed)
+    sources = [source] if test is None or fraction else [source, test]
+    layout = _given(separator=separator, decimal=decimal, header=header, skip_rows=skip_rows)
+    columns = _given(missing=missing, drop=drop, categorical=categorical)
+    parts = [_read(each, target, encoding, layout) for each in sources]
+
+    if len({type(part) for part in parts}) > 1:
+        raise ValueError(f"{option('test')} must be the same kind of data as the training data.")
+    if not isinstance(parts[0], TextFile):
+        _refuse(_given(n_features=n_features), "applies only to LIBSVM files")
+    if isinstance(parts[0], Table):
+        target = -1 if isinstance(source, tuple) else target
+        held_out = parts[1] if len(parts) > 1 else fraction
+        return features.encode(parts[0], held_out, target=target, **columns)
+
+    if isinstance(parts[0], TextFile):
+        _refuse(_given(target=target) | columns | layout, "applies to tables, not LIBSVM files")
+        parts = libsvm.read(parts, n_features)
+    _refuse(columns | layout, "applies to tables, not arrays")
+    data = arrays.aligned(parts)
+    return in_best_form(split(data, fraction.choose(data.y)) if fraction else data)
+
+
+def _read(source: Any, target: Any, encoding: str | None, layout: dict[str, Any]) -> Any:
+    """A `Table`, a `Dataset` of arrays, or a LIBSVM `TextFile`, which waits for its partner."""
+    path = existing(source) if isinstance(source, str | os.PathLike) else None
+    if path and path.suffix.lower() not in (".npz", ".parquet", ".pq"):
+        file = TextFile(path, encoding)
+        is_libsvm = "separator" not in layout and libsvm.recognises(file)
+        return file if is_libsvm else tables.read_text(file, **layout)
+    _refuse(_given(**layout | {"decimal": None}, encoding=encoding), "applies only to text files")
+    decimal = layout.get("decimal")
+    if path:
+        is_npz = path.suffix.lower() == ".npz"
+        return arrays.read_npz(path, target) if is_npz else tables.read_parquet(path, decimal)
+    if isinstance(source, pd.DataFrame):
+        return tables.from_frame(source, decimal)
+    if not (isinstance(source, tuple) and len(source) == 2):
+        raise ValueError(
+            f"Cannot load a {type(source).__name__}; give a path, a DataFrame or a pair (X, y)."
+        )
+    _refuse(_given(target=target), "does not apply to a pair (X, y)")
+    X, y = source
+    return (
+        tables.from_pair(X, y, decimal) if isinstance(X, pd.DataFrame) else arrays.from_pair(X, y)
+    )
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and not (isinstance(value, list | tuple) and not value)
+    }
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    for name in options:
+        raise ValueError(f"{option(name)} {reason}.")

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 
@@ -32,3 +33,17 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun, such as `1 row` or `1,200 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def require_choice(name: str, value: Any, *choices: Any) -> None:
+    """Requires None or one of the choices. pandas' `header=0` does not pass for False."""
+    if value is not None and not (value in choices and isinstance(value, type(choices[0]))):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, but got {value!r}.")
+
+
+def require_count(name: str, value: Any, *, minimum: int = 0, maximum: int = 2**63 - 1) -> None:
+    """Requires None or a whole number within the bounds."""
+    if value is not None and not (isinstance(value, Integral) and minimum <= int(value) <= maximum):
+        raise ValueError(
+            f"{option(name, value)} must be a whole number from {minimum} to {maximum:,}."
+        )

@@ -1,7 +1,5 @@
 """Changes to the features. Each returns a new data set, and treats held-out rows alike."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,14 +21,14 @@ def standardize(data: Dataset) -> Dataset:
     is_dense = not sparse.issparse(data.X)
     scaler = StandardScaler(with_mean=is_dense).fit(data.X)
     how = "mean 0 and variance 1" if is_dense else "variance 1, without centring the sparse data"
-    return _mapped(data, scaler.transform).noting(f"Standardised the features to {how}.")
+    return data.mapped(scaler.transform).noting(f"Standardised the features to {how}.")
 
 
 def normalize_rows(data: Dataset) -> Dataset:
     """Scales each row to a Euclidean norm of 1. A row of zeros stays as it is."""
     from sklearn.preprocessing import normalize
 
-    return _mapped(data, normalize).noting("Scaled each row to norm 1.")
+    return data.mapped(normalize).noting("Scaled each row to norm 1.")
 
 
 def add_intercept(data: Dataset) -> Dataset:
@@ -41,10 +39,4 @@ def add_intercept(data: Dataset) -> Dataset:
         return sparse.hstack(blocks, format="csr") if sparse.issparse(X) else np.hstack(blocks)
 
     names = (*data.named_features, "intercept")
-    return _mapped(data, with_ones, named_features=names).noting("Added an intercept column.")
-
-
-def _mapped(data: Dataset, change: Callable[[Any], Any], **fields: Any) -> Dataset:
-    X = change(data.X)
-    test = data.test and _mapped(data.test, change, **fields)
-    return replace(data, X=sparse.csr_array(X) if sparse.issparse(X) else X, test=test, **fields)
+    return data.mapped(with_ones, named_features=names).noting("Added an intercept column.")

@@ -1,32 +1,56 @@
 """Holding rows out for testing."""
 
-from dataclasses import replace
+import os
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 
 from sgdjax.datasets.dataset import Dataset
-from sgdjax.datasets.messages import counted, option
+from sgdjax.datasets.messages import counted, option, require_count
 
 
-def choose_held_out(y: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Marks a random `fraction` of the rows, in which each label has its share."""
-    count = round(fraction * len(y))
-    if not 0 < count < len(y):
-        raise ValueError(
-            f"{option('test', fraction)} would hold out {count} of {counted(len(y), 'row')}; "
-            "both parts need at least one."
-        )
-    random = np.random.default_rng(seed)
-    rows = np.lexsort((random.random(len(y)), y))
-    # The only example of a class has to be trained on. Where many are alone, they are no classes.
-    sizes = np.unique(y, return_counts=True)[1]
-    is_alone = np.repeat(sizes == 1, sizes)
-    if is_alone.mean() < min(0.1, 1 - fraction):
-        rows = rows[~is_alone]
-    evenly_spaced = (np.arange(count) * len(rows) + random.integers(len(rows))) // count
-    is_held_out = np.zeros(len(y), bool)
-    is_held_out[rows[evenly_spaced]] = True
-    return is_held_out
+@dataclass(frozen=True)
+class Fraction:
+    """A share of the rows, picked at random."""
+
+    share: float
+    seed: int
+
+    @classmethod
+    def of(cls, test: Any, seed: int) -> Self | None:
+        """The fraction that the option `test` asks for, or None if it is no number."""
+        if not isinstance(test, Real | str) or (isinstance(test, str) and os.path.exists(test)):
+            return None
+        try:
+            share = float(test)
+        except ValueError:
+            return None
+        if not 0 < share < 1:
+            raise ValueError(f"{option('test', test)} must be a file, or above 0 and below 1.")
+        require_count("split_seed", seed)
+        return cls(share, seed)
+
+    def choose(self, y: np.ndarray) -> np.ndarray:
+        """Marks the held-out rows, among which each label has its share."""
+        count = round(self.share * len(y))
+        if not 0 < count < len(y):
+            raise ValueError(
+                f"{option('test', self.share)} would hold out {count} of "
+                f"{counted(len(y), 'row')}; both parts need at least one."
+            )
+        random = np.random.default_rng(self.seed)
+        rows = np.lexsort((random.random(len(y)), y))
+        # A class's only example has to be trained on. Where many are alone, they are no classes.
+        sizes = np.unique(y, return_counts=True)[1]
+        is_alone = np.repeat(sizes == 1, sizes)
+        if is_alone.mean() < min(0.1, 1 - self.share):
+            rows = rows[~is_alone]
+        evenly_spaced = (np.arange(count) * len(rows) + random.integers(len(rows))) // count
+        is_held_out = np.zeros(len(y), bool)
+        is_held_out[rows[evenly_spaced]] = True
+        return is_held_out
 
 
 def split(data: Dataset, is_held_out: np.ndarray) -> Dataset:
