@@ -1,7 +1,27 @@
 """Problems: data, a per-example loss, a regulariser and a starting point."""
 
 from sgdjax.problems.base import Problem
+from sgdjax.problems.custom import LossProblem, ModelProblem, from_loss, from_model
+from sgdjax.problems.functions import FunctionProblem, from_function
 from sgdjax.problems.linear import LinearProblem
-from sgdjax.problems.models import logistic, ridge
+from sgdjax.problems.models import logistic, ridge, softmax, svm
+from sgdjax.problems.quadratics import QuadraticProblem, quadratic
+from sgdjax.problems.sparse import SparseMatrix
 
-__all__ = ["LinearProblem", "Problem", "logistic", "ridge"]
+__all__ = [
+    "FunctionProblem",
+    "LinearProblem",
+    "LossProblem",
+    "ModelProblem",
+    "Problem",
+    "QuadraticProblem",
+    "SparseMatrix",
+    "from_function",
+    "from_loss",
+    "from_model",
+    "logistic",
+    "quadratic",
+    "ridge",
+    "softmax",
+    "svm",
+]

@@ -1,12 +1,17 @@
 """What every problem is."""
 
 import abc
+import weakref
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
+from sgdjax._arguments import is_traced
+from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
+
+_ON_DEVICE: weakref.WeakKeyDictionary["Problem", dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class Problem(abc.ABC):
@@ -18,6 +23,11 @@ class Problem(abc.ABC):
 
     #: Whether an example's loss can depend on the rest of its batch, so that padding would harm.
     mixes_examples: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """What results call the problem."""
+        return type(self).__name__
 
     @property
     @abc.abstractmethod
@@ -63,11 +73,22 @@ class Problem(abc.ABC):
         """The objective over all the data, in JAX's default float."""
         key = jax.random.key(0)
         state = self.initial(key)[1] if state is None else state
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             examples = jax.tree.map(jnp.asarray, self.examples)
             losses, _ = self.losses(params, state, examples, key, False)
             return jnp.mean(losses) + self.regularizer(params)
 
     def on_device(self) -> Self:
         """The problem as runs use it: on the default device, in JAX's default float."""
-        return jax.device_put(self)
+        if any(is_traced(leaf) for leaf in jax.tree.leaves(self)):
+            return self
+        placed = _ON_DEVICE.setdefault(self, {})
+        setting = jax.dtypes.canonicalize_dtype(float), jax.config.jax_default_device
+        if setting not in placed:
+            with jax.ensure_compile_time_eval():
+                placed[setting] = jax.device_put(self._for_runs())
+        return placed[setting]
+
+    def _for_runs(self) -> Self:
+        """The same problem with its data in the form that runs read fastest."""
+        return self

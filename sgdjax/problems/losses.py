@@ -1,4 +1,4 @@
-"""Losses of a linear model's prediction."""
+"""Losses of a linear model's predictions."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,20 +6,49 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+OfPredictions = Callable[[jax.Array, jax.Array], jax.Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """A loss of predictions and targets, with the range of its second derivative.
+    """A convex loss of predictions and targets, with the range of its second derivative.
 
     Attributes:
         name: The problem's name in results and in the command.
         value: Maps predictions and targets, with any leading axes, to one loss for each.
         curvature: The least and the greatest curvature in the prediction; None if not smooth.
+        margins: For a classifier, the linear functions of a prediction that the loss wants
+            large, along a last axis.
+        multiclass: Whether a prediction is one score a class, and a target the class's position.
+            Otherwise both are numbers, and two classes are -1 and +1.
+        saturates: Whether the loss only tends to its least value as the margins grow.
     """
 
     name: str
-    value: Callable[[jax.Array, jax.Array], jax.Array]
+    value: OfPredictions
     curvature: tuple[float, float] | None
+    margins: OfPredictions | None = None
+    multiclass: bool = False
+    saturates: bool = False
+
+
+def signed(prediction: jax.Array, y: jax.Array) -> jax.Array:
+    """The one margin of two classes."""
+    return (y * prediction)[..., None]
+
+
+def one_against_rest(scores: jax.Array, y: jax.Array) -> jax.Array:
+    """The right class's score, and the negated scores of the others."""
+    return jnp.where(_is_right(scores, y), scores, -scores)
+
+
+def leads(scores: jax.Array, y: jax.Array) -> jax.Array:
+    """How far the right class's score lies above each class's score."""
+    return jnp.sum(jnp.where(_is_right(scores, y), scores, 0), -1, keepdims=True) - scores
+
+
+def _is_right(scores: jax.Array, y: jax.Array) -> jax.Array:
+    return y[..., None] == jnp.arange(scores.shape[-1], dtype=y.dtype)
 
 
 @jax.custom_jvp
@@ -30,5 +59,35 @@ def _softplus(x: jax.Array) -> jax.Array:
 # Differentiating the stable form gives a wrong slope at 0, where runs start, and costs a log.
 _softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
 
+
+def _hinge(margins: OfPredictions, squared: bool) -> Loss:
+    def value(predictions: jax.Array, y: jax.Array) -> jax.Array:
+        shortfalls = jax.nn.relu(1 - margins(predictions, y))
+        return jnp.sum(jnp.square(shortfalls) if squared else shortfalls, -1)
+
+    name, curvature = ("squared_hinge", (0.0, 2.0)) if squared else ("svm", None)
+    return Loss(name, value, curvature, margins, multiclass=margins is not signed)
+
+
 SQUARED = Loss("ridge", lambda prediction, y: (prediction - y) ** 2 / 2, (1.0, 1.0))
-LOGISTIC = Loss("logistic", lambda prediction, y: _softplus(-y * prediction), (0.0, 0.25))
+LOGISTIC = Loss(
+    "logistic",
+    lambda prediction, y: _softplus(-y * prediction),
+    (0.0, 0.25),
+    signed,
+    saturates=True,
+)
+SOFTMAX = Loss(
+    "softmax",
+    lambda scores, y: jax.nn.logsumexp(-leads(scores, y), -1),
+    (0.0, 0.5),
+    leads,
+    multiclass=True,
+    saturates=True,
+)
+#: By whether the hinge is squared, and whether there are more than two classes.
+HINGES = {
+    (squared, many): _hinge(one_against_rest if many else signed, squared)
+    for squared in (False, True)
+    for many in (False, True)
+}
