@@ -116,7 +116,9 @@ def _linear(
     outputs = (len(classes),) if loss.multiclass else ()
     inputs.require_room(d, *outputs)
     if regularizer is not None:
-        inputs.require_scalar("regularizer", regularizer, jax.ShapeDtypeStruct((d, *outputs), float))
+        inputs.require_scalar(
+            "regularizer", regularizer, jax.ShapeDtypeStruct((d, *outputs), float)
+        )
 
     def sparing_intercept(weight: float) -> Any:
         if not intercept:

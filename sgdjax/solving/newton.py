@@ -1,0 +1,147 @@
+"""Newton's method for a linear model, with conjugate gradients for its steps."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdjax.solving.conjugate import conjugate_gradients
+from sgdjax.solving.flats import Flats
+from sgdjax.solving.objective import Operator, Point
+from sgdjax.solving.progress import Progress
+
+#: A solve ends once a step promises less than this share of the objective.
+_TOLERANCE = 1e-18
+#: It also ends below this share when rounding keeps the promises from shrinking.
+_TOLERANCE_AT_STALL = 1e-12
+_MAX_STEPS = 200
+_MAX_PRODUCTS_A_STEP = 2000
+_MAX_PRODUCTS = 50_000
+
+
+class Step(NamedTuple):
+    """One step of Newton's method.
+
+    Attributes:
+        point: Where it ended.
+        change: What the full step does to the predictions.
+        decrement: Twice the fall in the objective that it promised.
+        converged: Whether that was too little to matter.
+    """
+
+    point: Point
+    change: np.ndarray
+    decrement: float
+    converged: bool
+
+
+class Newton:
+    """Takes Newton steps, on one objective or on a series of similar ones.
+
+    The Hessian's diagonal preconditions the steps until their products have cost as much as
+    factoring the Hessian. That factor then serves until they have cost as much again.
+    """
+
+    def __init__(self, flats: Flats, loss_at_zero: float, progress: Progress) -> None:
+        self._flats = flats
+        self._progress = progress
+        self._loss_at_zero = loss_at_zero
+        self._inverse: Operator | None = None
+        self._products = 0
+        self._products_since_factoring = 0
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether all the work allowed for one solve is done."""
+        return self._products > _MAX_PRODUCTS
+
+    def steps(
+        self, point: Point, *, tolerance: float = _TOLERANCE, exact: bool = False
+    ) -> Iterator[Step]:
+        """The steps from `point`, until the work allowed is spent or none lowers the objective.
+
+        With `exact`, even the early steps are solved accurately, which calls for a factor at once.
+        """
+        previous = np.inf
+        for _ in range(_MAX_STEPS):
+            # Residuals of a perfect fit still carry the rounding of the targets.
+            scale = point.value + 1e-11 * self._loss_at_zero
+            step, solved = self._direction(point, scale, tolerance, exact)
+            change = point.objective.design.X @ step
+            decrement = -point.slope_along(step, change)
+            stalled = previous / 2 <= decrement <= _TOLERANCE_AT_STALL * scale
+            converged = solved and (decrement <= tolerance * scale or stalled)
+            self._progress.show(decrement / (scale or 1))
+            moved = _line_search(point, step, change, decrement)
+            yield Step(moved, change, decrement, converged)
+            if (moved is point and decrement == previous) or self.is_spent:
+                return
+            point, previous = moved, decrement
+
+    def _direction(
+        self, point: Point, scale: float, tolerance: float, exact: bool
+    ) -> tuple[np.ndarray, bool]:
+        cost = np.inf if self._flats.unknown else point.factoring_cost()
+        if np.isfinite(cost):
+            allowance = int(cost - self._products_since_factoring)
+            if allowance > 2 and (self._inverse or not exact):
+                step, solved = self._solve(point, scale, tolerance, exact, allowance)
+                if solved:
+                    return step, True
+            self._inverse, self._products_since_factoring = point.inverse_hessian(), 0
+        return self._solve(point, scale, tolerance, exact, _MAX_PRODUCTS_A_STEP)
+
+    def _solve(
+        self, point: Point, scale: float, tolerance: float, exact: bool, max_products: int
+    ) -> tuple[np.ndarray, bool]:
+        precondition = self._flats.avoided_by(self._inverse or self._inverse_diagonal(point))
+        promise = np.vdot(point.gradient, precondition(point.gradient))
+        if promise <= 0:
+            return np.zeros_like(point.params), True
+        # Rough far from the optimum, and at the end no finer than the tolerance needs.
+        share = promise / scale
+        accuracy = min(0.1, max(1e-6 if exact else share**0.25, (1e-3 * tolerance / share) ** 0.5))
+        step, solved, products = conjugate_gradients(
+            point.hessian_times,
+            -point.gradient,
+            precondition,
+            accuracy,
+            max_products,
+            self._progress.tick,
+        )
+        self._products += products
+        self._products_since_factoring += products
+        return step, solved
+
+    def _inverse_diagonal(self, point: Point) -> Operator:
+        diagonal = point.hessian_diagonal()
+        if self._flats.unknown:
+            # Scaling the columns apart would lead the steps into flat directions.
+            diagonal = diagonal.min(initial=diagonal.max(), where=diagonal > 0)
+        inverse = 1 / np.where(diagonal > 0, diagonal, 1)
+        return lambda residual: inverse * residual
+
+
+def _line_search(start: Point, step: np.ndarray, change: np.ndarray, decrement: float) -> Point:
+    """The full step if it does not overshoot, else a point near the least value along it.
+
+    It goes by slopes, which stay accurate after differences of values are lost to rounding.
+    """
+    best, low, high, length = start, 0.0, 1.0, 1.0
+    for _ in range(60 if decrement > 0 else 0):
+        point = start.objective.at(
+            start.params + length * step, start.predictions + length * change
+        )
+        slope = point.slope_along(step, change) / decrement
+        if slope <= 0:
+            best, low = point, length
+            if length == 1 or slope >= -0.1:
+                break
+        elif slope <= 0.1 and point.value <= start.value * (1 + 1e-14):
+            best = point
+            break
+        else:
+            high = length
+        length = (low + high) / 2 if low else high / (2 if high == 1 else 8)
+    # Fresh predictions, because updated ones drift.
+    return best if best is start else start.objective.at(best.params)

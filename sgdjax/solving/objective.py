@@ -1,0 +1,172 @@
+"""A linear model's objective in float64, with what Newton's method needs of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import scipy.linalg
+
+from sgdjax.solving.derivatives import ExampleLosses
+from sgdjax.solving.design import DENSE_LIMIT, Design
+
+Operator = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Penalty:
+    """`l2/2 w^2`, plus `l1 |w|` with its kink rounded off, summed over the parameters.
+
+    The rounded part has the slope `multipliers + stiffness * w`, clipped to [-l1, l1].
+    """
+
+    l2: np.ndarray
+    l1: np.ndarray | None = None
+    multipliers: np.ndarray | float = 0.0
+    stiffness: np.ndarray | float = 1.0
+
+    def value_and_slopes(self, params: np.ndarray) -> tuple[float, np.ndarray]:
+        """The penalty, and its gradient."""
+        slopes = self.l2 * params
+        value = np.vdot(slopes, params) / 2
+        if self.l1 is not None:
+            pull = self.pull(params)
+            clipped = np.clip(pull, -self.l1, self.l1)
+            value += np.sum(clipped * (pull - clipped / 2) / self.stiffness)
+            slopes += clipped
+        return float(value), slopes
+
+    def curvature(self, params: np.ndarray) -> np.ndarray:
+        """The diagonal of the Hessian, which has no other entries."""
+        if self.l1 is None:
+            return self.l2
+        return self.l2 + self.stiffness * (np.abs(self.pull(params)) < self.l1)
+
+    def pull(self, params: np.ndarray) -> np.ndarray:
+        """The slope of the rounded part before it is clipped."""
+        return self.multipliers + self.stiffness * params
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """`losses(X @ params) + penalty(params)`, which is convex and has a gradient everywhere.
+
+    Attributes:
+        damping: Added to the Hessian's diagonal, for losses with flat stretches.
+    """
+
+    design: Design
+    losses: ExampleLosses
+    penalty: Penalty
+    damping: np.ndarray | float = 0.0
+
+    def at(self, params: np.ndarray, predictions: np.ndarray | None = None) -> "Point":
+        """The objective at `params`. Known predictions save a product."""
+        predictions = self.design.X @ params if predictions is None else predictions
+        loss, slopes = self.losses.value_and_slopes(predictions)
+        penalty, penalty_slopes = self.penalty.value_and_slopes(params)
+        return Point(self, params, predictions, loss + penalty, slopes, penalty_slopes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """An objective's value at some parameters. Its derivatives are computed on demand."""
+
+    objective: Objective
+    params: np.ndarray
+    predictions: np.ndarray
+    value: float
+    slopes: np.ndarray
+    penalty_slopes: np.ndarray
+
+    @functools.cached_property
+    def gradient(self) -> np.ndarray:
+        """The gradient, shaped like the parameters."""
+        return self._design.transposed @ self.slopes + self.penalty_slopes
+
+    def slope_along(self, step: np.ndarray, change: np.ndarray) -> float:
+        """The derivative along `step`, which moves the predictions by `change`."""
+        return float(np.vdot(self.slopes, change) + np.vdot(self.penalty_slopes, step))
+
+    def hessian_times(self, direction: np.ndarray) -> np.ndarray:
+        """A Hessian-vector product."""
+        change = self._design.X @ direction
+        if direction.ndim == 1:
+            bent = self._curvatures * change
+        else:
+            bent = self.objective.losses.bend(self.predictions, change)
+        product = self._design.transposed @ bent
+        product += self._added_diagonal * direction
+        return product
+
+    def hessian_diagonal(self) -> np.ndarray:
+        """The Hessian's diagonal, shaped like the parameters."""
+        return self._design.diagonal(self._curvatures) + self._added_diagonal
+
+    def factoring_cost(self) -> float:
+        """The cost of `inverse_hessian`, in Hessian-vector products."""
+        size, outputs = self.params.size, self.params.size // len(self.params)
+        if size > DENSE_LIMIT:
+            return np.inf
+        rows = np.count_nonzero(self._curvatures) // outputs
+        grams = outputs * (outputs + 1) / 2 * (self._design.gram_cost(rows) + 2e4)
+        return (grams + size**3 / 60) / (2 * outputs * self._design.X.size + 4e4)
+
+    def inverse_hessian(self) -> Operator:
+        """Factors the Hessian, scaled by its diagonal so that units do not matter."""
+        hessian = self._lower_hessian()
+        diagonal = np.diag(hessian)
+        scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
+        hessian /= np.outer(scale, scale)
+        shift = 1e-14
+        while True:
+            try:
+                factor = np.linalg.cholesky(hessian + shift * np.eye(len(scale)))
+                break
+            except np.linalg.LinAlgError:
+                shift *= 30
+
+        def apply(residual: np.ndarray) -> np.ndarray:
+            scaled = residual.T.ravel() / scale
+            solved = scipy.linalg.cho_solve((factor.T, False), scaled, check_finite=False) / scale
+            return solved.reshape(residual.T.shape).T
+
+        return apply
+
+    def _lower_hessian(self) -> np.ndarray:
+        """The blocks on and below the diagonal, with the parameters ordered class by class."""
+        d, size = len(self.params), self.params.size
+        if self.params.ndim == 1:
+            hessian = self._design.gram(self._curvatures)
+        else:
+            hessian = np.zeros((size // d, d, size // d, d))
+            for row in range(size // d):
+                couplings = self._couplings(row)
+                for column in range(row + 1):
+                    hessian[row, :, column] = self._design.gram(couplings[:, column])
+        added = np.broadcast_to(self._added_diagonal, self.params.shape)
+        return hessian.reshape(size, size) + np.diag(added.T.ravel())
+
+    def _couplings(self, output: int) -> np.ndarray:
+        """One row of each example's Hessian in its predictions."""
+        direction = np.zeros_like(self.predictions)
+        direction[:, output] = 1
+        return self.objective.losses.bend(self.predictions, direction)
+
+    @functools.cached_property
+    def _curvatures(self) -> np.ndarray:
+        """The second derivative in each prediction."""
+        if self.params.ndim == 1:
+            return self.objective.losses.bend(self.predictions, np.ones_like(self.predictions))
+        curvatures = np.empty_like(self.predictions)
+        for output in range(self.params.shape[1]):
+            curvatures[:, output] = self._couplings(output)[:, output]
+        return np.maximum(curvatures, 0)
+
+    @functools.cached_property
+    def _added_diagonal(self) -> np.ndarray:
+        return self.objective.penalty.curvature(self.params) + self.objective.damping
+
+    @property
+    def _design(self) -> Design:
+        return self.objective.design
