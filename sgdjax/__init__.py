@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from sgdjax import checks, datasets, estimators, landscapes, optim, plots, problems, results
-    from sgdjax import samplers, theory
+    from sgdjax import (
+        checks,
+        datasets,
+        estimators,
+        landscapes,
+        optim,
+        plots,
+        problems,
+        results,
+        samplers,
+        theory,
+    )
     from sgdjax.engine import method
+    from sgdjax.explorer import playground
     from sgdjax.results import best, summary
     from sgdjax.solving import solve
-    from sgdjax.sweeping import compare, sweep
+    from sgdjax.sweeping import compare, restore_params, sweep
 
 __all__ = [
     "best",
@@ -25,8 +36,10 @@ __all__ = [
     "landscapes",
     "method",
     "optim",
+    "playground",
     "plots",
     "problems",
+    "restore_params",
     "results",
     "samplers",
     "solve",
@@ -39,6 +52,8 @@ _HOME_OF_FUNCTION = {
     "best": "results",
     "compare": "sweeping",
     "method": "engine",
+    "playground": "explorer",
+    "restore_params": "sweeping",
     "solve": "solving",
     "summary": "results",
     "sweep": "sweeping",

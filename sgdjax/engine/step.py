@@ -166,11 +166,16 @@ def check_sampler(problem: Problem, sampler: Sampler) -> None:
         )
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether an array, or the shape of one, holds typed random keys."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def _reseeded(optimizer_state: PyTree, key: jax.Array) -> PyTree:
     """Makes every key in the state depend on the run too, so that random rules differ by seed."""
 
     def reseed(leaf: Any) -> Any:
-        if not jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+        if not is_key(leaf):
             return leaf
         word = jax.random.bits(key, dtype=jnp.uint32)
         return jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), word).reshape(leaf.shape)

@@ -1,0 +1,154 @@
+"""Cuts a sweep's jobs into tasks and runs them on a pool of threads."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sgdjax.engine import tuning
+from sgdjax.engine.footprint import Footprint, footprint
+from sgdjax.engine.ledger import NOT_STARTED, Ledger
+from sgdjax.engine.metrics import Metrics
+from sgdjax.engine.placement import Placement, rows_of_this_host, share_between_hosts
+from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.task import Shared, Task
+from sgdjax.problems import Problem
+
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+
+def run(
+    problem: Problem,
+    metrics: Metrics,
+    ledgers: Sequence[Ledger],
+    layout: str | None = None,
+    memory: float | None = None,
+) -> Iterator[float]:
+    """Fills the ledgers, yielding the fraction done. Closing the iterator stops the work.
+
+    Args:
+        problem: What the jobs minimise.
+        metrics: What to record.
+        ledgers: The jobs, blank or partly done.
+        layout: "cpu" or "accelerator", to override the device's own.
+        memory: Bytes of working memory on each device; by default half of what is free.
+    """
+    placement = Placement.current()
+    problem, metrics = placement.everywhere((problem.on_device(), metrics))
+    machine = _machine(placement, layout, memory)
+    tasks = _tasks(problem, metrics, ledgers, placement, machine)
+    total = sum(task.remaining for task in tasks)
+    with ThreadPoolExecutor(machine.threads, "sgdjax") as pool:
+        pending = {pool.submit(placement.in_thread, task.run) for task in tasks}
+        try:
+            while pending:
+                done, pending = wait(pending, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                if pending:
+                    yield 1 - sum(task.remaining for task in tasks) / total
+        finally:
+            for task in tasks:
+                task.shared.cancelled.set()
+            pool.shutdown(cancel_futures=True)
+    share_between_hosts([array for ledger in ledgers for array in ledger.arrays])
+
+
+def _machine(placement: Placement, layout: str | None, memory: float | None) -> tuning.Machine:
+    platform = placement.platform
+    if layout == "cpu" or (layout == "accelerator" and platform == "cpu"):
+        platform = layout
+    memory = memory or placement.free_memory() / 2
+    return tuning.Machine(
+        platform, placement.mesh.size, memory, jnp.dtype(jnp.result_type(float)).itemsize
+    )
+
+
+def _tasks(
+    problem: Problem,
+    metrics: Metrics,
+    ledgers: Sequence[Ledger],
+    placement: Placement,
+    machine: tuning.Machine,
+) -> list[Task]:
+    """Tasks in an order that starts with one of each program, so that they compile side by side."""
+    rows = rows_of_this_host(len(ledgers[0].job.seeds))
+    if not len(rows):
+        return []
+    queues = []
+    for lanes, size in _lanes(problem, ledgers, machine, len(rows)):
+        job, recipe = lanes[0].job, _stacked([ledger.job.recipe for ledger in lanes])
+        capacity, runs = recipe.sampler.capacity, (len(lanes), len(rows), job.point_count)
+        layout, most_seeds = tuning.layout(machine, size, capacity, runs, job.stops[-1])
+        held = len(lanes) * min(most_seeds, len(rows)) * job.point_count
+        metric_layout = tuning.metric_layout(machine, size, problem.n, held, len(job.stops))
+        shared = Shared(problem, metrics, metric_layout, placement)
+        stride = tuning.first_stride(size, capacity, held)
+        recipe = placement.everywhere(recipe)
+        queues.append(
+            [
+                Task(shared, lanes, recipe, layout, group[first : first + most_seeds], stride)
+                for group in _unfinished_groups(lanes, rows)
+                for first in range(0, len(group), most_seeds)
+            ]
+        )
+    return [task for turn in itertools.zip_longest(*queues) for task in turn if task]
+
+
+def _lanes(
+    problem: Problem, ledgers: Sequence[Ledger], machine: tuning.Machine, seeds: int
+) -> list[tuple[list[Ledger], Footprint]]:
+    """Groups the ledgers that one program should advance together."""
+    groups: list[tuple[list[Ledger], Footprint]] = []
+    for ledger in sorted(ledgers, key=lambda ledger: ledger.job.recipe.sampler.capacity):
+        job, size = ledger.job, footprint(problem, ledger.shapes)
+        for lanes, _ in groups:
+            runs = len(lanes) + 1, seeds, job.point_count
+            if (
+                tuning.shares_a_program(machine, size, job.recipe.sampler.capacity, runs)
+                and not problem.mixes_examples
+                and _can_stack(lanes[0], ledger)
+            ):
+                lanes.append(ledger)
+                break
+        else:
+            groups.append(([ledger], size))
+    return groups
+
+
+def _can_stack(first: Ledger, second: Ledger) -> bool:
+    recipes = [first.job.recipe, second.job.recipe]
+    if not all(recipe.sampler.can_pad for recipe in recipes):
+        return False
+    one, other = (
+        (jax.tree.structure(recipe), [np.shape(leaf) for leaf in jax.tree.leaves(recipe)])
+        for recipe in _padded(recipes)
+    )
+    same_start = np.array_equal(first.step == NOT_STARTED, second.step == NOT_STARTED)
+    return one == other and same_start
+
+
+def _padded(recipes: list[Recipe]) -> list[Recipe]:
+    capacity = max(recipe.sampler.capacity for recipe in recipes)
+    return [
+        recipe
+        if recipe.sampler.capacity == capacity
+        else dataclasses.replace(recipe, sampler=recipe.sampler.padded(capacity))
+        for recipe in recipes
+    ]
+
+
+def _stacked(recipes: list[Recipe]) -> Recipe:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *_padded(recipes))
+
+
+def _unfinished_groups(lanes: list[Ledger], rows: np.ndarray) -> list[np.ndarray]:
+    """Splits `rows` into groups that stand at the same steps, and drops the finished."""
+    steps = np.stack([ledger.step[rows] for ledger in lanes], axis=1)
+    ends = [ledger.job.stops[-1] for ledger in lanes]
+    distinct, group = np.unique(steps, axis=0, return_inverse=True)
+    return [rows[group == index] for index, at in enumerate(distinct) if (at < ends).any()]

@@ -1,0 +1,153 @@
+"""The loop over one tile of runs: `Method.step_on`, vmapped over seeds and grid points."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sgdjax._precision import full_precision
+from sgdjax._pytree import PyTree, pytree
+from sgdjax.engine.layout import Layout
+from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.step import State
+from sgdjax.problems import Problem
+from sgdjax.samplers import Batch
+
+
+class Carry(NamedTuple):
+    """The part of a `State` that differs between the runs of a seed."""
+
+    params: PyTree
+    model_state: PyTree
+    optimizer_state: PyTree
+    estimator_state: PyTree
+
+    @classmethod
+    def of(cls, state: State) -> "Carry":
+        return cls(state.params, state.model_state, state.optimizer_state, state.estimator_state)
+
+
+class Snapshot(NamedTuple):
+    """What metrics are measured on."""
+
+    params: PyTree
+    model_state: PyTree
+
+
+@pytree
+class Tile:
+    """Runs that advance together: every seed at every point.
+
+    Attributes:
+        recipe: Builds the method at a point.
+        points: For each numeric setting, its value at each point.
+        seeds: Unsigned 32-bit seeds.
+    """
+
+    recipe: Recipe
+    points: dict[str, Any]
+    seeds: Any
+
+    @property
+    def keys(self) -> jax.Array:
+        return jax.vmap(jax.random.key)(self.seeds)
+
+
+def start(problem: Problem, tile: Tile, layout: Layout) -> Carry:
+    """The runs before their first step, with the leading axes (seed, point)."""
+
+    def one_run(key: jax.Array, point: dict[str, Any]) -> Carry:
+        state = tile.recipe.method(problem, point).init(key)
+        return Carry.of(state)
+
+    over_points = jax.vmap(one_run, (None, 0), axis_size=layout.points)
+    with full_precision(layout.platform):
+        carry = jax.vmap(over_points, (0, None))(tile.keys, tile.points)
+    # A weak type would turn strong in the first step, and the loop would compile twice.
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, carry)
+
+
+def advance(
+    problem: Problem, tile: Tile, carry: Carry, step: jax.Array, stops: jax.Array, layout: Layout
+) -> tuple[Carry, Snapshot, jax.Array]:
+    """Runs from `step` through each of `stops` in turn.
+
+    Returns:
+        The runs at the last stop; then, with the leading axes (stop, seed, point), their
+        snapshots and the work done since `step`.
+    """
+    keys = tile.keys
+
+    def run_to(runs: _Runs, stop: jax.Array) -> tuple[_Runs, tuple[Snapshot, jax.Array]]:
+        runs = jax.lax.while_loop(
+            lambda runs: runs.step < stop,
+            lambda runs: _run_block(problem, tile, keys, runs, stop, layout),
+            runs,
+        )
+        return runs, (Snapshot(runs.carry.params, runs.carry.model_state), runs.work)
+
+    no_work = jnp.zeros((len(keys), layout.points))
+    with full_precision(layout.platform):
+        runs, (snapshots, work) = jax.lax.scan(run_to, _Runs(carry, no_work, step), stops)
+    return runs.carry, snapshots, work
+
+
+class _Runs(NamedTuple):
+    carry: Carry
+    work: jax.Array
+    step: jax.Array
+
+
+def _run_block(
+    problem: Problem, tile: Tile, keys: jax.Array, runs: _Runs, stop: jax.Array, layout: Layout
+) -> _Runs:
+    """Draws the batches of a block of steps in one go, then takes those steps up to `stop`."""
+    first = runs.step
+    draw = jax.vmap(jax.vmap(tile.recipe.sampler.draw, (0, None)), (None, 0))
+    batches = draw(keys, first + jnp.arange(layout.block, dtype=jnp.int32))
+    count = jnp.minimum(layout.block, stop - first)
+
+    def one_step(offset: jax.Array, before: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+        batch = jax.tree.map(lambda block: _at(block, offset), batches)
+        carry, work = _step(problem, tile, keys, before[0], first + offset, batch, layout)
+        return carry, before[1] + work
+
+    def masked_step(offset: jax.Array, before: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+        after = one_step(offset, before)
+        return jax.tree.map(lambda new, old: jnp.where(offset < count, new, old), after, before)
+
+    if layout.unroll:
+        carry, work = jax.lax.fori_loop(
+            jnp.int32(0), layout.block, masked_step, runs[:2], unroll=layout.unroll
+        )
+    else:
+        carry, work = jax.lax.fori_loop(jnp.int32(0), count, one_step, runs[:2])
+    return _Runs(carry, work, first + count)
+
+
+def _step(
+    problem: Problem,
+    tile: Tile,
+    keys: jax.Array,
+    carry: Carry,
+    step: jax.Array,
+    batch: Batch,
+    layout: Layout,
+) -> tuple[Carry, jax.Array]:
+    """One step of every run. The points of a seed share its gathered examples."""
+
+    def one_seed(key: jax.Array, carry: Carry, batch: Batch) -> tuple[Carry, jax.Array]:
+        examples = problem.take(batch.indices)
+
+        def one_run(point: dict[str, Any], carry: Carry) -> tuple[Carry, jax.Array]:
+            method = tile.recipe.method(problem, point)
+            state, info = method.step_on(State(*carry, key, step), batch, examples)
+            return Carry.of(state), info.gradient_evaluations
+
+        return jax.vmap(one_run, axis_size=layout.points)(tile.points, carry)
+
+    return jax.vmap(one_seed)(keys, carry, batch)
+
+
+def _at(array: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)

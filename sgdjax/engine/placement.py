@@ -1,0 +1,91 @@
+"""Which devices, threads and hosts a sweep runs on."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from sgdjax._machine import host_memory
+from sgdjax._pytree import PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placement:
+    """This host's devices, side by side along the seed axis."""
+
+    mesh: Mesh
+    x64: bool
+    _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+    @classmethod
+    def current(cls) -> "Placement":
+        """All of this host's devices, or the one that `jax.default_device` names."""
+        chosen = jax.config.jax_default_device
+        if chosen is None or isinstance(chosen, str):
+            devices = jax.local_devices(backend=chosen)
+        else:
+            devices = [chosen]
+        return cls(Mesh(np.array(devices), ("seed",)), jax.config.jax_enable_x64)
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices[0].platform
+
+    @property
+    def description(self) -> str:
+        count = self.mesh.size * jax.process_count()
+        kind = self.mesh.devices[0].device_kind
+        return kind if count == 1 else f"{count} x {kind}"
+
+    def free_memory(self) -> int:
+        """Bytes that each device has left."""
+        statistics = self.mesh.devices[0].memory_stats()
+        if not statistics or "bytes_limit" not in statistics:
+            return host_memory() // self.mesh.size
+        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+
+    def everywhere(self, tree: PyTree) -> PyTree:
+        """A copy on each device."""
+        return self._put(tree, PartitionSpec())
+
+    def by_seed(self, tree: PyTree) -> PyTree:
+        """Arrays with the leading axes (lane, seed), spread over the devices."""
+        return self._put(tree, PartitionSpec(None, "seed"))
+
+    def in_thread(self, function: Callable[[], None]) -> None:
+        """Calls `function` under the caller's JAX settings, which new threads do not inherit."""
+        with jax.enable_x64(self.x64), jax.default_device(self.mesh.devices[0]):
+            function()
+
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        """Programs that span devices must reach them all in one order, so they take turns."""
+        return self._lock if self.mesh.size > 1 else contextlib.nullcontext()
+
+    def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
+        if self.mesh.size == 1:
+            return jax.device_put(tree)
+        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+
+
+def rows_of_this_host(count: int) -> np.ndarray:
+    """The places of the seeds that this process runs."""
+    return np.arange(jax.process_index(), count, jax.process_count())
+
+
+def share_between_hosts(arrays: list[np.ndarray]) -> None:
+    """Fills in, in place, the rows that other processes ran."""
+    hosts = jax.process_count()
+    if hosts == 1:
+        return
+    from jax.experimental import multihost_utils
+
+    for array in arrays:
+        # As bytes, because JAX would narrow 64-bit numbers on the way.
+        shares = multihost_utils.process_allgather(array.reshape(-1).view(np.uint8))
+        for host, share in enumerate(shares):
+            array[host::hosts] = share.view(array.dtype).reshape(array.shape)[host::hosts]

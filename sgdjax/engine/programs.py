@@ -1,0 +1,71 @@
+"""The jitted programs of a sweep.
+
+Their arrays lead with a `lane` axis: each lane is one tile, with its own sampler and its own
+stops. The seed axis is spread over the devices of `mesh`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from sgdjax.engine import loop, tuning
+from sgdjax.engine.layout import Layout, MetricLayout
+from sgdjax.engine.metrics import Metrics, measure
+from sgdjax.problems import Problem
+
+_BY_SEED = P(None, "seed")
+_BY_STOP_AND_SEED = P(None, None, "seed")
+_TILE = loop.Tile(P(), P(), _BY_SEED)  # type: ignore[arg-type]
+
+
+@functools.cache
+def starter(layout: Layout, mesh: Mesh) -> Any:
+    """`loop.start` for every lane."""
+    start = _over_lanes(functools.partial(loop.start, layout=layout))
+    return jax.jit(_over_devices(start, mesh, (), _BY_SEED))
+
+
+@functools.cache
+def advancer(layout: Layout, mesh: Mesh) -> Any:
+    """`loop.advance` for every lane."""
+    advance = _over_lanes(functools.partial(loop.advance, layout=layout))
+    outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
+    spread = _over_devices(advance, mesh, (_BY_SEED, P(), P()), outputs)
+    return jax.jit(spread, compiler_options=tuning.compiler_options(mesh.devices[0].platform))
+
+
+@functools.cache
+def measurer(layout: MetricLayout, platform: str) -> Any:
+    """`measure` for packed snapshots, or for those that `advancer` returns."""
+
+    def measure_all(problem: Problem, metrics: Metrics, snapshots: loop.Snapshot) -> jax.Array:
+        each = functools.partial(measure, problem, metrics, layout=layout)
+        for _ in ("run",) if layout.runs else ("lane", "stop", "seed", "point"):
+            each = jax.vmap(each)  # type: ignore[assignment]
+        return each(snapshots)
+
+    return jax.jit(measure_all, compiler_options=tuning.compiler_options(platform))
+
+
+def _over_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_every_lane(problem: Problem, tile: loop.Tile, *rest: Any) -> Any:
+        if len(tile.seeds) > 1:
+            return jax.vmap(functools.partial(function, problem))(tile, *rest)
+        # Vmapping the step count would turn every branch on it into a select.
+        alone = function(problem, *jax.tree.map(lambda leaf: leaf[0], (tile, *rest)))
+        return jax.tree.map(lambda leaf: leaf[None], alone)
+
+    return on_every_lane
+
+
+def _over_devices(
+    function: Callable[..., Any], mesh: Mesh, other_inputs: tuple[P, ...], outputs: Any
+) -> Callable[..., Any]:
+    if mesh.size == 1:
+        return function
+    inputs = P(), _TILE, *other_inputs
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

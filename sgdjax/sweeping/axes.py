@@ -1,0 +1,81 @@
+"""Arguments that take a value or a sequence of values."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sgdjax._arguments import whole_number
+
+_MOST_SEEDS = 10**8
+_TAKEN_NAMES = {"batch_size", "learning_rate", "seed", "record", "step", "epoch", "parameter"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A setting's values. A sequence makes a dimension of the result, and a lone value none."""
+
+    name: str
+    values: tuple[Any, ...]
+    is_dimension: bool
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> "Axis":
+        if hasattr(given, "__array__"):
+            given = np.asarray(given).tolist()
+        if isinstance(given, str) or not isinstance(given, Sequence):
+            return cls(name, (given,), False)
+        values = tuple(np.asarray(x).tolist() if hasattr(x, "__array__") else x for x in given)
+        if not values:
+            raise ValueError(f"{name} is empty. Give at least one value.")
+        counts = collections.Counter(x if _is_number(x) else repr(x) for x in values)
+        value, count = counts.most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{name} holds {value} more than once. Give each value once.")
+        return cls(name, values, True)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the values can be vmapped over. Whole numbers alone may be sizes."""
+        return all(map(_is_number, self.values)) and any(isinstance(x, float) for x in self.values)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The values in a form that netCDF holds."""
+        is_plain = all(map(_is_number, self.values)) or {*map(type, self.values)} == {bool}
+        return np.array(
+            [x if is_plain else getattr(x, "__name__", None) or str(x) for x in self.values]
+        )
+
+
+def hyperparameter_axes(hyperparameters: Mapping[str, Any] | None) -> list[Axis]:
+    """One axis for each of the optimizer's other arguments."""
+    if not isinstance(hyperparameters, Mapping | None):
+        raise ValueError(
+            f"hyperparameters must be a dict such as {{'b1': [0.5, 0.9]}}, not {hyperparameters!r}."
+        )
+    for name in _TAKEN_NAMES.intersection(hyperparameters or ()):
+        raise ValueError(f"{name!r} cannot be a hyperparameter: the sweep itself uses that name.")
+    return [Axis.of(name, given) for name, given in (hyperparameters or {}).items()]
+
+
+def seed_list(seeds: Any) -> np.ndarray:
+    """The seeds that a count or a list stands for."""
+    if np.ndim(seeds) == 0:
+        count = whole_number("seeds", seeds)
+        if count > _MOST_SEEDS:
+            raise ValueError(f"seeds can be at most {_MOST_SEEDS:,}, but got {count:,}.")
+        return np.arange(count, dtype=np.uint32)
+    values = [whole_number("A seed", seed, minimum=0) for seed in Axis.of("seeds", seeds).values]
+    if max(values) >= 2**32:
+        raise ValueError(f"A seed must be below 2**32, but got {max(values)}.")
+    return np.array(values, np.uint32)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

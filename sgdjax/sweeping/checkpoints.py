@@ -1,0 +1,190 @@
+"""A folder from which a sweep resumes, or is extended with more seeds or a longer horizon.
+
+`sweep.json` says what the sweep is, `optimum.npz` keeps its solve, and `runs-JOB-HOST.npz` holds
+one ledger. Each file is replaced in one step and stands on its own, so a crash between two
+writes loses nothing. Arrays are read without pickle, and checked by their CRC.
+"""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import time
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+
+from sgdjax.engine.ledger import Ledger
+from sgdjax.results.storage import write_atomically
+from sgdjax.sweeping.grid import Grid
+from sgdjax.sweeping.horizon import Horizon
+from sgdjax.sweeping.labelling import restore_params
+from sgdjax.sweeping.measuring import Optimum
+
+FORMAT_VERSION = 1
+_SECONDS_BETWEEN_WRITES = 5.0
+_MOST_TIME_SPENT_WRITING = 0.04
+_NOTHING_LOST = "Nothing there was changed."
+
+
+@contextlib.contextmanager
+def opened(folder: str | os.PathLike[str]) -> Iterator["Checkpoint"]:
+    """The checkpoint in `folder`, locked against other sweeps."""
+    path = Path(folder)
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"checkpoint must be a folder, but {path} is a file.")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / f".lock-{jax.process_index()}").acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(
+            f"Another sweep is running in {path}. Wait for it, or choose another folder."
+        ) from None
+    with lock:
+        yield Checkpoint(path)
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """See `opened`."""
+
+    folder: Path
+    _written: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    _next_write: float = 0.0
+
+    def claim(self, grid: Grid, settings: dict[str, Any]) -> np.ndarray:
+        """Checks that the folder holds this sweep or a part of it, and gives the records' steps."""
+        path, stops = self.folder / "sweep.json", grid.stops()
+        if path.exists():
+            stored = self._manifest(path)
+            self._check_same(stored, grid, settings)
+            stops = self._extended(stored, grid)
+        elif any(self.folder.glob("runs-*.npz")):
+            raise self._damaged(path, "it is missing")
+        self._manifest_to_write = {
+            "format_version": FORMAT_VERSION,
+            "settings": settings,
+            "horizon": dataclasses.asdict(grid.horizon),
+            "seeds": grid.seeds.tolist(),
+            "stops": stops.tolist(),
+        }
+        return stops
+
+    def optimum(self, grid: Grid) -> Optimum | None:
+        """The stored solve, if there is one."""
+        path = self.folder / "optimum.npz"
+        if not path.exists() or not (self.folder / "sweep.json").exists():
+            return None
+        flat, loss, refusal = self._arrays(path)
+        params = restore_params(grid.problem, flat) if flat.size else None
+        return Optimum(params, float(loss), str(refusal))
+
+    def begin(self, ledgers: Sequence[Ledger], optimum: Optimum) -> None:
+        """Fills the ledgers with what is stored, then notes the sweep as it now is."""
+        for index, ledger in enumerate(ledgers):
+            for path in sorted(self.folder.glob(f"runs-{index}-*.npz")):
+                self._merge(path, ledger)
+            self._written[index] = ledger.step.copy()
+        if jax.process_index() == 0:
+            leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(optimum.params)]
+            flat = np.concatenate([np.empty(0), *leaves])
+            self._write("optimum.npz", [flat, optimum.loss, optimum.refusal])
+            manifest = json.dumps(self._manifest_to_write).encode()
+            write_atomically(self.folder / "sweep.json", manifest)
+        self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
+
+    def save_when_due(self, ledgers: Sequence[Ledger]) -> None:
+        began = time.monotonic()
+        if began >= self._next_write:
+            self.save(ledgers)
+            pause = (time.monotonic() - began) / _MOST_TIME_SPENT_WRITING
+            self._next_write = began + max(_SECONDS_BETWEEN_WRITES, pause)
+
+    def save(self, ledgers: Sequence[Ledger]) -> None:
+        """Writes the ledgers that have moved on."""
+        for index, ledger in enumerate(ledgers):
+            with ledger.lock:
+                if np.array_equal(ledger.step, self._written[index]):
+                    continue
+                arrays = [array.copy() for array in ledger.arrays]
+            self._write(f"runs-{index}-{jax.process_index()}.npz", [ledger.job.seeds, *arrays])
+            self._written[index] = arrays[0]
+
+    def _manifest(self, path: Path) -> dict[str, Any]:
+        try:
+            stored = json.loads(path.read_bytes())
+            version = stored["format_version"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._damaged(path, error) from error
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, but this sgdjax reads version "
+                f"{FORMAT_VERSION}. Install the sgdjax that wrote it, or a later one."
+            )
+        if stored.keys() != {"format_version", "settings", "horizon", "seeds", "stops"}:
+            raise self._damaged(path, "it has other entries than a checkpoint")
+        return stored
+
+    def _check_same(self, stored: dict[str, Any], grid: Grid, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if stored["settings"].get(name) != value:
+                what = "data or problem" if name == "problem" else name
+                raise self._other(f"its {what} is {stored['settings'].get(name)}, not {value}")
+        if missing := np.setdiff1d(stored["seeds"], grid.seeds).size:
+            raise self._other(f"it has {missing} more seeds, and seeds can only be added")
+
+    def _extended(self, stored: dict[str, Any], grid: Grid) -> np.ndarray:
+        """The stored records, then those of the new ones that lie past them."""
+        old, new = Horizon(**stored["horizon"]), grid.horizon
+        kept, wanted = np.array(stored["stops"]), grid.stops()
+        if new.unit != old.unit or new.length < old.length:
+            raise self._other(f"it runs for {old.length:g} {old.unit}, and can only be lengthened")
+        if new.length == old.length:
+            if not np.array_equal(new.records, old.records) or new.spacing != old.spacing:
+                raise self._other(f"it has records={old.records} with {old.spacing} spacing")
+            return kept
+        if grid.rule.shape is not None:
+            raise self._other(f"its schedule was shaped to end after {old.length:g} {old.unit}")
+        is_later = (wanted > kept[:, -1:]).any(axis=0)
+        if isinstance(new.records, tuple) and not all(
+            np.isin(early, had).all() for early, had in zip(wanted[:, ~is_later], kept, strict=True)
+        ):
+            raise self._other("its runs have passed some of these records without taking them")
+        return np.hstack([kept, np.maximum(wanted[:, is_later], kept[:, -1:])])
+
+    def _merge(self, path: Path, ledger: Ledger) -> None:
+        arrays = self._arrays(path)
+        try:
+            ledger.absorb(*arrays)
+        except (ValueError, TypeError, IndexError) as error:
+            raise self._damaged(path, f"it does not fit this sweep: {error}") from error
+
+    def _arrays(self, path: Path) -> list[np.ndarray]:
+        try:
+            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as archive:
+                return [archive[f"arr_{index}"] for index in range(len(archive.files))]
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError) as error:
+            raise self._damaged(path, error) from error
+
+    def _write(self, name: str, arrays: list[Any]) -> None:
+        content = io.BytesIO()
+        np.savez(content, *arrays)
+        write_atomically(self.folder / name, content.getbuffer())
+
+    def _other(self, difference: str) -> ValueError:
+        return ValueError(
+            f"{self.folder} holds a different sweep: {difference}. {_NOTHING_LOST} "
+            "Use its settings, or another folder."
+        )
+
+    def _damaged(self, path: Path, cause: object) -> ValueError:
+        return ValueError(
+            f"{path} is damaged ({cause}). {_NOTHING_LOST} Restore it, or use another folder; "
+            "an .npz file can also be moved away, and its part is then done again."
+        )

@@ -1,0 +1,152 @@
+"""A sweep's settings, checked and laid out as the engine's jobs."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from sgdjax._arguments import number
+from sgdjax.engine.footprint import carry_shapes
+from sgdjax.engine.ledger import Job
+from sgdjax.engine.loop import Carry
+from sgdjax.engine.recipe import Recipe
+from sgdjax.estimators import Estimator
+from sgdjax.problems import Problem
+from sgdjax.samplers import Sampler
+from sgdjax.sweeping.axes import Axis, hyperparameter_axes, seed_list
+from sgdjax.sweeping.horizon import Horizon
+from sgdjax.sweeping.sampling import samplers_for
+from sgdjax.sweeping.step_sizes import StepSizeRule, StepSizes, is_plain_sgd
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Everything that defines a sweep's runs. The lists follow `batch_sizes`."""
+
+    problem: Problem
+    optimizer: Any
+    estimator: Estimator
+    batch_sizes: Axis
+    samplers: list[Sampler]
+    rule: StepSizeRule
+    step_sizes: list[StepSizes]
+    hyperparameters: list[Axis]
+    seeds: np.ndarray
+    horizon: Horizon
+    tolerance: float | None
+
+    @classmethod
+    def of(cls, problem: Problem, given: SimpleNamespace) -> "Grid":
+        """Checks the arguments of `sj.sweep`, the cheapest first."""
+        tolerance = None if given.tolerance is None else number("tolerance", given.tolerance)
+        horizon = Horizon.of(given.epochs, given.steps, given.records, given.spacing)
+        seeds = seed_list(given.seeds)
+        optimizer, estimator = given.optimizer, _built_estimator(given.estimator)
+        axes = hyperparameter_axes(given.hyperparameters)
+        _check_optimizer(optimizer, axes)
+        is_sgd = is_plain_sgd(optimizer, axes)
+        rule = StepSizeRule.of(given.learning_rate, given.schedule, optimizer, is_sgd)
+        sizes, samplers = samplers_for(problem, given.sampler, given.batch_size, tolerance)
+        rates = [
+            rule.at(problem, sampler, estimator, int(horizon.stops(problem.n, size)[-1]), tolerance)
+            for sampler, size in zip(samplers, sizes.values, strict=True)
+        ]
+        return cls(
+            problem=problem,
+            optimizer=optimizer,
+            estimator=estimator,
+            batch_sizes=sizes,
+            samplers=samplers,
+            rule=rule,
+            step_sizes=rates,
+            hyperparameters=axes,
+            seeds=seeds,
+            horizon=horizon,
+            tolerance=tolerance,
+        )
+
+    @property
+    def axes(self) -> list[Axis]:
+        """In the order of the result's dimensions."""
+        return [self.batch_sizes, *self._rate_axes, *self.hyperparameters]
+
+    @property
+    def looped(self) -> list[Axis]:
+        """The axes along which there is a job for each value, slowest first."""
+        return [self.batch_sizes, *(axis for axis in self.hyperparameters if not axis.is_float)]
+
+    @property
+    def vmapped(self) -> list[Axis]:
+        """The axes whose product is a job's points, slowest first."""
+        return [*self._rate_axes, *(axis for axis in self.hyperparameters if axis.is_float)]
+
+    @property
+    def run_count(self) -> int:
+        return len(self.seeds) * math.prod(map(len, self.axes))
+
+    def stops(self) -> np.ndarray:
+        """The step of each record, for each batch size."""
+        return np.stack([self.horizon.stops(self.problem.n, b) for b in self.batch_sizes.values])
+
+    def jobs(self, stops: np.ndarray) -> list[Job]:
+        floats = {axis.name: axis.values for axis in self.hyperparameters if axis.is_float}
+        others = [[(axis.name, value) for value in axis.values] for axis in self.looped[1:]]
+        jobs = []
+        for sampler, sizes, job_stops in zip(self.samplers, self.step_sizes, stops, strict=True):
+            axes = {"learning_rate": sizes.rates, **floats} if sizes.rates else floats
+            mesh = np.meshgrid(*axes.values(), indexing="ij")
+            points = {name: x.ravel().astype(float) for name, x in zip(axes, mesh, strict=True)}
+            for fixed in itertools.product(*others):
+                recipe = Recipe(sampler, self.estimator, sizes.schedule, self.optimizer, fixed)
+                jobs.append(Job(recipe, points, self.seeds, job_stops))
+        return jobs
+
+    @property
+    def _rate_axes(self) -> list[Axis]:
+        return [self.rule.axis] if self.rule.axis else []
+
+
+def _built_estimator(estimator: Estimator | Callable[[], Estimator]) -> Estimator:
+    built = estimator() if callable(estimator) else estimator
+    if not isinstance(built, Estimator):
+        raise ValueError(f"estimator must be one of sj.estimators, but got {estimator!r}.")
+    return built
+
+
+def _check_optimizer(optimizer: Any, hyperparameters: list[Axis]) -> None:
+    if isinstance(optimizer, optax.GradientTransformation):
+        if hyperparameters:
+            raise ValueError(
+                "This optimizer is already built, so hyperparameters cannot reach it. "
+                "Pass the factory, such as optimizer=optax.adam."
+            )
+    elif not callable(optimizer):
+        raise ValueError(
+            f"optimizer must be an Optax transform or a factory such as sj.optim.adam, "
+            f"but got {optimizer!r}."
+        )
+
+
+def checked_shapes(problem: Problem, job: Job) -> Carry:
+    """The shapes of one of the job's runs, once the optimizer has accepted every point."""
+    for index in range(job.point_count):
+        # Inside the program the factory sees tracers, whose values it cannot check.
+        try:
+            transform = job.recipe.transform(job.point(index))
+        except TypeError as error:
+            raise ValueError(f"The optimizer does not take these settings: {error}") from error
+        if not isinstance(transform, optax.GradientTransformation):
+            raise ValueError(f"The optimizer gave {transform!r}, not an Optax transform.")
+    try:
+        return carry_shapes(problem, job.recipe, job.point(0))
+    except jax.errors.ConcretizationTypeError as error:
+        raise ValueError(
+            f"The sweep traces {', '.join(job.points) or 'its settings'}, but the optimizer or the "
+            "problem's init needs a concrete value. Fix that setting with functools.partial."
+        ) from error

@@ -1,0 +1,154 @@
+"""The metrics that `metrics=` and `test=` stand for."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sgdjax
+from sgdjax._pytree import PyTree
+from sgdjax.engine.loop import Carry
+from sgdjax.engine.metrics import FINITE, Metrics
+from sgdjax.problems import Problem
+
+_FROM_OPTIMUM = ("suboptimality", "squared_distance")
+_HELD_OUT = ("test_loss", "test_accuracy")
+_BUILT_IN = ("loss", *_FROM_OPTIMUM, "accuracy", *_HELD_OUT)
+_TAKEN_NAMES = {
+    *(FINITE, "gradient_evaluations", "diverged", "params", "bound"),
+    *("batch_size", "learning_rate", "seed", "record", "step", "epoch", "parameter"),
+}
+
+
+class Optimum(NamedTuple):
+    """The minimiser and its loss, or the reason that there is none."""
+
+    params: PyTree = None
+    loss: float = np.nan
+    refusal: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user wants recorded.
+
+    Attributes:
+        names: Built-in metrics.
+        functions: The user's functions of the parameters.
+        test: The held-out problem, or None.
+        is_default: Whether metrics that need a missing optimum may be left out.
+    """
+
+    names: tuple[str, ...]
+    functions: dict[str, Callable[[PyTree], Any]]
+    test: Problem | None
+    is_default: bool
+
+    @classmethod
+    def of(cls, problem: Problem, metrics: Any, test: Problem | None) -> "Request":
+        if not isinstance(test, Problem | None):
+            raise ValueError(f"test must be a problem on the held-out data, not {test!r}.")
+        if metrics is None:
+            return cls(_defaults(problem, test), {}, test, True)
+        names: dict[str, None] = {}
+        functions: dict[str, Any] = {}
+        for item in metrics if isinstance(metrics, list | tuple) else [metrics]:
+            if isinstance(item, Mapping):
+                functions.update(item)
+            elif callable(item):
+                functions[getattr(item, "__name__", "<lambda>")] = item
+            else:
+                names[_built_in(item, test)] = None
+        for name, function in functions.items():
+            _check_function(name, function, _TAKEN_NAMES | {*names, "loss", *_FROM_OPTIMUM})
+        return cls(tuple(names), functions, test, False)
+
+    @property
+    def needs_optimum(self) -> bool:
+        return any(name in _FROM_OPTIMUM for name in self.names)
+
+    def given(self, optimum: Optimum) -> "Request":
+        """The part of the request that can be met."""
+        if not optimum.refusal:
+            return self
+        if not self.is_default:
+            raise ValueError(
+                f"suboptimality and squared_distance need the optimum. {optimum.refusal} "
+                "Use metrics=['loss']."
+            )
+        names = tuple(name for name in self.names if name not in _FROM_OPTIMUM)
+        return dataclasses.replace(self, names=names)
+
+    def for_engine(self, optimum: Optimum) -> Metrics:
+        names = dict.fromkeys("loss" if name == "suboptimality" else name for name in self.names)
+        return Metrics(
+            self.test and self.test.on_device(),
+            optimum.params if "squared_distance" in names else None,
+            tuple(names),
+            tuple(self.functions.items()),
+        )
+
+    def check(self, problem: Problem, shapes: Carry) -> None:
+        """Traces the metrics that can fail, so that they do so before anything compiles."""
+        for name, function in self.functions.items():
+            value = jax.eval_shape(function, shapes.params)
+            if getattr(value, "shape", None) != ():
+                raise ValueError(f"The metric {name!r} must give one number, but gives {value}.")
+        if "accuracy" in self.names or "test_accuracy" in self.names:
+            jax.eval_shape(_first_hit, problem)
+        if self.test is not None:
+            try:
+                jax.eval_shape(type(self.test).loss, self.test, shapes.params, shapes.model_state)
+            except TypeError as error:
+                raise ValueError(
+                    f"The test problem does not fit the training problem's parameters: {error}"
+                ) from error
+
+
+def solve_for(problem: Problem) -> Optimum:
+    solution = sgdjax.solve(problem)
+    if not solution.converged:
+        return Optimum(refusal=solution.message)
+    return Optimum(solution.params, float(solution.loss))
+
+
+def _defaults(problem: Problem, test: Problem | None) -> tuple[str, ...]:
+    from sgdjax.solving import has_optimum
+
+    names = ("loss", *_FROM_OPTIMUM) if has_optimum(problem) else ("loss",)
+    if test is None:
+        return names
+    try:
+        jax.eval_shape(_first_hit, test)
+    except ValueError:
+        return *names, "test_loss"
+    return *names, *_HELD_OUT
+
+
+def _first_hit(problem: Problem) -> jax.Array:
+    return problem.hits(*problem.initial(jax.random.key(0)), problem.take(jnp.zeros(1, jnp.int32)))
+
+
+def _built_in(name: Any, test: Problem | None) -> str:
+    if name not in _BUILT_IN:
+        raise ValueError(
+            f"There is no metric {name!r}. Choose from {', '.join(_BUILT_IN)}, "
+            "or give a function of the parameters as {'name': function}."
+        )
+    if name in _HELD_OUT and test is None:
+        raise ValueError(f"The metric {name!r} needs the held-out problem: pass test=.")
+    return name
+
+
+def _check_function(name: str, function: Any, taken: set[str]) -> None:
+    if not callable(function):
+        raise ValueError(f"The metric {name!r} must be a function of the parameters.")
+    if name == "<lambda>":
+        raise ValueError(
+            "Name each metric that is a lambda, as in metrics={'norm': lambda w: ...}."
+        )
+    if name in taken or not isinstance(name, str) or not name.strip() or "/" in name:
+        raise ValueError(f"{name!r} cannot name a metric: it is taken, empty or holds a slash.")

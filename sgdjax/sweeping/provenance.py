@@ -1,0 +1,60 @@
+"""What a result says about how it was made."""
+
+import json
+from typing import Any
+
+import jax
+
+import sgdjax
+from sgdjax.engine.placement import Placement
+from sgdjax.results.storage import FORMAT_VERSION
+from sgdjax.sweeping.grid import Grid
+from sgdjax.sweeping.identity import fingerprint, name_of, problem_fingerprint
+from sgdjax.sweeping.measuring import Request
+
+
+def settings_of(grid: Grid, request: Request) -> dict[str, Any]:
+    """All that defines the runs but their seeds and length, in a form that JSON holds."""
+    rule = grid.rule
+    return {
+        "problem": f"{grid.problem.name} {problem_fingerprint(grid.problem)}",
+        "test": request.test and problem_fingerprint(request.test),
+        "dtype": jax.dtypes.canonicalize_dtype(float).name,
+        "batch_size": grid.batch_sizes.labels.tolist(),
+        "sampler": _described(grid.samplers[0], grid.samplers),
+        "estimator": _described(grid.estimator, grid.estimator),
+        "optimizer": _described(grid.optimizer, grid.optimizer),
+        "learning_rate": rule.axis.labels.tolist() if rule.axis else rule.name,
+        "schedule": fingerprint([rule.given_schedule, rule.shape]),
+        "hyperparameters": [[axis.name, axis.labels.tolist()] for axis in grid.hyperparameters],
+        "tolerance": grid.tolerance,
+        "metrics": [
+            *request.names,
+            *(f"{name} {fingerprint(function)}" for name, function in request.functions.items()),
+        ],
+    }
+
+
+def attributes(grid: Grid, settings: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    horizon = grid.horizon
+    length = {horizon.unit: horizon.length, "records": horizon.records, "spacing": horizon.spacing}
+    return {
+        "format_version": FORMAT_VERSION,
+        "sgdjax_version": sgdjax.__version__,
+        "jax_version": jax.__version__,
+        "device": Placement.current().description,
+        "dtype": settings["dtype"],
+        "problem": grid.problem.name,
+        "n": grid.problem.n,
+        "data_fingerprint": problem_fingerprint(grid.problem),
+        "optimizer": name_of(grid.optimizer),
+        "sampler": name_of(grid.samplers[0]),
+        "estimator": name_of(grid.estimator),
+        "step_size_rule": grid.rule.name,
+        "settings": json.dumps({**settings, "seeds": fingerprint(grid.seeds), **length}),
+        "notes": "\n".join(notes),
+    }
+
+
+def _described(named: Any, contents: Any) -> str:
+    return f"{name_of(named)} {fingerprint(contents)}"

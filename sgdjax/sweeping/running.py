@@ -1,0 +1,128 @@
+"""A checked sweep, from its settings to its result."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import xarray as xr
+
+from sgdjax._arguments import number
+from sgdjax._machine import host_memory, readable_bytes
+from sgdjax.engine import dispatch
+from sgdjax.engine.ledger import Ledger
+from sgdjax.engine.loop import Carry
+from sgdjax.problems import Problem
+from sgdjax.sweeping import checkpoints, provenance
+from sgdjax.sweeping.bounds import bound_for, notes_on
+from sgdjax.sweeping.grid import Grid, checked_shapes
+from sgdjax.sweeping.labelling import labelled, without_lone_values
+from sgdjax.sweeping.measuring import Optimum, Request, solve_for
+
+# The ledgers, the labelled result and a temporary each hold about one copy.
+_COPIES_OF_RESULT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """A sweep whose arguments have been checked. Nothing of its loop is compiled yet.
+
+    Attributes:
+        grid: The runs.
+        request: What to record.
+        shapes: For each job, the shapes of one run.
+        given: The arguments of `sj.sweep`.
+    """
+
+    grid: Grid
+    request: Request
+    shapes: list[Carry]
+    given: SimpleNamespace
+
+    @classmethod
+    def of(cls, problem: Problem, **arguments: Any) -> "Sweep":
+        given = SimpleNamespace(**arguments)
+        _check_options(problem, given)
+        request = Request.of(problem, given.metrics, given.test)
+        grid = Grid.of(problem, given)
+        shapes = [checked_shapes(problem, job) for job in grid.jobs(grid.stops())]
+        request.check(problem, shapes[0])
+        checked = cls(grid, request, shapes, given)
+        checked._check_fits()
+        return checked
+
+    def run(self, report: Callable[[float], None]) -> xr.Dataset:
+        grid, given = self.grid, self.given
+        with contextlib.ExitStack() as stack:
+            store = None
+            if given.checkpoint is not None:
+                store = stack.enter_context(checkpoints.opened(given.checkpoint))
+            stops = store.claim(grid, self._settings()) if store else grid.stops()
+
+            optimum = Optimum()
+            if self.request.needs_optimum:
+                optimum = (store and store.optimum(grid)) or solve_for(grid.problem)
+            request = self.request.given(optimum)
+            has_distance = "squared_distance" in request.names
+            bound = bound_for(grid, stops, given.bounds if has_distance else bool(given.bounds))
+            metrics = request.for_engine(optimum)
+
+            ledgers = [
+                Ledger.blank(job, shapes, len(metrics.all_names), len(self._kept(shapes)))
+                for job, shapes in zip(grid.jobs(stops), self.shapes, strict=True)
+            ]
+            if store:
+                store.begin(ledgers, optimum)
+                stack.callback(store.save, ledgers)
+            fractions = dispatch.run(grid.problem, metrics, ledgers, given.layout, given.memory)
+            for fraction in stack.enter_context(contextlib.closing(fractions)):
+                report(fraction)
+                if store:
+                    store.save_when_due(ledgers)
+        report(1.0)
+
+        result = labelled(grid, stops, ledgers, request, metrics, optimum, given.keep_params)
+        if bound is not None:
+            result["bound"] = bound
+        notes = notes_on(grid, stops, bound)
+        if optimum.refusal:
+            notes.append(f"Suboptimality and squared distance are left out. {optimum.refusal}")
+        result.attrs.update(provenance.attributes(grid, self._settings(), notes))
+        return without_lone_values(result, grid)
+
+    def _settings(self) -> dict[str, Any]:
+        return provenance.settings_of(self.grid, self.request)
+
+    def _kept(self, shapes: Carry) -> list[Any]:
+        """The leaves of a run that the host keeps: all that resuming needs, or only the result."""
+        if self.given.checkpoint is not None:
+            return jax.tree.leaves(shapes)
+        return jax.tree.leaves(shapes.params) if self.given.keep_params else []
+
+    def _check_fits(self) -> None:
+        runs, request = self.grid.run_count, self.request
+        records = self.grid.stops().shape[1]
+        recorded = 8 * records * (len(request.names) + len(request.functions) + 2)
+        kept = sum(math.prod(x.shape) * x.dtype.itemsize for x in self._kept(self.shapes[-1]))
+        needed = _COPIES_OF_RESULT * runs * (recorded + kept)
+        if needed > host_memory():
+            raise ValueError(
+                f"The results of {runs:,} runs need {readable_bytes(needed)}, but this machine "
+                f"has {readable_bytes(host_memory())}. Use fewer seeds, grid points or records, "
+                "or keep_params=False and no checkpoint."
+            )
+
+
+def _check_options(problem: Problem, given: SimpleNamespace) -> None:
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            "The first argument must be a problem, such as sj.problems.logistic(X, y), "
+            f"but got a {type(problem).__name__}."
+        )
+    if given.layout not in (None, "cpu", "accelerator"):
+        raise ValueError(f"layout must be 'cpu' or 'accelerator', but got {given.layout!r}.")
+    if given.memory is not None:
+        number("memory", given.memory)

@@ -1,0 +1,144 @@
+"""The step sizes that `learning_rate=` and `schedule=` stand for."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+import sgdjax
+from sgdjax._arguments import number
+from sgdjax.estimators import Estimator, Minibatch
+from sgdjax.optim import sgd
+from sgdjax.problems import Problem
+from sgdjax.samplers import Sampler
+from sgdjax.sweeping.axes import Axis
+
+_FROM_THEORY = ("theory", "switching")
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSizes:
+    """The step sizes at one batch size.
+
+    Attributes:
+        rates: The swept numbers, if there are any.
+        schedule: None, or a callable pytree of the step. It multiplies `rates`, if any.
+    """
+
+    rates: tuple[float, ...] = ()
+    schedule: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSizeRule:
+    """How step sizes are chosen.
+
+    Attributes:
+        name: "constant", "theory", "switching", "schedule" or "built in".
+        axis: The numbers that the user gave, if any.
+        given_schedule: The schedule that the user gave as the learning rate, if any.
+        shape: Maps a run's number of steps to a schedule that multiplies the rates.
+    """
+
+    name: str
+    axis: Axis | None = None
+    given_schedule: Any = None
+    shape: Callable[[int], optax.Schedule] | None = None
+
+    @classmethod
+    def of(cls, learning_rate: Any, schedule: Any, optimizer: Any, is_sgd: bool) -> "StepSizeRule":
+        if isinstance(optimizer, optax.GradientTransformation):
+            if learning_rate is not None or schedule is not None:
+                raise ValueError(
+                    "This optimizer is already built, so learning_rate and schedule cannot reach "
+                    "it. Leave them out, or pass the factory, such as optimizer=optax.adam."
+                )
+            return cls("built in")
+        if learning_rate is None:
+            learning_rate = _default_of(optimizer)
+        if schedule is not None and not callable(schedule):
+            raise ValueError(f"schedule must be a function of the steps, but got {schedule!r}.")
+        is_named = isinstance(learning_rate, str) and learning_rate in _FROM_THEORY
+        if schedule is not None and (callable(learning_rate) or learning_rate == "switching"):
+            raise ValueError("learning_rate is itself a schedule, so leave schedule= out.")
+        if callable(learning_rate):
+            return cls("schedule", given_schedule=_as_pytree(learning_rate))
+        if is_named and not is_sgd:
+            raise ValueError(
+                "The theory gives step sizes for plain SGD only. For this optimizer, give "
+                "learning_rate as a number or a list, such as [0.001, 0.01, 0.1]."
+            )
+        if is_named:
+            return cls(learning_rate, shape=schedule)
+        return cls("schedule" if schedule else "constant", _numbers(learning_rate), shape=schedule)
+
+    @property
+    def is_from_theory(self) -> bool:
+        return self.name in _FROM_THEORY
+
+    def at(
+        self,
+        problem: Problem,
+        sampler: Sampler,
+        estimator: Estimator,
+        steps: int,
+        tolerance: float | None,
+    ) -> StepSizes:
+        """The step sizes for runs of this sampler and length."""
+        shape = None if self.shape is None else _shape_for(self.shape, steps)
+        if not self.is_from_theory:
+            return StepSizes(self.axis.values if self.axis else (), shape or self.given_schedule)
+        theory = sgdjax.theory
+        try:
+            constants = theory.constants(problem)
+            if self.name == "theory":
+                return StepSizes((estimator.step_size(constants, sampler, tolerance),), shape)
+            if not isinstance(estimator, Minibatch):
+                raise ValueError("The switching rule is for the minibatch estimator.")
+            return StepSizes(schedule=theory.switching_schedule(constants, sampler))
+        except ValueError as error:
+            raise ValueError(
+                f"learning_rate={self.name!r} does not apply, so give a number or a list. {error}"
+            ) from error
+
+
+def is_plain_sgd(optimizer: Any, hyperparameters: list[Axis]) -> bool:
+    """Whether the theorems speak of this optimizer."""
+    return (optimizer is sgd or optimizer is optax.sgd) and not hyperparameters
+
+
+def _default_of(optimizer: Any) -> Any:
+    parameter = inspect.signature(optimizer).parameters.get("learning_rate")
+    default = getattr(parameter, "default", None)
+    return default if isinstance(default, int | float) else "theory"
+
+
+def _numbers(learning_rate: Any) -> Axis:
+    axis = Axis.of("learning_rate", learning_rate)
+    if any(isinstance(rate, str) or callable(rate) for rate in axis.values):
+        raise ValueError(
+            "learning_rate must be numbers, one schedule, 'theory' or 'switching', but got "
+            f"{learning_rate!r}. sj.compare sets several of these side by side."
+        )
+    return dataclasses.replace(axis, values=tuple(number(axis.name, x) for x in axis.values))
+
+
+# Cached, because a new function would compile a new program.
+@functools.lru_cache(maxsize=256)
+def _shape_for(shape: Callable[[int], optax.Schedule], steps: int) -> Any:
+    schedule = shape(steps)
+    if not callable(schedule):
+        raise ValueError(
+            "schedule must map the number of steps to a schedule, such as "
+            "lambda steps: optax.cosine_decay_schedule(1.0, steps). "
+            "Pass a ready schedule as learning_rate."
+        )
+    return _as_pytree(schedule)
+
+
+def _as_pytree(schedule: Callable[..., Any]) -> Any:
+    return jax.tree_util.Partial(schedule) if jax.tree_util.all_leaves([schedule]) else schedule
