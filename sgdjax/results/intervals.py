@@ -19,15 +19,21 @@ class Estimate(NamedTuple):
     high: float = math.nan
 
 
-def estimate(samples: np.ndarray) -> Estimate:
-    """The mean of independent samples, with Student's t interval."""
+def margin(samples: np.ndarray) -> np.ndarray:
+    """Half of Student's t interval for the mean of independent samples, along the first axis."""
     count = len(samples)
     if count < 2:
-        return Estimate(float(samples[0]) if count else math.nan)
-    scale = np.abs(samples).max() or 1.0  # The squares of huge losses would overflow.
-    error = scale * np.std(samples / scale, ddof=1) / math.sqrt(count)
-    mean, margin = float(samples.mean()), float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
-    return Estimate(mean, mean - margin, mean + margin)
+        return np.full(samples.shape[1:], np.nan)
+    # Scaled, because the squares of huge losses would overflow.
+    scale = np.maximum(np.abs(samples).max(axis=0), np.finfo(float).tiny)
+    error = scale * np.std(samples / scale, axis=0, ddof=1) / math.sqrt(count)
+    return stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error
+
+
+def estimate(samples: np.ndarray) -> Estimate:
+    """The mean of independent samples, with its interval."""
+    mean, half = float(samples.mean()) if len(samples) else math.nan, float(margin(samples))
+    return Estimate(mean, mean - half, mean + half)
 
 
 def final_value(curve: Curve) -> Estimate:

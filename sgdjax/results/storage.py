@@ -39,7 +39,7 @@ def load(path: str | os.PathLike) -> xr.Dataset | xr.DataTree:
         with xr.open_datatree(path, engine="h5netcdf") as tree:
             tree.load()
     except (OSError, KeyError, RuntimeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged, or is not a netCDF-4 file: {error}") from error
+        raise ValueError(f"{path} is damaged, or is not a netCDF-4 file ({error}).") from error
     version = tree.attrs.get("format_version")
     if version is None:
         raise ValueError(f"{path} is not a result of sgdjax: it has no format version.")

@@ -58,6 +58,7 @@ def summary(
     if baseline is not None:
         _require_among("baseline", [baseline], list(grouped(found, lambda c: c.sweep.method)))
     tuned = [name for name in settings if name not in by]
+    swept = [name for name in tuned if any(name in curve.swept for curve in found)]
 
     rows = []
     for data, members in grouped(found, lambda curve: curve.sweep.data).items():
@@ -72,7 +73,7 @@ def summary(
                 | {name: curve.settings.get(name) if curve else None for name in tuned}
                 | _final_columns(group, curve)
                 | _paired_columns(curve, baselines, by)
-                | _target_columns(group, goal, tuned)
+                | _target_columns(group, goal, swept)
                 | _failure_columns(group)
             )
 
@@ -130,12 +131,12 @@ def _paired_columns(curve: Curve | None, baselines: list[Curve], by: list[str]) 
     }
 
 
-def _target_columns(group: list[Curve], target: float, tuned: list[str]) -> dict[str, Any]:
+def _target_columns(group: list[Curve], target: float, swept: list[str]) -> dict[str, Any]:
     crossing = fastest(group, target)
     settings = crossing.curve.settings if crossing else {}
     return {
         "target": target,
-        **{f"fastest_{name}": settings.get(name) for name in tuned},
+        **{f"fastest_{name}": settings.get(name) for name in swept},
         "fastest_at_edge": ", ".join(edges(crossing.curve, group)) if crossing else "",
         **{name: crossing.cost(unit) if crossing else math.nan for name, unit in _COSTS.items()},
         "by_first_record": bool(crossing and crossing.is_upper_bound),

@@ -10,7 +10,8 @@ from sgdjax._text import in_words, measured, printable, shown
 from sgdjax.results.intervals import CONFIDENCE
 
 _COSTS = ("steps", "epochs", "passes", "seconds")
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])")
+# Other brackets stay bare: notebooks would typeset an escaped pair as mathematics.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|$&~]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])")
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 # What pandas' escaping leaves, and LaTeX's default font would misprint or reject.
 _LATEX_SYMBOLS = str.maketrans({"<": "$<$", ">": "$>$", "|": "$|$", "≤": r"$\le$"})

@@ -1,0 +1,189 @@
+"""The commands' options, in groups that commands can share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass argument as options of their own."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
+    }
+    flat = [parameter for name, parameter in own.items() if name not in groups]
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def regrouped(**values: Any) -> None:
+        built = {
+            name: group(
+                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            )
+            for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    regrouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return regrouped
+
+
+def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+_data, _problem, _method, _run, _report = (
+    functools.partial(_option, panel) for panel in ("Data", "Problem", "Methods", "Runs", "Report")
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            help="A LIBSVM, CSV, TSV, Parquet or .npz file, or the name of a bundled data set. "
+            "With none, a demonstration runs on breast_cancer."
+        ),
+    ] = None
+    fetch: Annotated[bool, _data("Download FILE, a LIBSVM set such as a9a.", "--fetch")] = False
+    target: Annotated[
+        str | None, _data("The column to predict, by name or position.", metavar="COLUMN")
+    ] = None
+    test: Annotated[
+        str | None, _data("Rows to hold out, for test metrics.", metavar="FILE|FRACTION")
+    ] = None
+    split_seed: Annotated[int, _data("Which rows a --test fraction takes.")] = 0
+    missing: Annotated[
+        Literal["drop", "fill"] | None, _data("Drop rows with missing values, or fill them in.")
+    ] = None
+    drop: Annotated[list[str] | None, _data("A column to leave out.", metavar="COLUMN")] = None
+    categorical: Annotated[
+        list[str] | None, _data("A column to expand into one for each value.", metavar="COLUMN")
+    ] = None
+    standardize: Annotated[
+        bool | None, _data("Give each feature mean 0 and variance 1.", show_default="for tables")
+    ] = None
+    intercept: Annotated[bool | None, _data("Add a column of ones.", show_default="for tables")] = (
+        None
+    )
+    normalize_rows: Annotated[bool, _data("Scale rows to length 1.", "--normalize-rows")] = False
+    n_features: Annotated[int | None, _data("The width of a LIBSVM file.")] = None
+    separator: Annotated[str | None, _data("Between a table's cells, such as ';' or tab.")] = None
+    decimal: Annotated[str | None, _data("A table's decimal mark.")] = None
+    header: Annotated[bool | None, _data("Whether a table's first row holds names.")] = None
+    skip_rows: Annotated[int | None, _data("Lines to skip above a table.")] = None
+    encoding: Annotated[str | None, _data("A table's encoding, if it is not UTF-8.")] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ProblemOptions:
+    loss: Annotated[
+        Literal["ridge", "logistic", "softmax", "svm", "hinge", "squared-hinge"] | None,
+        _problem(
+            "ridge, logistic, softmax, hinge (or svm) or squared-hinge.",
+            metavar="NAME",
+            show_default="by the labels",
+        ),
+    ] = None
+    l2: Annotated[float | None, _problem("Adds l2/2 |w|^2.", show_default="1/n")] = None
+    l1: Annotated[float, _problem("Adds l1 |w|_1.")] = 0.0
+    float64: Annotated[bool, _problem("Run in double precision.", "--float64")] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class MethodOptions:
+    batch_size: Annotated[
+        list[str] | None,
+        _method(
+            "Such as 1,8,64, or 'optimal' with --tolerance.",
+            metavar="LIST",
+            show_default="1,8,64,256",
+        ),
+    ] = None
+    learning_rate: Annotated[
+        list[str] | None,
+        _method(
+            "Such as 0.1,0.3, 'theory' or 'switching'. For one optimizer only: adam=0.001,0.01.",
+            metavar="LIST",
+            show_default="a grid that suits the data",
+        ),
+    ] = None
+    optimizer: Annotated[
+        list[str] | None,
+        _method(
+            "Of sgd, momentum, adagrad, rmsprop, adam, polyak, newton, bfgs, lbfgs, random_search "
+            "and Optax's, such as optax.adamw.",
+            metavar="LIST",
+            show_default="sgd",
+        ),
+    ] = None
+    hyperparameter: Annotated[
+        list[str] | None,
+        _method("Such as rho=0.5,0.9, for each optimizer that takes it.", metavar="NAME=LIST"),
+    ] = None
+    sampler: Annotated[
+        list[str] | None,
+        _method(
+            "Of nice, shuffle, replacement, independent, partition, single and full.",
+            metavar="LIST",
+            show_default="nice",
+        ),
+    ] = None
+    importance: Annotated[
+        list[str] | None,
+        _method("Of uniform, smoothness and noise.", metavar="LIST", show_default="uniform"),
+    ] = None
+    importance_mix: Annotated[float, _method("The share of --importance; the rest is uniform.")] = (
+        0.5
+    )
+    schedule: Annotated[
+        Literal["cosine", "linear", "warmup-cosine"] | None,
+        _method("cosine, linear or warmup-cosine: scales each step size.", metavar="NAME"),
+    ] = None
+    tolerance: Annotated[
+        float | None,
+        _method("For 'theory' and 'optimal': the squared distance to reach, over the start's."),
+    ] = None
+    bounds: Annotated[
+        bool, _method("Plot the theorem's bound for numeric step sizes too.", "--bounds")
+    ] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    seeds: Annotated[int, _run("Runs for each setting.")] = 32
+    epochs: Annotated[float | None, _run("The length of a run.", show_default="20")] = None
+    steps: Annotated[int | None, _run("The length of a run, in place of --epochs.")] = None
+    records: Annotated[int, _run("How often a run's metrics are kept.")] = 50
+    spacing: Annotated[Literal["linear", "log"], _run("How the records are spread.")] = "linear"
+    metrics: Annotated[
+        list[str] | None, _run("What to keep. Only 'loss' skips the solve.", metavar="LIST")
+    ] = None
+    time: Annotated[bool, _run("Also measure the time to the target.", "--time")] = False
+    out: Annotated[
+        Path | None, _run("The folder to write to.", show_default="a new one in sgdjax-out")
+    ] = None
+    overwrite: Annotated[bool, _run("Replace another sweep in --out.", "--overwrite")] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportOptions:
+    metric: Annotated[
+        str | None, _report("What to tune and plot.", show_default="suboptimality, or loss")
+    ] = None
+    target_value: Annotated[
+        float | None,
+        _report("Count the work to this value.", show_default="the tightest that all reach"),
+    ] = None
+    baseline: Annotated[
+        str | None, _report("The method to compare others with.", show_default="the best")
+    ] = None
+    format: Annotated[Literal["png", "pdf", "svg"], _report("The plots' file type.")] = "png"

@@ -1,0 +1,62 @@
+"""Printing. Nothing here reads markup, so users' names come out as they are."""
+
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sgdjax._text import printable
+
+_UNLIMITED_WIDTH = 10_000
+_NAME_COLUMNS = ("data", "method")
+
+
+def say(*sentences: str) -> None:
+    """Prints each sentence on a line of its own."""
+    for sentence in sentences:
+        _print(Text(printable(sentence)), Console())
+
+
+def error(message: str) -> None:
+    lines = "\n".join(map(printable, message.splitlines()))
+    _print(Text.assemble(("Error: ", "bold red"), lines), Console(stderr=True))
+
+
+def table(cells: Any) -> None:
+    """Prints a DataFrame of text. If it is too wide, its columns go into several tables."""
+    console = Console()
+    width = console.width if console.is_terminal else _UNLIMITED_WIDTH
+    keys = [name for name in (*_NAME_COLUMNS, "batch size") if name in cells]
+    parts: list[list[str]] = [[]]
+    for name in cells.columns.drop(keys):
+        wanted = _table(cells[[*keys, *parts[-1], name]])
+        room = console.options.update_width(_UNLIMITED_WIDTH)
+        if parts[-1] and console.measure(wanted, options=room).maximum > width:
+            parts.append([])
+        parts[-1].append(name)
+    for part in parts:
+        _print(_table(cells[keys + part]), Console(width=width), soft_wrap=False)
+
+
+def _table(cells: Any) -> Table:
+    built = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, 1))
+    for name in cells.columns:
+        justify: Any = "left" if name in _NAME_COLUMNS else "right"
+        built.add_column(Text(_in_two_lines(name)), justify=justify, overflow="fold")
+    for row in cells.itertuples(index=False):
+        built.add_row(*map(Text, row))
+    return built
+
+
+def _in_two_lines(heading: str) -> str:
+    return heading.replace(" ", "\n", 1)
+
+
+def _print(content: Any, console: Console, *, soft_wrap: bool = True) -> None:
+    # A pipe on Windows, for one, cannot encode every character.
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    console.print(content, soft_wrap=soft_wrap)

@@ -1,0 +1,156 @@
+"""Optimizers' paths over a function of two parameters."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import xarray as xr
+from jax.flatten_util import ravel_pytree
+from matplotlib.axes import Axes
+from matplotlib.colors import BoundaryNorm, LinearSegmentedColormap
+
+from sgdjax import samplers
+from sgdjax._arguments import whole_number
+from sgdjax.engine.step import Method, method
+from sgdjax.landscapes import Window
+from sgdjax.plots import style
+from sgdjax.problems import Problem
+from sgdjax.results.curves import curves, rivals
+from sgdjax.results.tuning import winner
+
+_GRID = 161
+_LEVELS = 16
+_SHADES = LinearSegmentedColormap.from_list("shades", ["0.8", "1.0"])
+#: A path that strays this many times further than it starts from the origin is left to go.
+_STRAY = 100
+
+
+def paths(
+    problem: Problem,
+    runs: Mapping[str, Any] | xr.Dataset | xr.DataTree,
+    *,
+    ax: Axes | None = None,
+    steps: int = 100,
+    seed: int = 0,
+    sampler: samplers.Sampler | None = None,
+    window: Window | None = None,
+) -> Axes:
+    """Draws paths on a contour map of a problem with two parameters. Lower ground is darker.
+
+    Args:
+        problem: A landscape, `sj.problems.from_function(fn, start)`, or any other problem.
+        runs: By name, a built optimizer to run from the problem's start, or an array of points.
+            Or a result with the metrics `x` and `y`, of which each method's best run is drawn.
+        ax: The axes to draw on.
+        steps: How long the optimizers run.
+        seed: Which noise, batches and start they all get.
+        sampler: A built sampler. By default, every step sees all the data.
+        window: `((left, right), (bottom, top))`. By default the landscape's, or around the paths.
+
+    Examples:
+        >>> import sgdjax as sj
+        >>> ax = sj.plots.paths(sj.landscapes.valley(), {"SGD": sj.optim.sgd(0.035)}, steps=60)
+        >>> len(ax.lines[0].get_xdata())
+        61
+    """
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            f"paths needs a problem, but got a {type(problem).__name__}. "
+            "Make one of a function with sj.problems.from_function(fn, start)."
+        )
+    key = jax.random.key(whole_number("seed", seed, minimum=0))
+    steps, sampler = whole_number("steps", steps), sampler or samplers.full(problem.n)
+    if (size := len(ravel_pytree(problem.initial(key)[0])[0])) != 2:
+        raise ValueError(f"paths needs a problem with two parameters, but this one has {size}.")
+    if isinstance(runs, xr.Dataset | xr.DataTree):
+        runs = _recorded(runs)
+    if not isinstance(runs, Mapping):
+        raise ValueError("runs must be a dict by name, such as {'SGD': sj.optim.sgd(0.1)}.")
+    tracks = {
+        str(name): np.asarray(_track(method(problem, run, sampler), key, steps))
+        if isinstance(run, optax.GradientTransformation)
+        else _checked_points(name, run)
+        for name, run in runs.items()
+    }
+    window = window or getattr(problem, "window", None) or _around(list(tracks.values()))
+
+    ax = style.axes(ax)
+    _draw_map(ax, problem, window)
+    looks = style.method_styles(tracks)
+    for name, points in tracks.items():
+        _draw_track(ax, name, points, looks[name], window)
+    mark: dict[str, Any] = {"linestyle": "none", "color": "black", "markerfacecolor": "white"}
+    starts = np.reshape([points[0] for points in tracks.values()], (-1, 2))
+    ax.plot(*starts.T, marker="s", label="start", **mark)
+    ax.plot([], [], marker="o", linestyle="none", color=style.KEY_COLOR, label="end")
+    if minima := getattr(problem, "minima", ()):
+        ax.plot(*np.transpose(minima), marker="*", ms=15, zorder=1.5, label="minimum", **mark)
+    ax.set(xlim=window[0], ylim=window[1], xlabel="$x_1$", ylabel="$x_2$")
+    ax.spines[:].set_visible(True)
+    style.legend(ax)
+    return ax
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _track(runner: Method, key: jax.Array, steps: int) -> jax.Array:
+    def advance(state: Any, _: None) -> tuple[Any, jax.Array]:
+        return runner.step(state)[0], ravel_pytree(state.params)[0]
+
+    return jax.lax.scan(advance, runner.init(key), length=steps + 1)[1]
+
+
+@jax.jit
+def _heights(problem: Problem, points: jax.Array) -> jax.Array:
+    _, unravel = ravel_pytree(problem.initial(jax.random.key(0))[0])
+    return jax.lax.map(jax.vmap(lambda point: problem.loss(unravel(point))), points)
+
+
+def _recorded(results: xr.Dataset | xr.DataTree) -> dict[str, np.ndarray]:
+    """The first seed's path at each method's best settings."""
+    found, xs, ys = curves(results), curves(results, "x"), curves(results, "y")
+    places = [found.index(winner(group) or group[0]) for group in rivals(found, by=())]
+    return {style.owner(xs[i]): np.stack([xs[i].values[0], ys[i].values[0]], 1) for i in places}
+
+
+def _checked_points(name: str, points: Any) -> np.ndarray:
+    if np.ndim(points) != 2 or np.shape(points)[1] != 2 or not len(points):
+        raise ValueError(
+            f"{name!r} must be a built optimizer, such as sj.optim.sgd(0.1), or points of shape "
+            f"(steps, 2), but is a {type(points).__name__} of shape {np.shape(points)}."
+        )
+    return np.asarray(points, float)
+
+
+def _around(tracks: list[np.ndarray]) -> Window:
+    """A window on the starts, and on the paths that did not stray."""
+    points = [track[:1] for track in tracks] or [np.zeros((1, 2))]
+    reach = _STRAY * max(np.abs(points).max(), 1)
+    points += [track for track in tracks if (np.abs(track) < reach).all()]
+    low, high = np.vstack(points).min(axis=0), np.vstack(points).max(axis=0)
+    room = 0.25 * (high - low).max() or 1
+    return (low[0] - room, high[0] + room), (low[1] - room, high[1] + room)
+
+
+def _draw_map(ax: Axes, problem: Problem, window: Window) -> None:
+    x, y = np.meshgrid(*(np.linspace(low, high, _GRID) for low, high in window))
+    heights = np.ma.masked_invalid(_heights(problem, np.stack([x, y], axis=-1)))
+    if heights.count() and heights.max() > heights.min():
+        # Round a minimum, area grows as the radius squared, so these rings are evenly spaced.
+        levels = np.unique(np.quantile(heights.compressed(), np.linspace(0, 1, _LEVELS) ** 2))
+        ax.contourf(x, y, heights, levels, cmap=_SHADES, norm=BoundaryNorm(levels, _SHADES.N))
+        ax.contour(x, y, heights, levels, colors="0.65", linewidths=0.4, linestyles="-", zorder=1)
+
+
+def _draw_track(ax: Axes, name: str, points: np.ndarray, look: dict, window: Window) -> None:
+    low, high = np.transpose(window)
+    is_lost = ~(np.abs(points - low) < _STRAY**2 * (high - low)).all(axis=1)
+    points = points[: is_lost.argmax()] if is_lost.any() else points
+    is_inside = len(points) > 0 and ((low <= points[-1]) & (points[-1] <= high)).all()
+    fate = " (diverged)" if is_lost.any() else "" if is_inside else " (ends off the map)"
+    line = {"marker": ".", "markersize": 3, "linewidth": 1.5} | look
+    ax.plot(*points.T, label=style.literal(name) + fate, **line)
+    if not fate:
+        ax.plot(*points[-1], "o", color=look["color"], markeredgecolor="white", zorder=3)

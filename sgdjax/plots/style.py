@@ -1,0 +1,161 @@
+"""What all plots share: colours, axes, legends and the treatment of users' text."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+
+from sgdjax._text import in_words, printable, shown
+from sgdjax.results.curves import Curve
+
+#: Okabe and Ito's colours less the yellow, then three of Paul Tol's: all made for colour blindness.
+PALETTE = (
+    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#000000", "#56B4E9"),
+    *("#882255", "#999933", "#332288"),
+)
+DASHES = ("-", (0, (5, 1.5)), (0, (4, 1.2, 1, 1.2)), (0, (2.5, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
+MARKERS = "osDP*hp"
+KEY_COLOR = "0.35"
+
+_USUAL_METHODS = (
+    *("sgd", "momentum", "adagrad", "rmsprop", "adam", "newton", "polyak", "bfgs"),
+    *("random search", "lbfgs"),
+)
+_AXIS_LABELS = {
+    "epoch": "epochs",
+    "step": "steps",
+    "passes": "work (passes over the data)",
+    "gradient_evaluations": "gradient evaluations",
+    "seconds": "seconds",
+}
+_METRIC_LABELS = {
+    "suboptimality": r"suboptimality $f(x) - f^*$",
+    "squared_distance": r"squared distance $\Vert x - x^* \Vert^2$",
+}
+_OUR_AXES = "sgdjax"
+_PLOT_SIZE = (5.4, 4.0)
+_LEGEND_ROWS = 19
+
+
+def axes(ax: Axes | None) -> Axes:
+    """`ax`, or axes on a new figure."""
+    if ax is None:
+        _, ax = plt.subplots(figsize=_PLOT_SIZE, layout="constrained")
+        ax.set_gid(_OUR_AXES)
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def resize(ax: Axes, width: float, height: float = 0) -> None:
+    """Makes room, in inches, if the figure is ours rather than the user's."""
+    if ax.get_gid() == _OUR_AXES and (figure := ax.get_figure(root=True)):
+        figure.set_size_inches(max(width, _PLOT_SIZE[0]), max(height, _PLOT_SIZE[1]))
+
+
+def legend(ax: Axes) -> None:
+    """Puts the legend beside the axes, where it hides nothing, with each label once."""
+    handles, labels = ax.get_legend_handles_labels()
+    entries = dict(zip(labels, handles, strict=True))
+    if entries:
+        box = ax.legend(
+            entries.values(),
+            entries.keys(),
+            loc="upper left",
+            bbox_to_anchor=(1.02, 1),
+            borderaxespad=0,
+            frameon=False,
+            fontsize="small",
+            handlelength=2.6,
+            ncols=math.ceil(len(entries) / _LEGEND_ROWS),
+        )
+        resize(ax, _PLOT_SIZE[0] + box.get_window_extent().width / ax.figure.dpi)
+
+
+def band_key(ax: Axes, curves: Iterable[Curve], meaning: str) -> None:
+    """Says in the legend what lines and bands mean."""
+    counts = sorted({len(curve.seeds) for curve in curves})
+    if counts and counts[-1] > 1:
+        seeds = " or ".join(map(str, counts))
+        label = f"lines: mean of {seeds} seeds\nbands: {meaning}"
+        ax.fill_between([], [], color=KEY_COLOR, alpha=0.25, linewidth=0, label=label)
+
+
+def mark_top(ax: Axes, x: Any, color: Any, label: str) -> None:
+    """Puts crosses on the top edge, for what has no value to plot, and a key in the legend."""
+    cross: dict[str, Any] = {"marker": "x", "linestyle": "none", "markeredgewidth": 1.5}
+    top = ax.get_xaxis_transform()
+    ax.plot(x, np.ones(len(x)), transform=top, color=color, clip_on=False, zorder=5, **cross)
+    ax.plot([], [], color=KEY_COLOR, label=label, **cross)
+
+
+def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """A colour for each method that follows from its name, and so is the same in every plot.
+
+    Names that would share a colour take free ones, and markers once the colours are used up.
+    """
+    spelled = {name: name.lower().replace("_", " ").replace("-", "") for name in names}
+    slots: dict[str, int] = {}
+    for name in sorted(spelled, key=lambda name: (spelled[name] not in _USUAL_METHODS, name)):
+        is_usual = spelled[name] in _USUAL_METHODS
+        first = _USUAL_METHODS.index(spelled[name]) if is_usual else zlib.crc32(name.encode())
+        colors = ((first + shift) % len(PALETTE) for shift in range(len(PALETTE)))
+        choices = itertools.chain(colors, itertools.count(len(PALETTE)))
+        slots[name] = next(slot for slot in choices if slot not in slots.values())
+    return {
+        name: {"color": PALETTE[slot % len(PALETTE)]}
+        | ({"marker": cycled(MARKERS, slot // len(PALETTE))} if slot >= len(PALETTE) else {})
+        for name, slot in slots.items()
+    }
+
+
+def ordered_colors(count: int) -> list[Any]:
+    """Colours from dark to light, for the values of a setting in order."""
+    return [tuple(color) for color in mpl.colormaps["viridis"](np.linspace(0, 0.85, count))]
+
+
+def cycled(choices: Any, index: int) -> Any:
+    return choices[index % len(choices)]
+
+
+def literal(text: str) -> str:
+    """Users' text, such that Matplotlib neither typesets `$x$` nor hides `_x` from a legend."""
+    text = printable(text).replace("$", r"\$")
+    return f"\N{ZERO WIDTH SPACE}{text}" if text.startswith("_") else text
+
+
+def owner(curve: Curve) -> str:
+    """The method, and the data set if there are several."""
+    data, method, _ = curve.sweep
+    return f"{method} on {data}" if data else method
+
+
+def described(settings: dict[str, Any], names: Iterable[str]) -> list[str]:
+    """Phrases such as `batch size 8`."""
+    return [f"{in_words(name)} {shown(settings[name], 3)}" for name in names if name in settings]
+
+
+def metric_label(metric: str) -> str:
+    return _METRIC_LABELS.get(metric) or literal(in_words(metric))
+
+
+def work_label(argument: str, unit: str, curves: Iterable[Curve]) -> str:
+    """The axis label for a unit of work, which the curves must know."""
+    if unit not in _AXIS_LABELS:
+        raise ValueError(f"{argument} must be one of {', '.join(_AXIS_LABELS)}, but got {unit!r}.")
+    if any(np.isnan(getattr(curve, unit)).any() for curve in curves):
+        fix = "Add the variable seconds_per_step to it." if unit == "seconds" else "Choose another."
+        raise ValueError(f"The result does not hold what {argument}={unit!r} needs. {fix}")
+    return _AXIS_LABELS[unit]
+
+
+def is_logarithmic(curve: Curve, values: np.ndarray) -> bool:
+    """Whether a metric suits a log scale: it falls, and by a factor that a linear scale hides."""
+    if curve.sign < 0 or not (values > 0).any() or (values < 0).any():
+        return False
+    return curve.metric in _METRIC_LABELS or values.max() > 5 * values.min()
