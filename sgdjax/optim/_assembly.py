@@ -20,12 +20,17 @@ def rule(*parts: optax.GradientTransformation) -> Rule:
     """Chains `parts`, and keeps wider settings from widening the updates or the state."""
     chained = optax.chain(*parts)
 
+    def init(params: PyTree) -> PyTree:
+        # Optax's line searches start with weak types, so a jitted step would compile twice.
+        state = chained.init(params)
+        return cast_like(state, state)
+
     def update(
         gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any
     ) -> tuple[PyTree, PyTree]:
         return cast_like(chained.update(gradient, state, params, **extras), (gradient, state))
 
-    return Rule(chained.init, update)
+    return Rule(init, update)
 
 
 def searching_rule(name: str, *parts: optax.GradientTransformation) -> Rule:
@@ -57,11 +62,11 @@ def searching_rule(name: str, *parts: optax.GradientTransformation) -> Rule:
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
-    """`tree` in the dtypes of `like`. Leaves that already match add nothing to the program."""
+    """`tree` in the dtypes of `like`, none weak. Leaves that match add nothing to the program."""
 
     def cast(leaf: jax.Array, other: Any) -> jax.Array:
-        dtype = jax.typeof(other).dtype
-        return leaf if jax.typeof(leaf).dtype == dtype else jnp.asarray(leaf, dtype)
+        kind, dtype = jax.typeof(leaf), jax.typeof(other).dtype
+        return leaf if kind.dtype == dtype and not kind.weak_type else jnp.asarray(leaf, dtype)
 
     return jax.tree.map(cast, tree, like)
 

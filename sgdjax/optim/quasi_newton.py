@@ -1,6 +1,6 @@
 """Rules that learn the curvature from how the gradient changes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ def bfgs(learning_rate: optax.ScalarOrSchedule = 1.0) -> Rule:
     return searching_rule("bfgs", Rule(init, update))
 
 
-def _learn(state: BFGSState, s: jax.Array, y: jax.Array) -> Any:
+def _learn(state: BFGSState, s: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The inverse Hessian after a step, and whether it is by now more than a guess."""
     curvature = s @ y
     old = state.inverse_hessian * jnp.where(state.has_learned, 1, curvature / (y @ y))

@@ -1,0 +1,176 @@
+"""Checks of first and second derivatives against finite differences."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sgdjax._arguments import number
+from sgdjax._pytree import PyTree
+from sgdjax.checks.flat_function import FlatFunction, ScalarFunction, in_best_precision
+from sgdjax.checks.report import Finding, Report
+from sgdjax.checks.slopes import SlopeMeter
+
+Gradient: TypeAlias = Callable[[PyTree], PyTree]
+
+#: The most parameters that are checked one by one.
+COORDINATE_LIMIT = 512
+_BLOCKS = 32
+_MAX_SPLITS = 12
+# Even in float64, a gradient may rest on constants that were worked out in float32.
+_FLOAT32_SLACK = 16 * float(np.finfo(np.float32).eps)
+
+
+def gradcheck(
+    fn: ScalarFunction, params: PyTree, *, grad: Gradient | None = None, rtol: float = 1e-4
+) -> Report:
+    """Checks a gradient against finite differences of `fn`, in float64 where `fn` allows it.
+
+    Up to 512 parameters are checked one by one. More are checked in blocks, each along a random
+    direction, and a block that fails is split until the coordinate is found.
+
+    Args:
+        fn: A JAX function from `params` to a number. It may hold a custom VJP.
+        params: A pytree of floats: the point to check at.
+        grad: A hand-written gradient, in JAX or NumPy. None checks `jax.grad(fn)`.
+        rtol: The relative error to accept, beyond what rounding explains.
+
+    >>> cubes, params = lambda p: jnp.sum(p["w"] ** 3), {"w": jnp.array([1.0, 2.0])}
+    >>> gradcheck(cubes, params).ok
+    True
+    >>> gradcheck(cubes, params, grad=lambda p: {"w": 3 * p["w"]})
+    The gradient is wrong at:
+      params['w'][1]: 6, against 12 +- 0.001 measured
+    """
+    return _check("gradient", fn, params, grad, rtol)
+
+
+def gradgradcheck(
+    fn: ScalarFunction, params: PyTree, *, grad: Gradient | None = None, rtol: float = 1e-4
+) -> Report:
+    """Checks the gradient, and then its derivative, as Newton's method and meta-learning need it.
+
+    The Hessian's product with a random vector, by automatic differentiation, is checked against
+    finite differences of the gradient. The arguments are `gradcheck`'s; `grad` must be in JAX.
+
+    >>> gradgradcheck(jnp.sin, 1.0).ok
+    True
+    >>> gradgradcheck(jnp.sin, 1.0, grad=lambda w: jnp.cos(jax.lax.stop_gradient(w))).ok
+    False
+    """
+    first = gradcheck(fn, params, grad=grad, rtol=rtol)
+    if not first.ok:
+        return first
+    gradient = jax.grad(fn) if grad is None else grad
+    random = np.random.default_rng(1)
+    vector = [_random_weights(random, np.shape(leaf)) for leaf in jax.tree.leaves(params)]
+
+    def directional_derivative(point: PyTree) -> jax.Array:
+        pairs = zip(jax.tree.leaves(gradient(point)), vector, strict=True)
+        return jnp.asarray(sum(jnp.sum(g * v.astype(g.dtype), dtype=float) for g, v in pairs))
+
+    second = _check("second derivative", directional_derivative, params, None, rtol)
+    # The gradient can be flat on both sides of its jump, and then shows no kink of its own.
+    return first if first.kinks and second.ok and not second.kinks else second
+
+
+def assert_gradients(
+    fn: ScalarFunction,
+    params: PyTree,
+    *,
+    grad: Gradient | None = None,
+    order: int = 1,
+    rtol: float = 1e-4,
+) -> None:
+    """For tests: `gradcheck`, or `gradgradcheck` if `order` is 2, raising AssertionError if wrong.
+
+    >>> assert_gradients(jnp.tanh, 0.5, order=2)
+    """
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, but got {order!r}.")
+    report = (gradcheck if order == 1 else gradgradcheck)(fn, params, grad=grad, rtol=rtol)
+    if not report.ok:
+        raise AssertionError(str(report))
+
+
+def _check(
+    subject: str, fn: ScalarFunction, params: PyTree, grad: Gradient | None, rtol: float
+) -> Report:
+    rtol = number("rtol", rtol, allow_zero=True)
+
+    def compare(function: FlatFunction) -> Report:
+        gradient = jax.jit(jax.grad(fn)) if grad is None else grad
+        claimed = function.flatten(gradient(function.restore(function.point)))
+        findings = _search(_examiner(function, claimed, rtol), claimed.size)
+        return Report(subject, tuple(findings))
+
+    return in_best_precision(compare, fn, params)
+
+
+def _examiner(
+    function: FlatFunction, claimed: np.ndarray, rtol: float
+) -> Callable[[range], Finding]:
+    """A function that tests the claimed gradient on one block of coordinates."""
+    random = np.random.default_rng(0)
+    meter = SlopeMeter(function, random)
+    slack = max(_FLOAT32_SLACK, function.rounding)
+
+    def examine(block: range) -> Finding:
+        inside, path = slice(block.start, block.stop), function.path(block[0])
+        direction = np.zeros_like(claimed)
+        direction[inside] = meter.scale[inside]
+        unit = meter.scale[inside].max()
+        if len(block) > 1:
+            direction[inside] *= _random_weights(random, (len(block),))
+            path += f" to {function.path(block[-1])}"
+        slopes = meter.measure(direction)
+        size = np.fmax(abs(slopes.left), abs(slopes.right))
+        explained = (rtol + slack) * size + slack * slopes.curvature
+        tolerance = slopes.uncertainty + (explained if slopes.uncertainty < np.inf else 0)
+        with np.errstate(invalid="ignore"):
+            numbers = claimed[inside] @ direction[inside], slopes.left, slopes.right, tolerance
+        return Finding(path, *(float(value / unit) for value in numbers))
+
+    return examine
+
+
+def _search(examine: Callable[[range], Finding], size: int) -> list[Finding]:
+    """Examines every block, then splits the suspect ones. The findings come most urgent first."""
+    blocks = _split(range(size), size if size <= COORDINATE_LIMIT else _BLOCKS)
+    found = {block: examine(block) for block in blocks}
+    searched: set[range] = set()
+
+    def urgency(block: range) -> tuple[int, int, float]:
+        finding = found[block]
+        kind = 0 if finding.is_error else 1 if finding.is_kink else 2
+        return kind, len(block), -finding.excess
+
+    for _ in range(_MAX_SPLITS):
+        suspects = [
+            block
+            for block, finding in found.items()
+            if (finding.is_error or finding.is_kink) and len(block) > 1 and block not in searched
+        ]
+        if not suspects:
+            break
+        block = min(suspects, key=urgency)
+        searched.add(block)
+        parts = {part: examine(part) for part in _split(block, _BLOCKS)}
+        # Errors too small to show one by one can add up to one that shows, and then it stays.
+        if not found[block].is_error or any(part.is_error for part in parts.values()):
+            del found[block]
+            found |= parts
+    return [found[block] for block in sorted(found, key=urgency)]
+
+
+def _split(block: range, parts: int) -> list[range]:
+    edges = np.unique(block.start + len(block) * np.arange(parts + 1) // parts)
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def _random_weights(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Unequal, so that errors cannot cancel, and away from zero, so that none can hide."""
+    return np.asarray(random.choice([-1, 1], shape) * random.uniform(0.5, 1, shape))
