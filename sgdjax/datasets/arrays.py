@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from sgdjax.datasets.dataset import Dataset
-from sgdjax.datasets.messages import listed, option, quoted
+from sgdjax.datasets.messages import counted, listed, option, quoted
 
 _FEATURE_KEYS = ("x", "features", "data", "x_train", "arr_0")
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels", "y_train", "arr_1")
@@ -20,7 +20,10 @@ _TARGET_KEYS = ("y", "target", "targets", "label", "labels", "y_train", "arr_1")
 def from_pair(X: Any, y: Any, name: str = "(X, y)") -> Dataset:
     """Checks and converts features and targets."""
     X = sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X)
-    y = np.asarray(y)
+    # NumPy would turn a NaN among text into the label "nan".
+    y = np.asarray(
+        y, object if isinstance(y, list) and any(isinstance(v, str) for v in y) else None
+    )
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if X.ndim < 2 or 0 in X.shape or y.shape != X.shape[:1]:
         raise ValueError(
@@ -83,8 +86,8 @@ def aligned(parts: Sequence[Dataset]) -> Dataset:
     train, test = parts
     if train.X.shape[1] != test.X.shape[1]:
         raise ValueError(
-            f"The held-out data has {test.X.shape[1]} features, but the training data has "
-            f"{train.X.shape[1]}."
+            f"The held-out data has {counted(test.X.shape[1], 'feature')}, but the training data "
+            f"has {train.X.shape[1]}."
         )
     if (train.classes is None) != (test.classes is None):
         raise ValueError("Training and held-out labels must both be numbers or both be text.")

@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+
+Values: TypeAlias = np.ndarray | pd.Categorical
 
 _SPREADSHEET_ERRORS = ["#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"]
 MISSING = frozenset(
@@ -45,11 +47,14 @@ def is_number(text: str) -> bool:
     return any(number(text, mark) is not None for mark in ".,")
 
 
-def values(column: pd.Series, decimal: str | None, fallback: str = ".") -> np.ndarray:
-    """A column as float64 if it can be, or else as floats and strings. Missing cells are NaN.
+def values(column: pd.Series, decimal: str | None, fallback: str = ".") -> Values:
+    """A column as numbers if it can be, or else as categories, which are floats and strings.
 
-    If `decimal` is not known, numbers may have the `fallback` mark but no thousands marks.
+    Missing cells are NaN. If `decimal` is not known, numbers may have the `fallback` mark but no
+    thousands marks.
     """
+    if column.dtype == np.int64:
+        return column.to_numpy()
     if column.dtype.kind in "biuf":
         return column.to_numpy(float, na_value=np.nan)
     if column.dtype == object:
@@ -61,12 +66,28 @@ def values(column: pd.Series, decimal: str | None, fallback: str = ".") -> np.nd
     has_numbers = any(isinstance(cell, float) and not np.isnan(cell) for cell in cells)
     if not words or (has_numbers and words <= _MISSING_NUMBER):
         return np.array([np.nan if isinstance(c, str) else c for c in [*cells, np.nan]])[codes]
-    return np.array([*cells, np.nan], object)[codes]
+    return _categories(np.array([*cells, np.nan], object))[codes]
+
+
+def joined(first: Values, second: Values) -> Values:
+    """One column below another."""
+    both = np.concatenate([first, second])
+    return _categories(both) if is_text(first) or is_text(second) else both
+
+
+def is_text(column: Values) -> bool:
+    """Whether some cells are not numbers."""
+    return isinstance(column, pd.Categorical)
 
 
 def label(value: float | str) -> str:
     """A value as the name of a category."""
     return value if isinstance(value, str) else repr(float(value)).removesuffix(".0")
+
+
+def _categories(cells: np.ndarray) -> pd.Categorical:
+    codes, distinct = pd.factorize(cells)
+    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
 
 
 def _value(cell: Any, decimal: str, grouped: bool) -> float | str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,16 @@ class _Column:
     """A column over the training rows and then the held-out ones."""
 
     name: str
-    values: np.ndarray
+    values: Any  # As `cells.values` gives them.
     is_declared: bool  # As categories, by the user.
 
     @property
     def is_categorical(self) -> bool:
-        return self.is_declared or self.values.dtype == object
+        return self.is_declared or cells.is_text(self.values)
+
+    @cached_property
+    def is_finite(self) -> bool:
+        return not cells.is_text(self.values) and bool(np.isfinite(self.values).all())
 
 
 def encode(
@@ -49,9 +54,10 @@ def encode(
     notes = list(table.notes)
     tables = [table, test] if isinstance(test, Table) else [table]
     declared = table.categorical | _positions(table, "categorical", categorical)
+    positions = _select(table, target, _positions(table, "drop", drop), notes)
     columns = [
         _Column(table.name(position), _stacked(tables, position), position in declared)
-        for position in _select(table, target, _positions(table, "drop", drop), notes)
+        for position in positions
     ]
     size = len(table.places)
 
@@ -71,12 +77,17 @@ def encode(
         raise ValueError(f"{tables[0 if is_held_out.all() else -1].source} has no complete row.")
     if classes:
         notes.append(f"The classes are {listed(classes)}, numbered from 0.")
-        if (is_new := ~np.isin(y, y[~is_held_out])).any():
+        if test and (is_new := ~np.isin(y, y[~is_held_out])).any():
             raise ValueError(
                 f"{place(rows[is_new.argmax()])}: the held-out label "
                 f"{quoted(labels.values[is_new.argmax()])} does not occur in the training rows."
             )
-    X, names = _matrix(features, ~is_held_out, notes)
+    is_plain = all(column.is_finite and not column.is_declared for column in features)
+    is_whole = len(tables) == 1 and len(rows) == size
+    X = table.floats(positions[:-1]) if is_plain and is_whole else None
+    names = tuple(column.name for column in features)
+    if X is None:
+        X, names = _matrix(features, ~is_held_out, notes)
     name = Path(table.source).name
     data = Dataset(X, y.astype(float), name, names, labels.name, classes, True, tuple(notes))
     return split(data, is_held_out)
@@ -87,7 +98,7 @@ def _positions(table: Table, keyword: str, columns: Any) -> set[int]:
     positions = set()
     for column in [columns] if np.isscalar(columns) else () if columns is None else columns:
         is_joined = isinstance(column, str) and not table.named(column.strip())
-        parts = column.split(",") if is_joined else [column]
+        parts = str(column).split(",") if is_joined else [column]
         positions |= {table.position(keyword, part) for part in parts}
     return positions
 
@@ -125,11 +136,12 @@ def _select(table: Table, target: Any, dropped: set[int], notes: list[str]) -> l
     return [*features, chosen]
 
 
-def _numbers_rows(values: np.ndarray) -> bool:
-    return values.dtype != object and (values % 1 == 0).all() and pd.Index(values).is_unique
+def _numbers_rows(values: cells.Values) -> bool:
+    """Whether the values are whole numbers that all differ."""
+    return not cells.is_text(values) and np.array_equal(np.unique(values).round(), np.sort(values))
 
 
-def _stacked(tables: Sequence[Table], position: int) -> np.ndarray:
+def _stacked(tables: Sequence[Table], position: int) -> cells.Values:
     """A column with its held-out counterpart, which is found by name if both have names."""
     if len(tables) == 1:
         return tables[0].columns[position]
@@ -143,7 +155,7 @@ def _stacked(tables: Sequence[Table], position: int) -> np.ndarray:
             f"{test.source} must have the columns of {train.source}, but none of its "
             f"{len(test.columns)} is a clear match for {quoted(train.name(position))}."
         )
-    return np.concatenate([train.columns[position], test.columns[matches[0]]])
+    return cells.joined(train.columns[position], test.columns[matches[0]])
 
 
 def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> None:
@@ -155,11 +167,13 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
             f"{place(row)}: {quoted(value)} in column {quoted(column.name)} {cause}. {fix}."
         )
 
+    if column.is_finite:
+        return
     if not column.is_categorical and (is_infinite := np.isinf(column.values)).any():
         raise refuse(column.values[is_infinite][0], "is infinite", "Correct it or remove the row")
     if column.is_declared or not column.is_categorical:
         return
-    counts = pd.Series(column.values, dtype=object).value_counts(sort=False)
+    counts = pd.Series(column.values).value_counts(sort=False)
     words = [value for value in counts.index if isinstance(value, str)]
     give_up = f"pick another {option('target')}"
     if not is_target:
@@ -189,10 +203,10 @@ def _complete_rows(
     columns: list[_Column], missing: str | None, place: Callable[[int], str], notes: list[str]
 ) -> np.ndarray:
     """The rows that remain under the rule for missing values."""
+    if all(column.is_finite or not pd.isna(column.values).any() for column in columns):
+        return np.arange(len(columns[0].values))
     gaps = [pd.isna(column.values) for column in columns]
     has_gap = np.logical_or.reduce(gaps)
-    if not has_gap.any():
-        return np.arange(len(has_gap))
     for column, gap in zip(columns, gaps, strict=True):
         if gap.all():
             raise ValueError(
@@ -213,9 +227,10 @@ def _complete_rows(
     return np.flatnonzero(~is_lost)
 
 
-def _codes(values: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+def _codes(values: cells.Values) -> tuple[np.ndarray, tuple[str, ...]]:
     """Numbers the categories in sorted order: numbers, text, then missing values."""
-    codes, distinct = pd.factorize(values)
+    codes, uniques = pd.factorize(values)
+    distinct = uniques.tolist()
     order = sorted(range(len(distinct)), key=lambda i: (isinstance(distinct[i], str), distinct[i]))
     names = [cells.label(distinct[index]) for index in order]
     names += ["(missing)"] if (codes < 0).any() else []
@@ -254,13 +269,13 @@ def _matrix(
     X = np.zeros(shape, order="F")
     for where, values in entries:
         X[slice(None) if np.isscalar(where) else np.arange(size), where] = values
-    return np.ascontiguousarray(X), tuple(names)
+    return X, tuple(names)
 
 
 def _filled(column: _Column, is_training: np.ndarray, notes: list[str]) -> np.ndarray:
-    gaps = np.isnan(column.values)
-    if not gaps.any():
+    if column.is_finite:
         return column.values
+    gaps = np.isnan(column.values)
     known = column.values[is_training & ~gaps]
     if not len(known):
         raise ValueError(

@@ -45,10 +45,14 @@ class TextFile:
             raise ValueError(f"{option('encoding', self.encoding)} is not known.") from None
 
     @property
+    def is_compressed(self) -> bool:
+        """Whether the last suffix is that of a compression."""
+        return self.path.suffix.lower() in _OPENERS
+
+    @property
     def suffix(self) -> str:
         """The suffix under that of the compression."""
-        is_compressed = self.path.suffix.lower() in _OPENERS
-        return (self.path.with_suffix("") if is_compressed else self.path).suffix.lower()
+        return (self.path.with_suffix("") if self.is_compressed else self.path).suffix.lower()
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -69,7 +73,7 @@ class TextFile:
         """The first lines after `skip`: enough to tell the format, and quick to look through."""
         with self.open() as stream:
             lines = list(islice(stream, skip, skip + 40))
-            lines += stream.readlines(8192)
+            lines += stream.readlines(4096)
         text = "".join(lines)
         if 10 * text.count("\0") > len(text):
             raise self.not_text()

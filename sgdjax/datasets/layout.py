@@ -59,13 +59,14 @@ def find(
     """Works out from the first lines whatever is not given."""
     lines = file.head(skip_rows or 0)
     separator = _separator(file, lines, separator)
-    rows = [_Row(line + (skip_rows or 0), row) for line, row in _split(lines, separator)]
+    every_row = [_Row(line + (skip_rows or 0), row) for line, row in _split(lines, separator)]
+    rows = [row for row in every_row if row.filled]
     width = _usual_width(rows)[0]
     title, names = _title_and_header(file, rows, width, header)
     body = rows[len(title) :]
     if not body:
         raise ValueError(f"{file.path} has a header but no rows of data.")
-    if names is not None and any(any(row.cells[len(names.cells) :]) for row in body[:1]):
+    if names and any(body[0].cells[len(names.cells) :]):
         raise ValueError(
             f"{file.path}, line {body[0].line}: the row has {len(body[0].cells)} fields, but the "
             f"header has {len(names.cells)} names. Correct the file, or ignore the header with "
@@ -85,8 +86,8 @@ def find(
         notes.append("There is no header, so columns are named by position, from 0.")
     else:
         width = len(names.cells)
-    widest = max(width, *(len(row.cells) for row in body))
     start = title[-1].line if title else skip_rows or 0
+    widest = max(width, *(len(row.cells) for row in every_row if row.line > start))
     return Layout(separator, decimal, names and names.cells, width, widest, start, tuple(notes))
 
 
@@ -95,10 +96,9 @@ def _split(lines: list[str], separator: str) -> list[_Row]:
         lines = [line.replace("\t", " ").strip().removeprefix("# ") for line in lines]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
-        rows = [_Row(reader.line_num, list(map(cells.clean, row))) for row in reader]
+        return [_Row(reader.line_num, list(map(cells.clean, row))) for row in reader]
     except csv.Error:
         return []
-    return [row for row in rows if any(row.cells)]
 
 
 def _usual_width(rows: list[_Row]) -> tuple[int, int]:
@@ -113,7 +113,11 @@ def _separator(file: TextFile, lines: list[str], given: str | None) -> str:
         raise ValueError(f"{option('separator', given)} must be one character, 'tab' or 'space'.")
     text = "".join(lines)
     for candidates in [given] if given else [_SEPARATORS, " "]:
-        splits = {mark: _split(lines, mark) for mark in candidates if mark in text + " "}
+        splits = {
+            mark: [row for row in _split(lines, mark) if row.filled]
+            for mark in candidates
+            if mark in text + " "
+        }
         fits = {mark: _usual_width(rows)[1] for mark, rows in splits.items()}
         best = max(fits, key=lambda mark: fits[mark], default=None)
         # Prose has spaces too, so they must fit nearly every line.

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,15 +29,17 @@ class Table:
         unit: What `places` counts.
         categorical: The positions of the columns that the source declares as categories.
         notes: What was decided.
+        frame: The same rows as pandas parsed them, if nobody else holds them.
     """
 
     source: str
     names: list[str] | None
-    columns: list[np.ndarray]
+    columns: list[cells.Values]
     places: np.ndarray
     unit: str = "row"
     categorical: frozenset[int] = frozenset()
     notes: tuple[str, ...] = ()
+    frame: pd.DataFrame | None = None
 
     def name(self, position: int) -> str:
         """The name of a column, or else its position."""
@@ -45,6 +48,15 @@ class Table:
     def place(self, row: int) -> str:
         """Where to find a row."""
         return f"{self.source}, {self.unit} {self.places[row]}"
+
+    def floats(self, positions: list[int]) -> np.ndarray | None:
+        """These columns as a matrix, if pandas holds them as one and a copy can be spared."""
+        if self.frame is None or not (self.frame.dtypes.iloc[positions] == np.float64).all():
+            return None
+        matrix = self.frame.iloc[:, positions].to_numpy()
+        with suppress(ValueError):
+            matrix.flags.writeable = True
+        return matrix
 
     def named(self, name: str) -> list[int]:
         """The positions of the columns of this name or, failing that, in another letter case."""
@@ -96,7 +108,7 @@ def read_parquet(path: Path, decimal: str | None = None) -> Table:
         raise ValueError(f"To read {path}, run: pip install 'sgdjax[parquet]'") from None
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read {path} as Parquet: {error}") from None
-    return from_frame(frame, decimal, str(path))
+    return replace(from_frame(frame, decimal, str(path)), frame=frame)
 
 
 def read_text(file: TextFile, **options: Any) -> Table:
@@ -120,20 +132,31 @@ def read_text(file: TextFile, **options: Any) -> Table:
     for column in columns:
         empty = empty[pd.isna(column[empty])]
     if len(empty):
-        lines, *columns = (np.delete(column, empty) for column in [lines, *columns])
+        kept = np.delete(np.arange(len(frame)), empty)
+        lines, columns = lines[kept], [column[kept] for column in columns]
     table = Table(str(file.path), names and names[: len(columns)], columns, lines, "line")
     _refuse_totals(table)
-    return replace(table, notes=found.notes)
+    return replace(table, notes=found.notes, frame=None if len(empty) else frame)
 
 
 def _parse(file: TextFile, found: layout.Layout, decimal: str) -> pd.DataFrame:
     with file.open() as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-        for _ in range(found.start):
-            stream.readline()
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        above = [stream.readline() for _ in range(found.start)]
+        # Given a path, pandas reads in parallel, but miscounts lines at an open quote or bare CR.
+        by_path = not (
+            file.is_compressed
+            or "\r" in np.atleast_1d(stream.newlines or "")
+            or any(line.count('"') % 2 for line in above)
+        )
+        unseen = 0 if by_path else found.start
         try:
             return pd.read_csv(
-                stream,
+                file.path.absolute() if by_path else stream,
+                skiprows=found.start - unseen,
+                encoding=stream.encoding,
+                compression=None,
                 sep=r"\s+" if found.separator == " " else found.separator,
                 decimal=decimal,
                 names=range(found.widest),
@@ -143,11 +166,13 @@ def _parse(file: TextFile, found: layout.Layout, decimal: str) -> pd.DataFrame:
                 skipinitialspace=True,
                 skip_blank_lines=False,  # Keeps rows in step with line numbers.
             )
+        except pd.errors.ParserWarning:
+            raise _too_many_fields(file, found.start + 1, found) from None
         except pd.errors.ParserError as error:
             if place := re.search(r"fields in line (\d+)", str(error)):
-                raise _too_many_fields(file, found.start + int(place[1]), found) from None
+                raise _too_many_fields(file, unseen + int(place[1]), found) from None
             if place := re.search(r"inside string starting at row (\d+)", str(error)):
-                line = found.start + int(place[1]) + 1
+                line = unseen + int(place[1]) + 1
                 raise ValueError(f"{file.path}, line {line}: a quote is never closed.") from None
             raise ValueError(f"Cannot read {file.path} as a table: {error}") from None
 

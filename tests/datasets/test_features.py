@@ -1,0 +1,133 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import sgdjax as sj
+from sgdjax.datasets import dataset
+from tests.support.files import loaded, saved
+
+ANIMALS = "kind,home,mass,year\ncat,sea,1,7\ndog,land,3,8\ncat,land,8,10\ndog,sea,4,7\n"
+GAPS = "mass,home,y\n1,sea,0\nNA,sea,1\n5,?,0\n6,land,\n3,land,1\n"
+
+
+def column_of(values):
+    return pd.DataFrame({"c": values, "z": 1.0, "y": np.arange(len(values)) % 2})
+
+
+@pytest.mark.parametrize("target", ["kind", " KIND", 0, "0", -4])
+def test_text_features_and_a_target_by_name_or_position(tmp_path, target):
+    data = loaded(tmp_path, ANIMALS, target=target)
+    assert data.feature_names == ("home=land", "home=sea", "mass", "year")
+    assert data.X.tolist() == [[0, 1, 1, 7], [1, 0, 3, 8], [1, 0, 8, 10], [0, 1, 4, 7]]
+    assert data.y.tolist() == [0, 1, 0, 1] and data.classes == ("cat", "dog")
+
+
+@pytest.mark.parametrize(
+    ("header", "target"), [("a,b,c", "c"), ("Label,b,c", "Label"), ("y,b,c", "y"), ("x,y,z", "z")]
+)
+def test_the_default_target(tmp_path, header, target):
+    assert loaded(tmp_path, f"{header}\n1,2,3\n4,5,6\n").target_name == target
+
+
+@pytest.mark.parametrize("drop", ["home,mass", ["home", 2], ("1", "mass")])
+def test_dropping_columns_and_declaring_categories(tmp_path, drop):
+    data = loaded(tmp_path, ANIMALS, target="kind", drop=drop, categorical="year")
+    assert data.feature_names == ("year=7", "year=8", "year=10")
+    assert data.X.argmax(axis=1).tolist() == [0, 1, 2, 0]
+
+
+def test_missing_values_are_dropped_or_filled_only_on_request(tmp_path):
+    with pytest.raises(ValueError, match=r"line 3: .*3 such rows.*--missing drop.*--missing fill"):
+        loaded(tmp_path, GAPS)
+    assert loaded(tmp_path, GAPS, missing="drop").X.tolist() == [[1, 0, 1], [3, 1, 0]]
+    filled = loaded(tmp_path, GAPS, missing="fill")
+    assert filled.feature_names == ("mass", "home=land", "home=sea", "home=(missing)")
+    assert filled.X.tolist() == [[1, 0, 1, 0], [3, 0, 1, 0], [5, 0, 0, 1], [3, 1, 0, 0]]
+    assert "Left out 1 row with a missing target." in filled.notes
+
+
+def test_a_dash_is_a_gap_among_numbers_but_a_category_among_text(tmp_path):
+    data = loaded(tmp_path, "a,b,y\n1,None,+\n-,Some,-\n3,None,-\n", missing="fill")
+    assert data.X.tolist() == [[1, 1, 0], [2, 0, 1], [3, 1, 0]] and data.classes == ("+", "-")
+
+
+def test_truth_values_and_accents_have_one_meaning():
+    data = sj.datasets.load(column_of(["TRUE", "false", "True", "FALSE"]))
+    assert data.X[:, 0].tolist() == [1, 0, 1, 0]
+    data = sj.datasets.load(column_of(["\xe9", "e\u0301", "a", "a"]))
+    assert data.feature_names == ("c=a", "c=\xe9", "z")
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ([f"P{i}" for i in range(20)], "like an id"),
+        ([f"P{i % 101}" for i in range(404)], "like an id"),
+        ([f"{i % 12} kg" for i in range(48)], "not a plain number"),
+        (pd.date_range("2024-01-01", periods=12).repeat(4), "not a plain number"),
+        ([[i] for i in range(12)], "not a plain number"),
+        (["1", "2", "about 3", "4"], "not a plain number"),
+        (["0,5", "1,5"] * 5, "--decimal"),
+        (["yes", "no", "Yes", "no"], "only in case"),
+    ],
+)
+def test_doubtful_text_is_expanded_only_on_request(values, cause):
+    frame = column_of(values)
+    with pytest.raises(ValueError, match=f"column 'c' .*{cause}.*--categorical c"):
+        sj.datasets.load(frame)
+    assert sj.datasets.load(frame, drop="c").feature_names == ("z",)
+    assert sj.datasets.load(frame, categorical="c").X.shape[1] == frame.c.map(str).nunique() + 1
+
+
+def test_many_categories_stay_sparse(monkeypatch):
+    frame = column_of([f"P{i:02}" for i in range(20)])
+    monkeypatch.setattr(dataset, "LARGE_ENTRIES", 100)
+    X = sj.datasets.load(frame, categorical="c").X
+    assert isinstance(X, sparse.csr_array)
+    assert np.array_equal(X.toarray(), np.column_stack([np.eye(20), np.ones(20)]))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1, np.inf], "row 1: 'inf' in column 'c' is infinite"),
+        ([None, None], "no values.*--drop c"),
+    ],
+)
+def test_unusable_columns(values, message):
+    with pytest.raises(ValueError, match=message):
+        sj.datasets.load(column_of(values), missing="fill")
+
+
+@pytest.mark.parametrize(
+    "text", ["YEAR;mass;home;kind\n9;;sea;dog\n9;2,5;air;dog\n", "dog,sea,,9\ndog,air,2.5,9\n"]
+)
+def test_a_held_out_table_takes_columns_labels_and_means_from_training(tmp_path, text):
+    test = saved(tmp_path, text, "test.csv")
+    data = loaded(tmp_path, ANIMALS, target="kind", missing="fill", test=test)
+    assert data.X.shape == (4, 4) and data.test.feature_names == data.feature_names
+    assert data.test.X.tolist() == [[0, 1, 4, 9], [0, 0, 2.5, 9]]
+    assert data.test.y.tolist() == [1, 1] and data.test.classes == ("cat", "dog")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kind,home,mass,year\nemu,sea,1,7\n", "test.csv, line 2: the held-out label 'emu'"),
+        ("kind,home,year\ncat,sea,7\n", "must have the columns.*'mass'"),
+        ("kind,home,mass,year\ncat,sea,,7\n", "test.csv has no complete row"),
+        ("1 1:2\n", "the same kind of data"),
+    ],
+)
+def test_a_held_out_table_that_does_not_fit(tmp_path, text, message):
+    test = saved(tmp_path, text, "test.csv")
+    with pytest.raises(ValueError, match=message):
+        loaded(tmp_path, ANIMALS, target="kind", missing="drop", test=test)
+
+
+def test_a_held_out_fraction_does_not_leak_into_the_fill():
+    frame = column_of([np.nan, *2.0 ** np.arange(19)]).assign(row=np.arange(20))
+    data = sj.datasets.load(frame, missing="fill", test=0.3)
+    X = np.vstack([data.X, data.test.X])
+    assert X[X[:, -1] == 0, 0] == pytest.approx(data.X[data.X[:, -1] > 0, 0].mean())

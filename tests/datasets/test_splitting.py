@@ -1,0 +1,25 @@
+import numpy as np
+
+import sgdjax as sj
+from sgdjax.datasets.splitting import Fraction
+
+Y = np.random.default_rng(0).permutation(np.repeat([0, 1, 2, 3], [60, 30, 10, 1]))
+
+
+def test_a_fraction_divides_the_rows_by_its_seed():
+    pair = np.arange(len(Y))[:, None], Y
+    data, same, other = (sj.datasets.load(pair, test="0.2", split_seed=s) for s in (0, 0, 1))
+    assert sorted([*data.X[:, 0], *data.test.X[:, 0]]) == list(range(len(Y)))
+    assert np.array_equal(data.test.y, Y[data.test.X[:, 0].astype(int)])
+    assert data.test.X.tolist() == same.test.X.tolist() != other.test.X.tolist()
+
+
+def test_each_class_has_its_share_and_a_lone_example_is_trained_on():
+    for seed in range(50):
+        held_out = Y[Fraction(0.2, seed).choose(Y)]
+        assert np.bincount(held_out, minlength=4).tolist() == [12, 6, 2, 0]
+
+
+def test_every_row_of_a_regression_is_equally_likely_to_be_held_out():
+    shares = np.mean([Fraction(0.3, seed).choose(np.arange(10.0)) for seed in range(1000)], axis=0)
+    np.testing.assert_allclose(shares, 0.3, atol=0.06)
