@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,15 +31,17 @@ class SecondMoments(NamedTuple):
 
     Attributes:
         mean_weight: The factor of the squared mean.
-        weights: One for each row, or for each block if there are `blocks`.
+        weights: One for each row, or for each group if there are `groups`.
         inclusion: For each row, the probability that a batch holds it.
-        blocks: For a partition, each row's block number. `u_i` above is then a block's sum.
+        groups: For rows that are drawn together, a matrix, dense or sparse, with a column for
+            each row of the data. The sum above then runs over the rows of `groups @ u`.
+            A partition has a row of zeros and ones for each block.
     """
 
     mean_weight: float
     weights: np.ndarray
     inclusion: np.ndarray
-    blocks: np.ndarray | None = None
+    groups: Any = None
 
 
 class Sampler(abc.ABC):
@@ -54,6 +56,9 @@ class Sampler(abc.ABC):
     n: int
     batch_size: Any
     capacity: int
+
+    #: Whether `padded` keeps the batches the same, so that batch sizes can share a program.
+    can_pad: ClassVar[bool] = False
 
     @abc.abstractmethod
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
@@ -72,7 +77,13 @@ class Sampler(abc.ABC):
 
     def padded(self, capacity: int) -> Self:
         """A sampler that draws the same batches into longer arrays."""
+        capacity = whole_number("capacity", capacity, minimum=self.capacity)
         return dataclasses.replace(self, capacity=capacity)  # type: ignore[type-var]
+
+    @property
+    def name(self) -> str:
+        """What results call the sampler."""
+        return type(self).__name__.lower()
 
     @property
     def is_padded(self) -> bool:
@@ -80,11 +91,26 @@ class Sampler(abc.ABC):
         return self.capacity != self.batch_size
 
 
-def checked_sizes(n: int, batch_size: Any, capacity: int | None) -> tuple[int, Any, int]:
-    """Checks the sizes of a sampler whose batches hold exactly `batch_size` distinct rows."""
+class FixedSize(Sampler):
+    """A sampler whose every batch costs `batch_size` gradients."""
+
+    can_pad = True
+
+    def count(self, batch: Batch) -> ArrayLike:
+        return self.batch_size
+
+
+def checked_rows(n: int) -> int:
+    """Checks that int32 can index the rows."""
     n = whole_number("n", n)
     if n >= 2**31:
         raise ValueError(f"n must be below 2**31, but got {n}.")
+    return n
+
+
+def checked_sizes(n: int, batch_size: Any, capacity: int | None) -> tuple[int, Any, int]:
+    """Checks the sizes of a sampler whose batches hold exactly `batch_size` rows."""
+    n = checked_rows(n)
     if is_traced(batch_size):
         if capacity is None:
             raise ValueError("A traced batch_size needs capacity=, the largest that it can be.")

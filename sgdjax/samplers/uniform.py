@@ -1,0 +1,120 @@
+"""Uniform batches without replacement."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from sgdjax._pytree import pytree, static
+from sgdjax.samplers.base import Batch, FixedSize, SecondMoments, checked_sizes, uniform_weights
+from sgdjax.samplers.hashing import Stream, stream
+from sgdjax.samplers.permutation import permute
+
+
+@pytree
+class Nice(FixedSize):
+    """See `nice`."""
+
+    batch_size: Any
+    n: int = static()
+    capacity: int = static()
+
+    def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
+        positions = jnp.arange(self.capacity, dtype=jnp.int32) % self.n
+        indices = permute(stream(key, step), positions, self.n)
+        return Batch(indices, uniform_weights(self.batch_size, self.capacity))
+
+    def second_moments(self) -> SecondMoments:
+        n, size = self.n, int(self.batch_size)
+        left_out = (n - size) / (size * max(n - 1, 1))
+        return SecondMoments(1 - left_out, np.full(n, left_out / n), np.full(n, size / n))
+
+
+@pytree
+class Full(Nice):
+    """See `full`."""
+
+    def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
+        indices = jnp.arange(self.capacity, dtype=jnp.int32) % self.n
+        return Batch(indices, uniform_weights(self.batch_size, self.capacity))
+
+
+@pytree
+class Shuffle(FixedSize):
+    """See `shuffle`."""
+
+    batch_size: Any
+    n: int = static()
+    capacity: int = static()
+
+    def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
+        n = np.uint32(self.n)
+        epoch, start = self._place(jnp.asarray(step, jnp.uint32))
+        positions = start + jnp.arange(self.capacity, dtype=jnp.uint32) % n
+        is_next = positions >= n
+        halves = zip(stream(key, epoch + 1), stream(key, epoch), strict=True)
+        random = Stream(*(jnp.where(is_next, later, now) for later, now in halves))
+        indices = permute(random, jnp.where(is_next, positions - n, positions), self.n)
+        return Batch(indices, uniform_weights(self.batch_size, self.capacity))
+
+    def second_moments(self) -> SecondMoments:
+        raise ValueError(
+            "The theorems do not cover shuffle, whose batches are biased within an epoch. "
+            "Use the nice sampler, or a numeric learning_rate."
+        )
+
+    def _place(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`divmod(step * batch_size, n)`, a few bits at a time so that uint32 never overflows."""
+        n, size = np.uint32(self.n), jnp.asarray(self.batch_size, jnp.uint32)
+        laps, rest = step // n, step % n
+        width = max(31 - self.n.bit_length(), 1)
+        epoch = start = jnp.zeros_like(step)
+        for shift in reversed(range(0, self.capacity.bit_length(), width)):
+            shifted = start << width
+            total = shifted % n + rest * ((size >> shift) & np.uint32(2**width - 1))
+            epoch, start = (epoch << width) + shifted // n + total // n, total % n
+        return laps * size + epoch, start
+
+
+def nice(n: int, batch_size: Any, *, capacity: int | None = None) -> Nice:
+    """Draws `batch_size` distinct rows, every subset being equally likely, afresh at each step.
+
+    A draw costs O(batch_size) whatever `n` is.
+
+    Args:
+        n: The number of rows.
+        batch_size: Rows in a batch. It may be traced if `capacity` is given.
+        capacity: The length to pad batches to. Samplers of one capacity stack and vmap.
+
+    Example:
+        >>> import jax, sgdjax as sj
+        >>> batch = sj.samplers.nice(100, 4).draw(jax.random.key(0), step=0)
+        >>> len(set(batch.indices.tolist())), batch.weights.tolist()
+        (4, [0.25, 0.25, 0.25, 0.25])
+    """
+    n, batch_size, capacity = checked_sizes(n, batch_size, capacity)
+    return Nice(batch_size, n, capacity)
+
+
+def shuffle(n: int, batch_size: Any, *, capacity: int | None = None) -> Shuffle:
+    """Random reshuffling: each epoch visits every row once, in a new random order.
+
+    Every batch is full. One that straddles two epochs ends the first and starts the second, so
+    it can hold a row twice. The arguments are those of `nice`.
+
+    Example:
+        >>> import jax, sgdjax as sj
+        >>> sampler, key = sj.samplers.shuffle(6, 3), jax.random.key(0)
+        >>> sorted(row for step in (0, 1) for row in sampler.draw(key, step).indices.tolist())
+        [0, 1, 2, 3, 4, 5]
+    """
+    n, batch_size, capacity = checked_sizes(n, batch_size, capacity)
+    return Shuffle(batch_size, n, capacity)
+
+
+def full(n: int, *, capacity: int | None = None) -> Full:
+    """Takes every row, in order, at every step, which makes SGD gradient descent."""
+    n, batch_size, capacity = checked_sizes(n, n, capacity)
+    return Full(batch_size, n, capacity)

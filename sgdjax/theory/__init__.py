@@ -1,0 +1,43 @@
+"""What can be proved of SGD, as plain functions of a problem's constants and a sampler.
+
+The analysis is that of Gower et al., "SGD: General Analysis and Improved Rates", ICML 2019.
+"""
+
+from sgdjax.theory.base import Constants
+from sgdjax.theory.batching import optimal_batch_size, work
+from sgdjax.theory.building import constants
+from sgdjax.theory.convergence import (
+    SwitchingSchedule,
+    bound,
+    iterations,
+    step_size,
+    switching_schedule,
+)
+from sgdjax.theory.sampling import (
+    exact_smoothness,
+    expected_smoothness,
+    gradient_bound,
+    gradient_noise,
+    weak_growth,
+)
+from sgdjax.theory.scores import balanced_mix, importance, smoothest_importance
+
+__all__ = [
+    "Constants",
+    "SwitchingSchedule",
+    "balanced_mix",
+    "bound",
+    "constants",
+    "exact_smoothness",
+    "expected_smoothness",
+    "gradient_bound",
+    "gradient_noise",
+    "importance",
+    "iterations",
+    "optimal_batch_size",
+    "smoothest_importance",
+    "step_size",
+    "switching_schedule",
+    "weak_growth",
+    "work",
+]

@@ -1,0 +1,177 @@
+"""The constants of a problem, as far as they can be had without knowing its form."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from sgdjax import solving
+from sgdjax._pytree import PyTree
+from sgdjax.problems import FunctionProblem, starts
+from sgdjax.samplers import SecondMoments
+
+_STARTS_AVERAGED = 256
+
+
+class Constants:
+    """What the theory needs to know of `f = mean_i f_i`, in float64. Made by `constants`.
+
+    Each is worked out when it is first read, so a step size that needs only smoothness neither
+    pays for the optimum nor fails for the lack of one. Reading one that cannot be had raises a
+    `ValueError`.
+    """
+
+    def __init__(self, problem: Any, n: int, known: dict[str, Any]) -> None:
+        self.problem = problem
+        self.n = n
+        vars(self).update(known)  # A cached property yields to a value that is already there.
+
+    @cached_property
+    def convex(self) -> bool:
+        """Whether every f_i is convex."""
+        raise _unknown("whether every example's loss is convex", "convex=True or convex=False")
+
+    @cached_property
+    def strong_convexity(self) -> float:
+        """mu, the constant of strong quasi-convexity of f."""
+        raise _unknown("the strong convexity mu", "strong_convexity=")
+
+    @cached_property
+    def smoothness(self) -> float:
+        """L, the Lipschitz constant of the gradient of f."""
+        return self.mean_smoothness
+
+    @cached_property
+    def example_smoothness(self) -> np.ndarray:
+        """L_i, the Lipschitz constant of the gradient of each f_i."""
+        raise _unknown("the smoothness of each example's loss", "example_smoothness=")
+
+    @property
+    def max_smoothness(self) -> float:
+        """The largest L_i."""
+        return float(np.max(self.example_smoothness))
+
+    @property
+    def mean_smoothness(self) -> float:
+        """The mean L_i."""
+        return float(np.mean(self.example_smoothness))
+
+    @cached_property
+    def optimum(self) -> PyTree:
+        """x*, the minimiser of f; of several, the nearest to the start."""
+        solution = solving.solve(self._require_problem("the optimum", "optimum="))
+        if not solution.converged:
+            raise ValueError(f"The theory needs the optimum, and has none. {solution.message}")
+        return solution.params
+
+    @cached_property
+    def gradients(self) -> np.ndarray:
+        """The gradient of each f_i at the optimum, flattened to one row."""
+        problem = self._require_problem("the gradients at the optimum", "gradients=")
+        if problem.mixes_examples:
+            raise _unknown("each example's own gradient at the optimum", "gradients=")
+        with solving.float64_on_cpu():
+            optimum = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), self.optimum)
+            return np.asarray(_example_gradients(problem, optimum), np.float64)
+
+    @cached_property
+    def squared_gradient_norms(self) -> np.ndarray:
+        """The squared norm of each row of `gradients`."""
+        return np.sum(np.square(self.gradients), axis=1)
+
+    @property
+    def added_noise(self) -> float:
+        """The mean squared norm of the noise that `from_function` adds to every gradient."""
+        if not isinstance(self.problem, FunctionProblem):
+            return 0.0
+        return float(self.problem.noise) ** 2 * self._starts.shape[1]
+
+    @cached_property
+    def initial_squared_distance(self) -> float:
+        """|x0 - x*|^2. For a random start, its mean over 256 draws."""
+        self._require_problem("the distance from the start", "initial_squared_distance=")
+        return float(np.mean(np.sum(np.square(self._starts - flatten(self.optimum)), axis=1)))
+
+    @property
+    def is_noiseless(self) -> bool:
+        """Whether the optimum minimises every f_i, to rounding, as when a model interpolates."""
+        noise = np.mean(self.squared_gradient_norms) + self.added_noise
+        floor = noise / (self.max_smoothness * self.strong_convexity)
+        return bool(floor <= np.finfo(float).eps * self.initial_squared_distance)
+
+    def group_smoothness(self, groups: Any) -> np.ndarray:
+        """The smoothness of `sum_i groups[g, i] * f_i`, for each row of a sparse matrix."""
+        return groups @ self.example_smoothness
+
+    def group_gradient_norms(self, groups: Any) -> np.ndarray:
+        """The squared norms of the gradients of the same sums, at the optimum."""
+        return np.sum(np.square(groups @ self.gradients), axis=1)
+
+    def exact_smoothness(self, moments: SecondMoments) -> float:
+        """The smallest valid expected smoothness."""
+        raise ValueError(
+            "The smallest valid constant is known only for ridge and quadratic problems. "
+            "Use expected_smoothness, which bounds it."
+        )
+
+    def nonconvex_smoothness(self, moments: SecondMoments) -> float:
+        """An expected smoothness that holds whether or not the f_i are convex."""
+        groups = moments.groups
+        lipschitz = self.example_smoothness if groups is None else self.group_smoothness(groups)
+        spread = moments.weights @ np.square(lipschitz) / self.strong_convexity
+        return moments.mean_weight * self.smoothness + spread
+
+    def __repr__(self) -> str:
+        names = "smoothness", "max_smoothness", "mean_smoothness", "strong_convexity"
+        shown = ", ".join(f"{name}={self._describe(name)}" for name in names)
+        return f"Constants(n={self.n}, {shown})"
+
+    def _describe(self, name: str) -> str:
+        try:
+            return f"{getattr(self, name):.6g}"
+        except ValueError:
+            return "none"
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """Flat starting points: one, unless the start is random."""
+        if not starts.is_function(getattr(self.problem, "init", None)):
+            with solving.float64_on_cpu():
+                return flatten(self.problem.initial(jax.random.key(0))[0])[None]
+        keys = map(jax.random.key, range(_STARTS_AVERAGED))
+        return np.stack([flatten(self.problem.initial(key)[0]) for key in keys])
+
+    def _require_problem(self, what: str, keyword: str) -> Any:
+        if self.problem is None:
+            raise _unknown(what, keyword)
+        return self.problem
+
+
+def flatten(params: PyTree) -> np.ndarray:
+    """The leaves as one float64 vector, whatever JAX's default float is."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)], dtype=np.float64)
+
+
+def _unknown(what: str, keyword: str) -> ValueError:
+    return ValueError(
+        f"The theory needs {what}, which it cannot work out for this problem. "
+        f"Pass {keyword} to sj.theory.constants, or use a numeric learning_rate."
+    )
+
+
+@jax.jit
+def _example_gradients(problem: Any, params: PyTree) -> jax.Array:
+    key = jax.random.key(0)
+    state = problem.initial(key)[1]
+
+    def objective(params: PyTree, index: jax.Array) -> jax.Array:
+        losses, _ = problem.losses(params, state, problem.take(index[None]), key, False)
+        return losses[0] + problem.regularizer(params)
+
+    def gradient(index: jax.Array) -> jax.Array:
+        return ravel_pytree(jax.grad(objective)(params, index))[0]
+
+    return jax.vmap(gradient)(jnp.arange(problem.n))

@@ -1,0 +1,81 @@
+"""The work that a tolerance costs, and the batch size at which it is least."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sgdjax import samplers
+from sgdjax.samplers import Sampler
+from sgdjax.theory.base import Constants
+from sgdjax.theory.convergence import noise_scale, unrounded_iterations
+from sgdjax.theory.sampling import require_constants
+
+_MOST_TRIED_IN_FULL = 64
+_TRIED_AT_ONCE = 9
+
+
+def work(constants: Constants, sampler: Sampler, tolerance: float) -> float:
+    """The gradient evaluations that Theorem 3.1 needs: the batch size times `iterations`."""
+    return unrounded_iterations(constants, sampler, tolerance) * float(sampler.batch_size)
+
+
+def optimal_batch_size(
+    constants: Constants, sampler: Callable[[int, int], Sampler], tolerance: float
+) -> int:
+    """The batch size with the least `work`, and the smallest if several tie.
+
+    Up to it the step size grows at least in proportion to the batch size, and beyond it more
+    slowly. It minimises a bound, which the measured work need not follow.
+
+    Args:
+        constants: The problem's constants.
+        sampler: A factory, called as `sampler(n, batch_size)`. For `nice` and `independent` on
+            convex losses there is a formula. Otherwise a search narrows down on the best size,
+            which it finds if the work falls and then rises, or if n is at most 64.
+        tolerance: The target for `E|x - x*|^2 / |x0 - x*|^2`.
+
+    Example:
+        >>> import sgdjax as sj
+        >>> problem = sj.problems.ridge([[1, 0], [0, 2], [1, 1], [3, -1]], [1, -1, 2, 0], l2=0.1)
+        >>> sj.theory.optimal_batch_size(sj.theory.constants(problem), sj.samplers.nice, 1e-3)
+        4
+    """
+    require_constants(constants)
+    if not callable(sampler):
+        raise ValueError(
+            "optimal_batch_size needs a sampler's factory, such as sj.samplers.nice, but got a "
+            f"{type(sampler).__name__}."
+        )
+    n = constants.n
+
+    @functools.cache
+    def cost(batch_size: int) -> float:
+        return work(constants, sampler(n, batch_size), tolerance)
+
+    def cheapest(sizes: list[int]) -> int:
+        least = min(map(cost, sizes))
+        return next(size for size in sizes if cost(size) <= least * (1 + 1e-12))
+
+    if sampler in (samplers.nice, samplers.independent) and constants.convex:
+        # The work is the larger of two straight lines, so it is least where they cross or end.
+        crossing = _crossing(constants, tolerance, is_nice=sampler is samplers.nice)
+        return cheapest([1, math.floor(crossing), math.ceil(crossing), n])
+    low, high = 1, n
+    while high - low >= _MOST_TRIED_IN_FULL // (1 if (low, high) == (1, n) else 8):
+        sizes = sorted({round(size) for size in np.geomspace(low, high, _TRIED_AT_ONCE)})
+        best = sizes.index(cheapest(sizes))
+        low, high = sizes[max(best - 1, 0)], sizes[min(best + 1, len(sizes) - 1)]
+    return cheapest(list(range(low, high + 1)))
+
+
+def _crossing(constants: Constants, tolerance: float, *, is_nice: bool) -> float:
+    """The batch size at which smoothness and noise limit the step size equally."""
+    n, smoothness = constants.n, constants.smoothness
+    noise = noise_scale(constants, tolerance) * float(np.mean(constants.squared_gradient_norms))
+    excess = noise - constants.max_smoothness
+    if excess <= 0:
+        return 1.0
+    crossing = n * (excess + is_nice * smoothness) / (excess + n * smoothness)
+    return min(max(crossing, 1.0), n)

@@ -1,0 +1,157 @@
+"""Step sizes, and the bounds on `E|x_k - x*|^2` that they earn."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from sgdjax._arguments import number
+from sgdjax._pytree import pytree
+from sgdjax.samplers import Sampler
+from sgdjax.theory.base import Constants
+from sgdjax.theory.sampling import expected_smoothness, gradient_noise
+
+# A step size that has been through float32 still counts as itself.
+_ROUNDING = 1 + 1e-6
+
+
+def step_size(constants: Constants, sampler: Sampler, tolerance: float | None = None) -> float:
+    """The largest step size that Theorem 3.1 allows: 1 / (2 ES).
+
+    With a `tolerance`, it is also small enough that SGD settles within
+    `E|x - x*|^2 <= tolerance * |x0 - x*|^2`, which it reaches after `iterations` steps.
+
+    Example:
+        >>> import sgdjax as sj
+        >>> problem = sj.problems.ridge([[1, 0], [0, 2], [1, 1], [3, -1]], [1, -1, 2, 0], l2=0.1)
+        >>> round(sj.theory.step_size(sj.theory.constants(problem), sj.samplers.nice(4, 2)), 4)
+        0.0929
+    """
+    tolerance = None if tolerance is None else number("tolerance", tolerance)
+    smoothness = expected_smoothness(constants, sampler)
+    if smoothness == 0:
+        raise ValueError("The objective has no curvature, as when X is all zeros. Use l2 > 0.")
+    if tolerance is None:
+        return 1 / (2 * smoothness)
+    scale = noise_scale(constants, tolerance)
+    return 1 / (2 * max(smoothness, scale * gradient_noise(constants, sampler)))
+
+
+def iterations(constants: Constants, sampler: Sampler, tolerance: float) -> int:
+    """The steps after which `step_size(constants, sampler, tolerance)` is sure to meet it."""
+    return math.ceil(unrounded_iterations(constants, sampler, tolerance))
+
+
+def unrounded_iterations(constants: Constants, sampler: Sampler, tolerance: float) -> float:
+    """`iterations` as a smooth function of the constants."""
+    tolerance = number("tolerance", tolerance)
+    rate = step_size(constants, sampler, tolerance) * constants.strong_convexity
+    # Half of the tolerance goes to the noise, if there is any.
+    return max(0.0, math.log((1 if constants.is_noiseless else 2) / tolerance) / rate)
+
+
+def noise_scale(constants: Constants, tolerance: float) -> float:
+    """2 / (eps mu): a gradient noise times this limits the step size as a smoothness would."""
+    tolerance = number("tolerance", tolerance)
+    mu, distance = constants.strong_convexity, constants.initial_squared_distance
+    if distance == 0:
+        raise ValueError(
+            "A tolerance is relative to the distance from the start to the optimum, which is 0 "
+            "here. Start elsewhere, with init=."
+        )
+    return 2 / (tolerance * distance * mu)
+
+
+@pytree
+class SwitchingSchedule:
+    """An Optax schedule: `initial` for `k <= switch_step`, then `(2k + 1) / ((k + 1)^2 mu)`."""
+
+    initial: Any
+    switch_step: Any  # A float, since it can exceed the range of int32.
+    strong_convexity: Any
+
+    def __call__(self, count: ArrayLike) -> jax.Array:
+        k = jnp.asarray(count, float)
+        decayed = (2 - 1 / (k + 1)) / ((k + 1) * self.strong_convexity)
+        return jnp.where(k <= self.switch_step, self.initial, decayed)
+
+
+def switching_schedule(constants: Constants, sampler: Sampler) -> SwitchingSchedule:
+    """Theorem 3.2's step sizes: 1 / (2 ES) until step `4 ceil(ES / mu)`, then falling as 1 / k.
+
+    Unlike a constant step size, they converge to the optimum itself.
+    """
+    initial, mu = step_size(constants, sampler), constants.strong_convexity
+    # Rounding in a ratio that is a whole number must not push it to the next one.
+    return SwitchingSchedule(initial, 4.0 * math.ceil((1 - 1e-14) / (2 * initial * mu)), mu)
+
+
+def bound(
+    constants: Constants, sampler: Sampler, learning_rate: float | SwitchingSchedule, steps: Any
+) -> Any:
+    """The proved bound on `E|x_k - x*|^2` of plain SGD.
+
+    Args:
+        constants: The problem's constants.
+        sampler: The sampler that SGD uses.
+        learning_rate: A number up to `step_size(constants, sampler)`, for Theorem 3.1, or
+            `switching_schedule(constants, sampler)`, for Theorem 3.2.
+        steps: A number of steps k, or an array of them.
+
+    Returns:
+        A float64 with the shape of `steps`.
+    """
+    k = np.asarray(steps)
+    if k.dtype.kind not in "iuf" or not np.all((k >= 0) & (k < np.inf) & (k == np.floor(k))):
+        raise ValueError(f"steps must be whole numbers, none negative, but got {steps}.")
+    if callable(learning_rate):
+        _require_own_schedule(constants, sampler, learning_rate)
+        return _switching_bound(constants, sampler, learning_rate, k.astype(float))[()]
+    rate, limit = number("learning_rate", learning_rate), step_size(constants, sampler)
+    if rate > limit * _ROUNDING:
+        raise ValueError(
+            f"The bound holds for a learning_rate of at most 1/(2 ES) = {limit:.6g}, but got "
+            f"{rate:g}. Use a smaller one, or a larger batch."
+        )
+    return _constant_bound(constants, sampler, rate, k)[()]
+
+
+def _constant_bound(constants: Constants, sampler: Sampler, rate: float, k: Any) -> np.ndarray:
+    mu, noise = constants.strong_convexity, gradient_noise(constants, sampler)
+    return _decay(rate * mu, k) * constants.initial_squared_distance + 2 * rate * noise / mu
+
+
+def _switching_bound(
+    constants: Constants, sampler: Sampler, schedule: SwitchingSchedule, k: np.ndarray
+) -> np.ndarray:
+    mu, start = constants.strong_convexity, constants.initial_squared_distance
+    noise = gradient_noise(constants, sampler)
+    rate, switch = float(schedule.initial), float(schedule.switch_step)
+    late = np.maximum(k, switch)
+    stated = 8 * noise / (mu**2 * late) + start * np.square(switch / (math.e * late))
+    # For ES / mu just above 1, what the one-step inequality proves is a little weaker than that.
+    last = np.minimum(late, switch + 1)
+    decay = _decay(rate * mu, last)
+    at_last = decay * start + (1 - decay) * 2 * rate * noise / mu
+    proved = (last**2 * at_last + 8 * noise * (late - last) / mu**2) / late**2
+    early = _constant_bound(constants, sampler, rate, k)
+    return np.where(k < switch, early, np.maximum(stated, proved))
+
+
+def _decay(rate: float, k: Any) -> np.ndarray:
+    return np.exp(k * np.log1p(-rate))  # 1 - rate itself can round to 1.
+
+
+def _require_own_schedule(constants: Constants, sampler: Sampler, schedule: Any) -> None:
+    own = jax.tree.leaves(switching_schedule(constants, sampler))
+    if not (
+        isinstance(schedule, SwitchingSchedule)
+        and np.allclose(jax.tree.leaves(schedule), own, rtol=_ROUNDING - 1, atol=0)
+    ):
+        raise ValueError(
+            "The theorems do not cover this schedule. Use a number, or the switching_schedule of "
+            "the same constants and sampler."
+        )
