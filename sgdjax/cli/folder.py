@@ -12,9 +12,14 @@ import xarray as xr
 from sgdjax import results
 
 RESULT = "result.nc"
-TABLES = ("summary.csv", "summary.md", "summary.tex")
+TABLES = {
+    "summary.csv": results.to_csv,
+    "summary.md": results.to_markdown,
+    "summary.tex": results.to_latex,
+}
 PLOTS = ("convergence", "batch_size", "heatmap", "bound", "time")
 
+_WAYS_OUT = "Choose another --out, or replace it with --overwrite."
 _REPORTS = (*TABLES, *(f"{name}.{kind}" for name in PLOTS for kind in ("png", "pdf", "svg")))
 
 
@@ -76,9 +81,7 @@ def _to_continue(path: Path, identity: Identity) -> Path | None:
     if any(not folder.name.startswith(kin) for folder in begun):
         obstacle = obstacle or "a different sweep that is not finished"
     if obstacle:
-        raise ValueError(
-            f"{path} already holds {obstacle}. Choose another --out, or replace it with --overwrite."
-        )
+        raise ValueError(f"{path} already holds {obstacle}. {_WAYS_OUT}")
     return ours
 
 
@@ -90,6 +93,4 @@ def _stored_name(path: Path) -> str:
     try:
         return results.load(path).attrs.get("command", "")
     except ValueError as error:
-        raise ValueError(
-            f"{error} Choose another --out, or replace it with --overwrite."
-        ) from error
+        raise ValueError(f"{error} {_WAYS_OUT}") from error

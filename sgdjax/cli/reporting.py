@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 
 from sgdjax import plots, results
 from sgdjax.cli import terminal
-from sgdjax.cli.folder import RESULT
+from sgdjax.cli.folder import RESULT, TABLES
 from sgdjax.cli.options import ReportOptions
 from sgdjax.plots.progress import has_bound
 from sgdjax.results.storage import write_atomically
@@ -51,11 +51,7 @@ def report(result: xr.Dataset | xr.DataTree, path: Path, options: ReportOptions)
 
     # A result under another name must not replace the tables and plots of its neighbours.
     prefix = "" if path.name == RESULT else f"{path.stem}-"
-    files = {
-        "summary.csv": results.to_csv(table).encode(),
-        "summary.md": results.to_markdown(table).encode(),
-        "summary.tex": results.to_latex(table).encode(),
-    }
+    files = {name: as_text(table).encode() for name, as_text in TABLES.items()}
     for name, ax in _plots(result, table, options.target_value):
         files[f"{name}.{options.format}"] = _rendered(ax, options.format)
     for name, content in files.items():
@@ -66,12 +62,12 @@ def report(result: xr.Dataset | xr.DataTree, path: Path, options: ReportOptions)
 def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, Axes]]:
     metric = table["metric"].iloc[0]
     optimal = json.loads(result.attrs.get("report", "{}")).get("optimal")
-    yield "convergence", plots.convergence(result, metric)
+    yield "convergence", plots.convergence(result, metric, others=False)
     yield "batch_size", plots.batch_size(result, metric, target=target, optimal=optimal)
     if (table["runs"] > table["seeds"]).any():
         yield "heatmap", plots.heatmap(result, metric)
     if has_bound(result):
-        yield "bound", plots.convergence(result, "squared_distance")
+        yield "bound", plots.convergence(result, "squared_distance", others=False)
     if "seconds_to_target" in table:
         yield "time", plots.batch_size(result, metric, target=target, y="seconds")
 

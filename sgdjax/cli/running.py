@@ -57,7 +57,7 @@ def run_sweep(
         out = run.out or Path("sgdjax-out", f"{stem}-{fingerprint(identity)[:6]}")
 
         with folder.claimed(out, identity, run.overwrite) as claim:
-            _announce(chosen, run, dtype)
+            _announce(chosen, method_options.schedule, run, dtype)
             keep_params = problem.init.size <= _MOST_PARAMETERS_KEPT
             shared = {**measures, **extent, "keep_params": keep_params}
             result = _run(problem, methods, shared, claim.checkpoint, is_timed=run.time)
@@ -86,10 +86,14 @@ def _metrics(
     return list(dict.fromkeys([*(listed or ["loss", *held_out]), *filter(None, [report.metric])]))
 
 
-def _announce(chosen: dict[str, variants.Variant], run: RunOptions, dtype: str) -> None:
+def _announce(
+    chosen: dict[str, variants.Variant], schedule: str | None, run: RunOptions, dtype: str
+) -> None:
     for name, variant in chosen.items():
         label = "Method" if len(chosen) == 1 else f"Method {name!r}"
         terminal.say(f"{label}: {variant.description}.")
+    if schedule:
+        terminal.say(f"Each step size is the peak of a {schedule} schedule.")
     length = counted(run.steps, "step") if run.epochs is None else counted(run.epochs, "epoch")
     device = Placement.current().description
     terminal.say(f"Running {counted(run.seeds, 'seed')} for {length} on {device}, in {dtype}.")

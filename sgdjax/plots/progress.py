@@ -60,30 +60,30 @@ def convergence(
     lines = _every_setting(found) if len(groups) == 1 else _best_settings(groups)
     if others is None:
         others = len({style.owner(curve) for curve in found}) == 1
-    lines = [line for line in lines if line.label or others]
     labelled = [line for line in lines if line.label]
+    drawn = lines if others else labelled
     bounded = [line for line in labelled if bounds and _shows_bound(line.curve)]
 
     ax = style.axes(ax)
     bottom, top = _scale(ax, [line.curve for line in labelled], [line.curve for line in bounded])
     banded = labelled if len(labelled) <= _MOST_BANDS else [ln for ln in labelled if ln.is_best]
-    for line in lines:
+    for line in drawn:
         _draw(ax, line, getattr(line.curve, x), top + 1e6 * (top - bottom))
     for curve, look, *_ in banded:
         _draw_band(ax, curve, getattr(curve, x), look["color"], faint=len(banded) > _MOST_BANDS)
     style.band_key(ax, [ln.curve for ln in labelled], "{:.0%} to {:.0%} of seeds".format(*_BAND))
-    if len(labelled) < len(lines):
+    if len(labelled) < len(drawn):
         ax.plot([], [], color=style.KEY_COLOR, linewidth=0.7, alpha=0.5, label="other settings")
     for curve, look, *_ in bounded:
         ax.plot(getattr(curve, x), curve.bound, color=look["color"], linestyle=":")
         ax.plot([], [], color=style.KEY_COLOR, linestyle=":", label="bound on the mean")
     if floors := [line.curve.floor for line in labelled if line.curve.at_floor]:
         ax.axhline(max(floors), color="0.6", linestyle="--", linewidth=1, label="rounding floor")
-    for curve, look, *_ in lines:
-        _mark_divergence(ax, curve, getattr(curve, x), look["color"])
+    for line in lines:
+        _mark_divergence(ax, line, getattr(line.curve, x))
 
     ax.set(xlabel=x_label, ylabel=style.metric_label(found[0].metric))
-    ax.set_xlim(0, max(getattr(line.curve, x)[-1] for line in lines) or 1)
+    _scale_work(ax, [getattr(line.curve, x) for line in labelled])
     ax.grid(alpha=0.25, linewidth=0.5)
     style.legend(ax)
     return ax
@@ -162,12 +162,21 @@ def _scale(ax: Axes, labelled: list[Curve], bounded: list[Curve]) -> tuple[float
         values = np.r_[values, ax.get_ylim()]
     values = values if len(values) else np.zeros(1)
     if style.is_logarithmic(labelled[0], values):
-        ax.set_yscale("log")
         low, high = np.log10([values[values > 0].min(), values.max()])
         margin = 0.04 * (high - low) or 0.5
-        return ax.set_ylim(10 ** max(low - margin, -300), 10 ** min(high + margin, 300))
+        style.log_scale(ax, 10 ** max(low - margin, -300), 10 ** min(high + margin, 300))
+        return ax.get_ylim()
     margin = 0.04 * np.ptp(values) or 0.5
     return ax.set_ylim(values.min() - margin, values.max() + margin)
+
+
+def _scale_work(ax: Axes, points: list[np.ndarray]) -> None:
+    """Turns logarithmic if a linear axis would squeeze some curve's records to its left end."""
+    end = max(x[-1] for x in points)
+    if end > 0 and min(np.median(x) for x in points) < end / 10:
+        first = min(x[x > 0].min(initial=end) for x in points)
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(first)), linscale=0.3)
+    ax.margins(x=0)
 
 
 def _band(curve: Curve) -> np.ndarray:
@@ -184,7 +193,7 @@ def _draw(ax: Axes, line: _Line, x: np.ndarray, far_above: float) -> None:
         width = 1.9 if line.is_best else 1.2
         ax.plot(x, mean, **line.look, linewidth=width, markevery=0.15, ms=4, label=line.label)
     else:
-        ax.plot(x, mean, color=line.look["color"], linewidth=0.7, alpha=0.3, zorder=0.5)
+        ax.plot(x, mean, color=line.look["color"], linewidth=0.6, alpha=0.25, zorder=0.5)
 
 
 def _draw_band(ax: Axes, curve: Curve, x: np.ndarray, color: Any, *, faint: bool) -> None:
@@ -192,7 +201,8 @@ def _draw_band(ax: Axes, curve: Curve, x: np.ndarray, color: Any, *, faint: bool
         ax.fill_between(x, *_band(curve), color=color, alpha=0.08 if faint else 0.2, linewidth=0)
 
 
-def _mark_divergence(ax: Axes, curve: Curve, x: np.ndarray, color: Any) -> None:
-    if curve.diverged.any():
-        first = np.argmax(~np.isfinite(curve.mean))
-        style.mark_top(ax, [x[first]], color, "a run diverged")
+def _mark_divergence(ax: Axes, line: _Line, x: np.ndarray) -> None:
+    if line.curve.diverged.any():
+        first = x[np.argmax(~np.isfinite(line.curve.mean))]
+        label = "a run diverged" if line.label else "another setting diverged"
+        style.mark_top(ax, first, line.look["color"], label, faint=not line.label)

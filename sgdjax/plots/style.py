@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from sgdjax._text import in_words, printable, shown
@@ -86,12 +87,25 @@ def band_key(ax: Axes, curves: Iterable[Curve], meaning: str) -> None:
         ax.fill_between([], [], color=KEY_COLOR, alpha=0.25, linewidth=0, label=label)
 
 
-def mark_top(ax: Axes, x: Any, color: Any, label: str) -> None:
-    """Puts crosses on the top edge, for what has no value to plot, and a key in the legend."""
+def mark_top(ax: Axes, x: float, color: Any, label: str, *, faint: bool = False) -> None:
+    """Puts a cross on the top edge, for what has no value to plot, and a key in the legend."""
     cross: dict[str, Any] = {"marker": "x", "linestyle": "none", "markeredgewidth": 1.5}
+    if faint:
+        cross |= {"markeredgewidth": 0.8, "markersize": 4}
     top = ax.get_xaxis_transform()
-    ax.plot(x, np.ones(len(x)), transform=top, color=color, clip_on=False, zorder=5, **cross)
+    ax.plot(x, 1, transform=top, color=color, clip_on=False, zorder=5, **cross)
     ax.plot([], [], color=KEY_COLOR, label=label, **cross)
+
+
+def log_scale(ax: Axes, low: float, high: float) -> None:
+    """Makes the vertical axis logarithmic, with plain numbers if it spans few powers of ten."""
+    ax.set_ylim(low, high)
+    ax.set_yscale("log")
+    if high < 100 * low:
+        ticks = ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.AutoLocator()
+        ax.yaxis.set_major_locator(ticks)
+        ax.yaxis.set_major_formatter(lambda value, _: shown(value, 6 if value < 1000 else 4))
+        ax.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:

@@ -52,13 +52,14 @@ def batch_size(
 
     ax = style.axes(ax)
     bounded, missed = [], []
-    for name, members in grouped(found, style.owner).items():
+    for index, (name, members) in enumerate(grouped(found, style.owner).items()):
         data, method, _ = members[0].sweep
         by_size = dict(sorted(grouped(members, lambda curve: curve.settings["batch_size"]).items()))
         crossings = {size: fastest(group, targets[data]) for size, group in by_size.items()}
         mean, low, high = np.transpose([_costs(c, targets[data], y) for c in crossings.values()])
         dashes = style.cycled(style.DASHES, list(targets).index(data))
-        look = {"marker": "o", "markersize": 5, "linestyle": dashes} | looks[method]
+        marker = style.cycled(style.MARKERS, index)
+        look = {"marker": marker, "markersize": 5, "linestyle": dashes} | looks[method]
         ax.plot(list(by_size), mean, **look, label=style.literal(name))
         if len(members[0].seeds) > 1:
             shade = {"color": look["color"], "alpha": 0.2}
@@ -78,7 +79,7 @@ def batch_size(
         ax.plot(size, cost, color=color, **hollow)
         ax.plot([], [], color=style.KEY_COLOR, label="at most: by the first record", **hollow)
     for size, color in missed:
-        style.mark_top(ax, [size], color, "target not reached")
+        style.mark_top(ax, size, color, "target not reached")
     if optimal is not None:
         ax.axvline(optimal, color=style.KEY_COLOR, linestyle=":", label=f"predicted: {optimal:,}")
 
@@ -118,8 +119,7 @@ def _scale(ax: Axes) -> None:
         ax.set_yticks([])
         return
     room = max(math.sqrt(12 * low / high), 1.3)
-    ax.set_ylim(low / room, high * room)
-    ax.set_yscale("log")
+    style.log_scale(ax, low / room, high * room)
 
 
 def _has_points(line: Line2D) -> bool:

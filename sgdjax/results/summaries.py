@@ -113,6 +113,7 @@ def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
         # Nothing beyond the grid can do better than the floor.
         "at_edge": ", ".join(edges(curve, group)) if curve and not at_floor else "",
         "at_floor": at_floor,
+        "ends_worse": bool(curve and curve.sign * curve.mean[-1] > curve.sign * curve.mean[0]),
     }
 
 
@@ -147,15 +148,17 @@ def _failure_columns(group: list[Curve]) -> dict[str, int]:
     return {
         "runs": sum(len(curve.seeds) for curve in group),
         "diverged": sum(int(curve.diverged.sum()) for curve in group),
-        "worse_than_start": sum(int(curve.worsened.sum()) for curve in group),
+        "worsened": sum(int(curve.worsened.sum()) for curve in group),
     }
 
 
 def _remarks(table: pd.DataFrame) -> list[str]:
-    runs, diverged, worse = table[["runs", "diverged", "worse_than_start"]].sum()
+    runs, diverged, worse = table[["runs", "diverged", "worsened"]].sum()
     remarks = {
         f"{diverged} of {runs} runs diverged. A setting with such a run never wins.": diverged,
-        "Where every setting diverged, try smaller step sizes.": (table["mean"] == math.inf).any(),
+        "Where even the best setting diverged or ended worse, try smaller step sizes.": (
+            (table["mean"] == math.inf) | table["ends_worse"]
+        ).any(),
         f"{worse} of {runs} runs ended worse than they began, without diverging.": worse,
         "A setting at the edge of its grid may be beaten by one beyond it: widen the grid.": (
             (table[["at_edge", "fastest_at_edge"]] != "").any(axis=None)

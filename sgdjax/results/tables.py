@@ -29,7 +29,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
             | {in_words(name): _setting(row, name, "") for name in settings}
             | _final_cells(row)
             | _target_cells(row, settings)
-            | _failure_cells(row, has_worsened=table["worse_than_start"].any())
+            | _failure_cells(row, has_worsened=table["worsened"].any())
             for row in rows
         ]
     ).fillna("")
@@ -103,6 +103,8 @@ def _final_cells(row: dict) -> dict[str, str]:
         mean = "diverged"
     elif row["at_floor"]:
         mean, interval = f"{mean} (floor)", ""
+    elif row["ends_worse"]:
+        mean += " (worse)"
     cells = {f"final {in_words(row['metric'])}": mean, f"{CONFIDENCE:.0%} interval": interval}
     if "baseline" in row:
         paired = measured(row["difference"], row["difference_low"], row["difference_high"])
@@ -128,5 +130,5 @@ def _target_cells(row: dict, settings: list[str]) -> dict[str, str]:
 def _failure_cells(row: dict, has_worsened: bool) -> dict[str, str]:
     return {
         "runs diverged": f"{row['diverged']}/{row['runs']}",
-        "ended worse": str(row["worse_than_start"]) if has_worsened else "",
+        "ended worse": str(row["worsened"]) if has_worsened else "",
     }

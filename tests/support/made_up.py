@@ -41,7 +41,9 @@ def lifelike(*, batch_size=1, learning_rate=0.1, seeds=4, records=10, **others):
         chosen = settings | dict(zip(swept, point, strict=True))
         size, rate = chosen["batch_size"], chosen["learning_rate"] or 0.1
         descent = np.exp(-rate * np.arange(records + 1) * N / size)
-        runs = descent + (1 - descent) * rate / size * random.lognormal(0, 0.3, (seeds, records + 1))
+        runs = descent + (1 - descent) * rate / size * random.lognormal(
+            0, 0.3, (seeds, records + 1)
+        )
         runs[:, 2:] = np.inf if rate > 1 else runs[:, 2:]
         values.append(runs)
     shape = (*map(len, swept.values()), seeds, records + 1)

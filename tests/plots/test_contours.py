@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+import sgdjax as sj
+from tests.support.made_up import from_values
+
+VALLEY = sj.landscapes.valley()
+
+
+def test_a_path_is_the_optimizers_own():
+    ax = sj.plots.paths(VALLEY, {"SGD": sj.optim.sgd(0.03)}, steps=10)
+    expected = np.array([-1.8, 0.6]) * (1 - 0.03 * np.array([1, 50])) ** np.arange(11)[:, None]
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), expected, rtol=1e-5)
+    assert (ax.get_xlim(), ax.get_ylim()) == VALLEY.window
+
+
+def test_paths_that_leave_say_so_and_do_not_stretch_the_map():
+    problem = sj.problems.from_function(lambda p: p["a"] ** 2 + p["b"] ** 2, {"a": 1.0, "b": 1.0})
+    runs = {"$near$": [[1, 1], [0, 0]], "far": [[1, 1], [500, 0]], "lost": [[1, 1], [np.nan, 0]]}
+    ax = sj.plots.paths(problem, runs)
+    labels = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert labels[:3] == [r"\$near\$", "far (ends off the map)", "lost (diverged)"]
+    assert ax.get_xlim() == ax.get_ylim() == (-0.25, 1.25)
+
+
+def test_a_result_gives_its_best_run():
+    result = from_values([[[9, 5]], [[9, 1]]], learning_rate=[0.1, 0.2])
+    result = result.assign(x=result["suboptimality"] / 10, y=-result["suboptimality"] / 10)
+    ax = sj.plots.paths(VALLEY, result)
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), [[0.9, -0.9], [0.1, -0.1]])
+
+
+@pytest.mark.parametrize(
+    ("problem", "runs", "message"),
+    [
+        (sum, {}, "from_function"),
+        (sj.problems.ridge(np.eye(3), np.ones(3)), {}, "this one has 3"),
+        (VALLEY, {"SGD": sj.optim.sgd}, "'SGD' must be a built optimizer"),
+        (VALLEY, [sj.optim.sgd(0.1)], "a dict by name"),
+        (VALLEY, from_values([[9, 1]]), "'x' was not recorded"),
+    ],
+)
+def test_bad_arguments(problem, runs, message):
+    with pytest.raises(ValueError, match=message):
+        sj.plots.paths(problem, runs)

@@ -1,0 +1,164 @@
+"""What holds for every plot of a result."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from matplotlib.colors import to_hex
+from matplotlib.text import Text
+
+import sgdjax as sj
+from sgdjax.plots.style import method_styles
+from tests.support.made_up import GRID, SHAPES, comparison, from_values, lifelike
+
+PLOTS = [sj.plots.convergence, sj.plots.batch_size, sj.plots.heatmap]
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def labelled(ax):
+    return {line.get_label(): line for line in ax.lines if not line.get_label().startswith("_")}
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("plot", PLOTS)
+def test_every_shape_draws_on_the_given_axes(plot, shape):
+    figure, ax = plt.subplots(figsize=(3, 2))
+    assert plot(SHAPES[shape](), ax=ax) is ax
+    figure.draw_without_rendering()
+    assert ax.get_xlabel()
+    assert ax.get_ylabel()
+    assert np.isfinite([ax.get_xlim(), ax.get_ylim()]).all()
+    assert figure.get_size_inches().tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("plot", PLOTS)
+def test_names_stay_text(plot):
+    result = from_values([[9, 1]], metric=r"$\bad$")
+    ax = plot(comparison(**{r"$\worse$": result, "_hidden": result}))
+    ax.figure.draw_without_rendering()  # Typesetting these names would raise.
+    drawn = " ".join(text.get_text() for text in ax.figure.findobj(Text))
+    for name in (r"\$\bad\$", r"\$\worse\$", "_hidden"):
+        assert name in drawn
+
+
+def test_a_method_keeps_its_colour_in_every_plot_and_company():
+    both, alone = comparison(mine=lifelike(), Adam=lifelike()), comparison(Adam=lifelike())
+    for name, tree in [("mine", comparison(mine=lifelike())), ("Adam", alone)]:
+        axes = [sj.plots.convergence(both), sj.plots.batch_size(both), sj.plots.convergence(tree)]
+        assert len({to_hex(labelled(ax)[name].get_color()) for ax in axes}) == 1
+
+
+def test_thirty_methods_look_different():
+    looks = method_styles(f"method {index}" for index in range(30))
+    assert len({tuple(look.values()) for look in looks.values()}) == 30
+
+
+class TestConvergence:
+    def test_lines_are_means_and_bands_are_percentiles(self):
+        result = lifelike(**GRID)
+        ax = sj.plots.convergence(result)
+        runs = result["suboptimality"].sel(batch_size=1, learning_rate=0.01)
+        line = labelled(ax)["batch size 1, step size 0.01"]
+        np.testing.assert_allclose(line.get_xydata(), np.c_[runs["epoch"], runs.mean("seed")])
+        x, y = ax.collections[0].get_paths()[0].vertices.T
+        np.testing.assert_allclose(np.unique(y[x == 10]), np.percentile(runs[:, -1], [10, 90]))
+        assert ax.get_yscale() == "log"
+        assert "lines: mean of 4 seeds\nbands: 10% to 90% of seeds" in legend(ax)
+
+    def test_divergence_is_shown_and_does_not_flatten_the_rest(self):
+        values = [[[1, 0.1, 0.01, 0.001]], [[1, 1e30, np.inf, np.inf]]]
+        ax = sj.plots.convergence(from_values(values, learning_rate=[0.1, 3.0]))
+        assert "step size 3 (1/1 diverged)" in legend(ax)
+        assert [list(ln.get_xdata()) for ln in ax.lines if ln.get_marker() == "x"] == [[2], []]
+        assert 1 < ax.get_ylim()[1] < 2
+        hidden = sj.plots.convergence(lifelike(**GRID), others=False)
+        assert "another setting diverged" in legend(hidden)
+
+    def test_thirty_curves_differ_and_their_legend_hides_nothing(self):
+        ax = sj.plots.convergence(lifelike(learning_rate=list(np.geomspace(1e-3, 0.9, 30))))
+        ax.figure.draw_without_rendering()
+        assert len({(to_hex(ln.get_color()), ln.get_linestyle()) for ln in ax.lines}) == 30
+        box, page = ax.get_legend().get_window_extent(), ax.figure.bbox
+        assert ax.bbox.x1 < box.x0 < box.x1 <= page.x1
+        assert box.y0 >= 0
+        assert ax.bbox.width > 4 * ax.figure.dpi
+
+    def test_the_bound_is_drawn_over_the_distance_only(self):
+        result = lifelike()
+        result["squared_distance"] = 2 * result["suboptimality"]
+        result["bound"] = 50 / (1 + result["record"])
+        ax = sj.plots.convergence(result)
+        dotted = next(line for line in ax.lines if line.get_linestyle() == ":")
+        np.testing.assert_array_equal(dotted.get_ydata(), result["bound"])
+        assert ax.get_ylim()[1] > 50
+        assert "bound on the mean" not in legend(sj.plots.convergence(result, "suboptimality"))
+
+    def test_extra_work_is_on_the_axis(self):
+        costly = lifelike()
+        costly["gradient_evaluations"] = 30 * costly["gradient_evaluations"]
+        ax = sj.plots.convergence(comparison(sgd=lifelike(), newton=costly))
+        assert labelled(ax)["newton"].get_xdata()[-1] == 300
+        assert (ax.get_xlabel(), ax.get_xscale()) == ("work (passes over the data)", "symlog")
+
+    def test_negative_values_stay_in_view(self):
+        ax = sj.plots.convergence(from_values([[1, -2, -3]], metric="loss"))
+        assert ax.get_yscale() == "linear"
+        assert ax.get_ylim()[0] < -3
+
+    def test_the_rounding_floor_is_named(self):
+        result = from_values([[1, 1e-7]], attrs={"rounding_floor": 1e-7})
+        assert "rounding floor" in legend(sj.plots.convergence(result))
+
+
+class TestBatchSize:
+    @pytest.mark.parametrize(
+        ("y", "column"), [("gradient_evaluations", "gradients"), ("step", "steps")]
+    )
+    def test_points_are_the_summary(self, y, column):
+        result = lifelike(**GRID).isel(batch_size=[2, 0, 1])
+        table = sj.summary(result).sort_values("batch_size")
+        ax = sj.plots.batch_size(result, y=y, optimal=20)
+        expected = table[["batch_size", f"{column}_to_target"]]
+        np.testing.assert_array_equal(labelled(ax)["sgd"].get_xydata(), expected)
+        assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
+        assert "predicted: 20" in legend(ax)
+
+    def test_misses_and_upper_bounds_are_marked(self):
+        ax = sj.plots.batch_size(
+            from_values([[[9, 1, 1]], [[9, 8, 7]]], batch_size=[1, 2]), target=2
+        )
+        assert {"target not reached", "at most: by the first record"} < set(legend(ax))
+
+
+class TestHeatmap:
+    def test_cells_are_final_means_at_the_best_of_the_other_settings(self):
+        result = lifelike(**GRID, rho=[0.5, 0.9])
+        ax = sj.plots.heatmap(result)
+        expected = result["suboptimality"].isel(record=-1).mean("seed").min("rho")
+        np.testing.assert_allclose(ax.images[0].get_array().filled(np.inf), expected)
+        assert [patch.get_x() for patch in ax.patches if patch.get_hatch()] == [2.5] * 3
+        outlined = [patch.get_x() + 0.5 for patch in ax.patches if not patch.get_fill()]
+        assert outlined == list(expected.argmin("learning_rate"))
+
+    def test_any_two_settings_can_be_its_axes(self):
+        ax = sj.plots.heatmap(lifelike(**GRID, rho=[0.5, 0.9]), x="rho", y="learning_rate")
+        assert [label.get_text() for label in ax.get_xticklabels()] == ["0.5", "0.9"]
+        assert ax.images[0].get_array().shape == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("plot", "options", "message"),
+    [
+        (sj.plots.convergence, {"x": "days"}, "x must be one of epoch"),
+        (sj.plots.batch_size, {"y": "seconds"}, "seconds_per_step"),
+        (sj.plots.heatmap, {"y": "rho"}, "y must be one of batch_size, learning_rate"),
+    ],
+)
+def test_bad_arguments_leave_no_figure(plot, options, message):
+    with pytest.raises(ValueError, match=message):
+        plot(lifelike(), **options)
+    assert not plt.get_fignums()

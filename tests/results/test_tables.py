@@ -1,0 +1,70 @@
+import csv
+import io
+
+import pytest
+
+import sgdjax as sj
+from sgdjax._text import measured
+from sgdjax.results import readable, to_csv, to_latex, to_markdown
+from tests.support.made_up import GRID, SHAPES, comparison, from_values, lifelike
+
+
+def named(*names):
+    return sj.summary(comparison(**{name: lifelike() for name in names}))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_form_has_every_row(shape):
+    table = sj.summary(SHAPES[shape]())
+    assert "nan" not in readable(table).to_string().lower()
+    assert to_markdown(table).count("|\n") == len(table) + 2
+    assert to_latex(table).count("\\\\\n") == len(table) + 1
+    assert len(list(csv.DictReader(io.StringIO(to_csv(table))))) == len(table)
+
+
+def test_cells_carry_their_flags():
+    values = [[[8, 2, 1e-7]], [[8, 9, 20]], [[8, 4, float("inf")]]]
+    result = from_values(values, batch_size=[1, 2, 4], attrs={"rounding_floor": 1e-7})
+    cells = readable(sj.summary(result, target=3))
+    assert list(cells["final suboptimality"]) == ["1.000e-07 (floor)", "20.00 (worse)", "diverged"]
+    assert list(cells["steps to target"]) == ["≤ 100", "not reached", "not reached"]
+    assert list(cells["runs diverged"]) == ["0/1", "0/1", "1/1"]
+    assert list(readable(sj.summary(lifelike(**GRID)))["step size"]) == [
+        "0.01 (edge)",
+        "0.1",
+        "0.5",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "text"),
+    [
+        ((0.3234567, 0.3234111, 0.3235023), ("0.323457", "[0.323411, 0.323502]")),
+        ((1.234e-5, 0, 3e-5), ("1.23e-05", "[0, 3.00e-05]")),
+        ((123.4, 100, 150), ("123", "[100, 150]")),
+        ((-2.5,), ("-2.500", "")),
+    ],
+)
+def test_digits_tell_the_ends_of_an_interval_apart(numbers, text):
+    assert measured(*numbers) == text
+
+
+def test_csv_keeps_numbers_and_disarms_formulas():
+    table = sj.summary(from_values([[0, -1 / 3]], metric="@loss", **{"=name": "-x"}))
+    (row,) = csv.DictReader(io.StringIO(to_csv(table)))
+    assert (float(row["mean"]), row["metric"], row["'=name"]) == (-1 / 3, "'@loss", "'-x")
+    rows = csv.DictReader(io.StringIO(to_csv(named("=1+1", 'a,"b"', "+x"))))
+    assert [row["method"] for row in rows] == ["'=1+1", 'a,"b"', "'+x"]
+
+
+def test_names_stay_text_in_markdown():
+    text = to_markdown(named("a|b", "*x* $y$ <i>", "[a](b)", "random_search", "two\nlines"))
+    for cell in (r"a\|b", r"\*x\* \$y\$ \<i\>", r"[a\](b)", "random_search", r"two\\nlines"):
+        assert f"| {cell} " in text
+
+
+def test_names_stay_text_in_latex():
+    text = to_latex(named("a&b_c", "[red] 5%", "$x$<1", "\\input{x}"))
+    for cell in (r"a\&b\_c", r"{[}red] 5\%", r"\$x\$$<$1", r"\textbackslash input\{x\}"):
+        assert f"\n{cell} &" in text
+    assert to_latex(sj.summary(from_values([[8, 1, 1]]))).isascii()
