@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from sgdjax._text import counted
 from sgdjax.datasets.dataset import Dataset
-from sgdjax.datasets.messages import counted, listed, option, quoted
+from sgdjax.datasets.messages import listed, option, quoted
 
 _FEATURE_KEYS = ("x", "features", "data", "x_train", "arr_0")
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels", "y_train", "arr_1")

@@ -93,6 +93,6 @@ def _categories(cells: np.ndarray) -> pd.Categorical:
 def _value(cell: Any, decimal: str, grouped: bool) -> float | str:
     if isinstance(cell, float):
         return cell
-    text = clean(cell)
+    text = clean(re.sub(r'^ +"(.*)"$', r"\1", str(cell)))  # pandas keeps quotes after a space.
     value = np.nan if text in MISSING else number(text, decimal, grouped=grouped)
     return text if value is None else value

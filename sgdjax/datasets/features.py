@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from sgdjax._text import counted
 from sgdjax.datasets import cells
 from sgdjax.datasets.dataset import Dataset, stays_sparse
-from sgdjax.datasets.messages import counted, listed, option, quoted
+from sgdjax.datasets.messages import listed, option, quoted
 from sgdjax.datasets.splitting import Fraction, split
 from sgdjax.datasets.tables import Table
 
@@ -217,13 +218,13 @@ def _complete_rows(
         names = [column.name for column, gap in zip(columns, gaps, strict=True) if gap.any()]
         raise ValueError(
             f"{place(int(has_gap.argmax()))}: a value is missing or NaN "
-            f"({counted(has_gap.sum(), 'such row')} in all; see {listed(names)}). "
+            f"({counted(int(has_gap.sum()), 'such row')} in all; see {listed(names)}). "
             f"Leave those rows out with {option('missing', 'drop')}, or fill the gaps with "
             f"{option('missing', 'fill')}."
         )
     is_lost, what = (has_gap, "value") if missing == "drop" else (gaps[-1], "target")
     if is_lost.any():
-        notes.append(f"Left out {counted(is_lost.sum(), 'row')} with a missing {what}.")
+        notes.append(f"Left out {counted(int(is_lost.sum()), 'row')} with a missing {what}.")
     return np.flatnonzero(~is_lost)
 
 
@@ -283,6 +284,6 @@ def _filled(column: _Column, is_training: np.ndarray, notes: list[str]) -> np.nd
             f"Leave it out with {option('drop', column.name)}."
         )
     notes.append(
-        f"Filled {counted(gaps.sum(), 'gap')} in {quoted(column.name)} with the training mean."
+        f"Filled {counted(int(gaps.sum()), 'gap')} in {quoted(column.name)} with the training mean."
     )
     return np.where(gaps, known.mean(), column.values)

@@ -23,6 +23,7 @@ class Layout:
 
     Attributes:
         separator: One character; a space stands for any run of white space.
+        is_spaced: Whether spaces follow the separators.
         decimal: The decimal mark, or None if the first rows do not show it.
         names: The column names, or None without a header.
         width: The number of columns.
@@ -32,6 +33,7 @@ class Layout:
     """
 
     separator: str
+    is_spaced: bool
     decimal: str | None
     names: list[str] | None
     width: int
@@ -88,7 +90,10 @@ def find(
         width = len(names.cells)
     start = title[-1].line if title else skip_rows or 0
     widest = max(width, *(len(row.cells) for row in every_row if row.line > start))
-    return Layout(separator, decimal, names and names.cells, width, widest, start, tuple(notes))
+    is_spaced = any(f"{separator} " in line for line in lines[start - (skip_rows or 0) :])
+    return Layout(
+        separator, is_spaced, decimal, names and names.cells, width, widest, start, tuple(notes)
+    )
 
 
 def _split(lines: list[str], separator: str) -> list[_Row]:

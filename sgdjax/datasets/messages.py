@@ -30,11 +30,6 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
     return ", ".join(map(quoted, values[:most])) + rest
 
 
-def counted(count: int, noun: str) -> str:
-    """A count with its noun, such as `1 row` or `1,200 rows`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def require_choice(name: str, value: Any, *choices: Any) -> None:
     """Requires None or one of the choices. pandas' `header=0` does not pass for False."""
     if value is not None and not (value in choices and isinstance(value, type(choices[0]))):

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from sgdjax._text import counted
 from sgdjax.datasets.dataset import Dataset
-from sgdjax.datasets.messages import counted, option, require_count
+from sgdjax.datasets.messages import option, require_count
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sgdjax._text import counted
 from sgdjax.datasets import cells, layout
 from sgdjax.datasets.files import TextFile
-from sgdjax.datasets.messages import counted, listed, option, quoted
+from sgdjax.datasets.messages import listed, option, quoted
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
@@ -163,7 +164,7 @@ def _parse(file: TextFile, found: layout.Layout, decimal: str) -> pd.DataFrame:
                 index_col=False,
                 na_values=cells.MISSING,
                 keep_default_na=False,
-                skipinitialspace=True,
+                skipinitialspace=found.is_spaced,  # It is slower.
                 skip_blank_lines=False,  # Keeps rows in step with line numbers.
             )
         except pd.errors.ParserWarning:

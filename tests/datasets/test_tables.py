@@ -169,6 +169,11 @@ def test_skipped_lines_never_shift_the_data(tmp_path, end, title):
         loaded(tmp_path, text + f"1,2,3{end}" * 3000 + "1,2,3,4", skip_rows=1)
 
 
+def test_a_late_row_typed_with_spaces(tmp_path):
+    data = loaded(tmp_path, CLEAN + BODY * 300 + '  \n 8, 9, "a"\n')
+    assert data.X[-1].tolist() == [8, 9] and data.classes == ("a", "b")
+
+
 def test_details_apart_from_a_narrow_table_are_no_header(tmp_path):
     assert loaded(tmp_path, "Author,Ada\n\nlabel,size\n0,5\n1,7\n").X.tolist() == [[5], [7]]
 
