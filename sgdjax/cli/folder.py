@@ -57,20 +57,41 @@ def claimed(path: Path, identity: Identity, overwrite: bool) -> Iterator[Folder]
     """Locks the folder, if it is new, holds this sweep or a part of it, or may be overwritten."""
     if path.exists() and not path.is_dir():
         raise ValueError(f"--out must be a folder, but {path} is a file.")
-    (path / "checkpoint").mkdir(parents=True, exist_ok=True)
+    fresh, lock_file = path / "checkpoint" / identity.name, path / "checkpoint" / ".lock"
+    made = [folder for folder in (fresh, *fresh.parents) if not folder.exists()]
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(path / "checkpoint" / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(lock_file).acquire(blocking=False)
     except filelock.Timeout:
         raise ValueError(f"Another sweep is running in {path}. Choose another --out.") from None
     with lock:
-        fresh = path / "checkpoint" / identity.name
-        yield Folder(path, identity, fresh if overwrite else _to_continue(path, identity) or fresh)
+        try:
+            checkpoint = fresh if overwrite else _to_continue(path, identity) or fresh
+            yield Folder(path, identity, checkpoint)
+        except ValueError:
+            if fresh in made and not _is_begun(fresh):
+                _remove_unused(made, lock_file)
+            raise
+
+
+def _remove_unused(made: list[Path], lock_file: Path) -> None:
+    """Takes back the folders that a refused sweep made, innermost first, if they are empty."""
+    shutil.rmtree(made[0], ignore_errors=True)
+    with contextlib.suppress(OSError):
+        if lock_file.parent in made:
+            lock_file.unlink()
+        for folder in made[1:]:
+            folder.rmdir()
+
+
+def _is_begun(checkpoint: Path) -> bool:
+    return any(checkpoint.rglob("*.npz"))
 
 
 def _to_continue(path: Path, identity: Identity) -> Path | None:
     """The checkpoint of these settings, which itself refuses to lose seeds or epochs."""
     kin = identity._replace(extent="").name
-    begun = [folder for folder in _checkpoints(path) if any(folder.rglob("*.npz"))]
+    begun = list(filter(_is_begun, _checkpoints(path)))
     ours = next((folder for folder in begun if folder.name.startswith(kin)), None)
     if (path / RESULT).exists():
         stored = _stored_name(path / RESULT)

@@ -139,11 +139,11 @@ class MethodOptions:
     ] = None
     importance: Annotated[
         list[str] | None,
-        _method("Of uniform, smoothness and noise.", metavar="LIST", show_default="uniform"),
+        _method("Of uniform, smoothness, noise and both.", metavar="LIST", show_default="uniform"),
     ] = None
-    importance_mix: Annotated[float, _method("The share of --importance; the rest is uniform.")] = (
-        0.5
-    )
+    importance_mix: Annotated[
+        float, _method("The share of --importance; the rest is uniform, or noise for both.")
+    ] = 0.5
     schedule: Annotated[
         Literal["cosine", "linear", "warmup-cosine"] | None,
         _method("cosine, linear or warmup-cosine: scales each step size.", metavar="NAME"),

@@ -21,16 +21,25 @@ _OPTIMIZERS = (
 _SECOND_ORDER = ("newton", "bfgs", "lbfgs", "optax.lbfgs")
 _FOLLOW_THE_GRADIENT_SCALE = ("sgd", "momentum", "optax.sgd")
 _SAMPLERS = ("nice", "shuffle", "replacement", "independent", "partition", "single", "full")
-_IMPORTANCE = ("uniform", "smoothness", "noise")
+_IMPORTANCE = ("uniform", "smoothness", "noise", "both")
 _BATCH_SIZES = (1, 8, 64, 256)
 _WARM_UP_SHARE = 0.1
-_SCHEDULES: dict[str, Callable[[int], optax.Schedule]] = {
-    "cosine": lambda steps: optax.cosine_decay_schedule(1.0, steps),
-    "linear": lambda steps: optax.linear_schedule(1.0, 0.0, steps),
-    "warmup-cosine": lambda steps: optax.warmup_cosine_decay_schedule(
-        0.0, 1.0, int(_WARM_UP_SHARE * steps), steps
-    ),
-}
+
+
+def _cosine(steps: int) -> optax.Schedule:
+    return optax.cosine_decay_schedule(1.0, steps)
+
+
+def _linear(steps: int) -> optax.Schedule:
+    return optax.linear_schedule(1.0, 0.0, steps)
+
+
+def _warmup_cosine(steps: int) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(0.0, 1.0, int(_WARM_UP_SHARE * steps), steps)
+
+
+# Named functions, because a checkpoint tells the package's own functions apart by name.
+_SCHEDULES = {"cosine": _cosine, "linear": _linear, "warmup-cosine": _warmup_cosine}
 
 
 class Variant(NamedTuple):
