@@ -1,8 +1,12 @@
-"""Each update rule against Optax's own, and the time of a gradient check."""
+"""Each update rule against Optax's own, and the times of a gradient check and the playground."""
 
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,7 +29,7 @@ PAIRS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "polyak": (optim.polyak, optax.polyak_sgd),
     "lbfgs": (optim.lbfgs, optax.lbfgs),
 }
-STEPS_BY_SIZE = {128: 4000, 100_000: 20}
+STEPS_BY_SIZE = {128: 100_000, 100_000: 50}
 REPEATS = 31
 
 
@@ -65,13 +69,13 @@ def compare_rules() -> None:
     print("|---|--:|--:|--:|--:|")
     for name, factories in PAIRS.items():
         for size, steps in STEPS_BY_SIZE.items():
-            steps = steps // 10 if name == "lbfgs" else steps
+            steps = steps // 25 if name == "lbfgs" else steps
             loops = [training_loop(factory, size, steps) for factory in factories]
             # Taking turns gives both the same share of whatever else the machine is doing.
             turns = [[seconds(loop) / steps * 1e6 for loop in loops] for _ in range(REPEATS)]
             ours, theirs = np.median(turns, axis=0)
             ratio = statistics.median(a / b for a, b in turns)
-            print(f"| {name} | {size:,} | {ours:.3g} | {theirs:.3g} | {ratio:.2f} |")
+            print(f"| {name} | {size:,} | {ours:.4g} | {theirs:.4g} | {ratio:.2f} |")
 
 
 def time_gradcheck() -> None:
@@ -98,10 +102,21 @@ def time_gradcheck() -> None:
         print(f"| {case} | {time.perf_counter() - start:.2f} | {named} |")
 
 
+def time_playground() -> None:
+    """In a process of its own, as a user builds it."""
+    with tempfile.TemporaryDirectory() as folder:
+        page = Path(folder) / "page.html"
+        script = "import sys, sgdjax as sj; sj.playground().save(sys.argv[1])"
+        took = seconds(lambda: subprocess.run([sys.executable, "-c", script, page], check=True))
+        print("| playground | seconds, with imports and compilation | MB |")
+        print("|---|--:|--:|")
+        print(f"| the default page | {took:.1f} | {page.stat().st_size / 1e6:.2f} |")
+
+
 def main() -> None:
-    compare_rules()
-    print()
-    time_gradcheck()
+    for table in compare_rules, time_gradcheck, time_playground:
+        table()
+        print()
 
 
 if __name__ == "__main__":
