@@ -2,21 +2,21 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from sgdjax.engine import tuning
-from sgdjax.engine.footprint import Footprint, footprint
+from sgdjax.engine import kernel, tuning
+from sgdjax.engine.footprint import footprint
 from sgdjax.engine.ledger import NOT_STARTED, Ledger
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement, rows_of_this_host, share_between_hosts
 from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.task import Shared, Task
-from sgdjax.problems import Problem
+from sgdjax.problems import LinearProblem, Problem
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
@@ -35,12 +35,12 @@ def run(
         metrics: What to record.
         ledgers: The jobs, blank or partly done.
         layout: "cpu" or "accelerator", to override the device's own.
-        memory: Bytes of working memory on each device; by default half of what is free.
+        memory: Bytes of working memory on each device; by default half of what it has.
     """
     placement = Placement.current()
-    problem, metrics = placement.everywhere((problem.on_device(), metrics))
+    shared = Shared(*placement.everywhere((problem.on_device(), metrics)), placement)
     machine = _machine(placement, layout, memory)
-    tasks = _tasks(problem, metrics, ledgers, placement, machine)
+    tasks = _tasks(shared, ledgers, machine)
     total = sum(task.remaining for task in tasks)
     with ThreadPoolExecutor(machine.threads, "sgdjax") as pool:
         pending = {pool.submit(placement.in_thread, task.run) for task in tasks}
@@ -52,48 +52,40 @@ def run(
                 if pending:
                     yield 1 - sum(task.remaining for task in tasks) / total
         finally:
-            for task in tasks:
-                task.shared.cancelled.set()
+            shared.cancelled.set()
             pool.shutdown(cancel_futures=True)
     share_between_hosts([array for ledger in ledgers for array in ledger.arrays])
 
 
 def _machine(placement: Placement, layout: str | None, memory: float | None) -> tuning.Machine:
-    platform = placement.platform
-    if layout == "cpu" or (layout == "accelerator" and platform == "cpu"):
-        platform = layout
-    memory = memory or placement.free_memory() / 2
+    is_cpu = placement.platform == "cpu" if layout is None else layout == "cpu"
     return tuning.Machine(
-        platform, placement.mesh.size, memory, jnp.dtype(jnp.result_type(float)).itemsize
+        is_cpu,
+        placement.mesh.size,
+        memory or placement.memory() / 2,
+        jax.dtypes.canonicalize_dtype(float).itemsize,
+        not is_cpu and tuning.is_hopper(placement.mesh.devices[0]),
     )
 
 
-def _tasks(
-    problem: Problem,
-    metrics: Metrics,
-    ledgers: Sequence[Ledger],
-    placement: Placement,
-    machine: tuning.Machine,
-) -> list[Task]:
+def _tasks(shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine) -> list[Task]:
     """Tasks in an order that starts with one of each program, so that they compile side by side."""
-    rows = rows_of_this_host(len(ledgers[0].job.seeds))
+    problem, rows = shared.problem, rows_of_this_host(len(ledgers[0].job.seeds))
     if not len(rows):
         return []
     queues = []
-    for lanes, size in _lanes(problem, ledgers, machine, len(rows)):
-        job, recipe = lanes[0].job, _stacked([ledger.job.recipe for ledger in lanes])
-        capacity, runs = recipe.sampler.capacity, (len(lanes), len(rows), job.point_count)
-        layout, most_seeds = tuning.layout(machine, size, capacity, runs, job.stops[-1])
-        held = len(lanes) * min(most_seeds, len(rows)) * job.point_count
-        metric_layout = tuning.metric_layout(machine, size, problem.n, held, len(job.stops))
-        shared = Shared(problem, metrics, metric_layout, placement)
-        stride = tuning.first_stride(size, capacity, held)
-        recipe = placement.everywhere(recipe)
+    for lanes, load in _lanes(problem, ledgers, machine, math.ceil(len(rows) / machine.devices)):
+        layout, seeds = tuning.layout(machine, load)
+        is_linear = isinstance(problem, LinearProblem)
+        metric_layout = tuning.metric_layout(machine, load, layout, problem.n, is_linear)
+        stride = tuning.first_stride(machine, load, seeds)
+        recipe = shared.placement.everywhere(_stacked([ledger.job.recipe for ledger in lanes]))
+        most = seeds * machine.devices
         queues.append(
             [
-                Task(shared, lanes, recipe, layout, group[first : first + most_seeds], stride)
+                Task(shared, lanes, recipe, layout, metric_layout, group[at : at + most], stride)
                 for group in _unfinished_groups(lanes, rows)
-                for first in range(0, len(group), most_seeds)
+                for at in range(0, len(group), most)
             ]
         )
     return [task for turn in itertools.zip_longest(*queues) for task in turn if task]
@@ -101,22 +93,26 @@ def _tasks(
 
 def _lanes(
     problem: Problem, ledgers: Sequence[Ledger], machine: tuning.Machine, seeds: int
-) -> list[tuple[list[Ledger], Footprint]]:
+) -> list[tuple[list[Ledger], tuning.Load]]:
     """Groups the ledgers that one program should advance together."""
-    groups: list[tuple[list[Ledger], Footprint]] = []
+    groups: list[tuple[list[Ledger], tuning.Load]] = []
     for ledger in sorted(ledgers, key=lambda ledger: ledger.job.recipe.sampler.capacity):
         job, size = ledger.job, footprint(problem, ledger.shapes)
-        for lanes, _ in groups:
-            runs = len(lanes) + 1, seeds, job.point_count
+        if machine.is_hopper and kernel.applies(problem, job.recipe, job.point(0), ledger.shapes):
+            size = size._replace(kernel_leaves=len(jax.tree.leaves(ledger.shapes)))
+        capacity, steps = job.recipe.sampler.capacity, int(job.stops[-1])
+        load = tuning.Load(size, capacity, 1, seeds, job.point_count, steps, len(job.stops))
+        for index, (lanes, before) in enumerate(groups):
+            joined = load._replace(lanes=len(lanes) + 1, steps=max(steps, before.steps))
             if (
-                tuning.shares_a_program(machine, size, job.recipe.sampler.capacity, runs)
-                and not problem.mixes_examples
+                tuning.is_faster_joined(machine, joined)
+                and not (problem.mixes_examples or before.size.kernel_leaves)
                 and _can_stack(lanes[0], ledger)
             ):
-                lanes.append(ledger)
+                groups[index] = [*lanes, ledger], joined
                 break
         else:
-            groups.append(([ledger], size))
+            groups.append(([ledger], load))
     return groups
 
 

@@ -2,15 +2,21 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sgdjax._pytree import PyTree
-from sgdjax.engine.loop import Carry
 from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
+
+_Result = TypeVar("_Result")
+# An unlikely length, so that an array with an axis of this length has a part for each example.
+_PROBE_ROWS = 1031
 
 
 class Footprint(NamedTuple):
@@ -22,6 +28,7 @@ class Footprint(NamedTuple):
         snapshot: In one run's parameters and model state.
         updated: In those and the optimizer's state, which every step rewrites.
         table: In the estimator's state.
+        kernel_leaves: The arrays in a run's state if the GPU kernel can run it, else 0.
     """
 
     example: int
@@ -29,49 +36,59 @@ class Footprint(NamedTuple):
     snapshot: int
     updated: int
     table: int
+    kernel_leaves: int = 0
 
     def step(self, capacity: int, points: int) -> int:
         """Touched by one step of one seed."""
         return capacity * self.example + points * (self.updated + capacity * self.activations)
 
 
+def cached_by_shape(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Calls `function` with the shapes of its pytrees, once for each structure and shapes."""
+
+    @functools.lru_cache(maxsize=256)
+    def on_shapes(structure: Any, types: tuple[Any, ...], _x64: bool) -> _Result:
+        return function(*structure.unflatten(jax.ShapeDtypeStruct(*pair) for pair in types))
+
+    @functools.wraps(function)
+    def cached(*arguments: PyTree) -> _Result:
+        leaves, structure = jax.tree.flatten(arguments)
+        types = tuple((np.shape(leaf), jax.dtypes.result_type(leaf)) for leaf in leaves)
+        return on_shapes(structure, types, jax.config.jax_enable_x64)
+
+    return cached
+
+
+@cached_by_shape
 def carry_shapes(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Carry:
-    """The shapes and types of one run's state."""
-    return _initial_carry.eval_shape(problem, recipe, point)
+    """The shapes and types of one run."""
+
+    def start(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Carry:
+        return Carry.of(recipe.method(problem, point).init(jax.random.key(0)))
+
+    return jax.eval_shape(start, problem, recipe, point)
 
 
-def footprint(problem: Problem, state: Carry) -> Footprint:
-    """The footprint of runs whose state has these shapes."""
-    example = _size(_first_example.eval_shape(problem))
-    one, two = (_computed(problem, rows) for rows in (1, 2))
-    snapshot = _size((state.params, state.model_state))
-    # Gathering and casting the example is shared by the points, so it is counted apart.
-    activations = max(1, two - one - 2 * example)
-    updated = snapshot + _size(state.optimizer_state)
-    return Footprint(example, activations, snapshot, updated, _size(state.estimator_state))
+@cached_by_shape
+def footprint(problem: Problem, shapes: Carry) -> Footprint:
+    """The footprint of runs of these shapes."""
 
+    def losses(problem: Problem, shapes: Carry, key: jax.Array, examples: PyTree) -> jax.Array:
+        return problem.losses(shapes.params, shapes.model_state, examples, key, False)[0]
 
-@jax.jit
-def _initial_carry(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Carry:
-    return Carry.of(recipe.method(problem, point).init(jax.random.key(0)))
-
-
-@jax.jit
-def _first_example(problem: Problem) -> PyTree:
-    return problem.take(jnp.zeros(1, jnp.int32))
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _losses(problem: Problem, rows: int) -> jax.Array:
-    key = jax.random.key(0)
-    examples = problem.take(jnp.zeros(rows, jnp.int32))
-    return problem.losses(*problem.initial(key), examples, key, False)[0]
-
-
-def _computed(problem: Problem, rows: int) -> int:
-    equations = _losses.trace(problem, rows).jaxpr.eqns
-    return sum(_size([result.aval for result in equation.outvars]) for equation in equations)
+    rows = jax.ShapeDtypeStruct((_PROBE_ROWS,), jnp.int32)
+    examples = jax.eval_shape(type(problem).take, problem, rows)
+    traced = jax.make_jaxpr(losses)(problem, shapes, jax.eval_shape(jax.random.key, 0), examples)
+    results = [result.aval for equation in traced.eqns for result in equation.outvars]
+    computed = _size([result for result in results if _PROBE_ROWS in getattr(result, "shape", ())])
+    example = _size(examples) // _PROBE_ROWS
+    # Casting the example is shared by the points, so it is not counted for each.
+    is_cast = any(leaf.dtype == jnp.int8 for leaf in jax.tree.leaves(examples))
+    activations = max(1, computed // _PROBE_ROWS - is_cast * example)
+    snapshot = _size((shapes.params, shapes.model_state))
+    updated = snapshot + _size(shapes.optimizer_state)
+    return Footprint(example, activations, snapshot, updated, _size(shapes.estimator_state))
 
 
 def _size(tree: PyTree) -> int:
-    return sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))

@@ -4,25 +4,44 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
+class KernelLayout:
+    """The shape of the GPU kernel.
+
+    Attributes:
+        points: Points in a block of 128 threads.
+        features: The width that rows are padded to.
+        lanes: Threads that share one point's features: 8, 16 or 32.
+        examples: Rows that are read and worked on together.
+    """
+
+    points: int
+    features: int
+    lanes: int
+    examples: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Layout:
     """The shape of the program that advances a tile of runs.
 
     Attributes:
-        platform: "cpu" for small tiles that stay in cache, else the accelerator's name.
+        precision: Of matrix products; None for the device's own way to full precision.
         seeds: Seeds in a tile, on each device.
         points: Grid points in a tile.
         block: Steps whose batches are drawn in one go.
         stops: Snapshots that one call returns.
         unroll: If not 0, every block runs its full length, this many steps to an iteration, and
             steps past a stop are masked.
+        kernel: If not None, a block runs in the GPU kernel.
     """
 
-    platform: str
+    precision: str | None
     seeds: int
     points: int
     block: int
     stops: int
     unroll: int = 0
+    kernel: KernelLayout | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +49,11 @@ class MetricLayout:
     """The shape of the program that measures snapshots.
 
     Attributes:
-        platform: As in `Layout`.
+        precision: As in `Layout`.
         rows: Examples in one matrix product.
         runs: Snapshots that the host packs in one call; None to measure them where they lie.
     """
 
-    platform: str
+    precision: str | None
     rows: int
     runs: int | None

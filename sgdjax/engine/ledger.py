@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from sgdjax.engine.loop import Carry
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import is_key
+from sgdjax.engine.step import Carry, is_key
 
 NOT_STARTED = -1
 

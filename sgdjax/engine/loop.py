@@ -1,5 +1,6 @@
 """The loop over one tile of runs: `Method.step_on`, vmapped over seeds and grid points."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,24 +8,12 @@ import jax.numpy as jnp
 
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree
+from sgdjax.engine import kernel
 from sgdjax.engine.layout import Layout
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import State
+from sgdjax.engine.step import Carry, State
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
-
-
-class Carry(NamedTuple):
-    """The part of a `State` that differs between the runs of a seed."""
-
-    params: PyTree
-    model_state: PyTree
-    optimizer_state: PyTree
-    estimator_state: PyTree
-
-    @classmethod
-    def of(cls, state: State) -> "Carry":
-        return cls(state.params, state.model_state, state.optimizer_state, state.estimator_state)
 
 
 class Snapshot(NamedTuple):
@@ -61,7 +50,7 @@ def start(problem: Problem, tile: Tile, layout: Layout) -> Carry:
         return Carry.of(state)
 
     over_points = jax.vmap(one_run, (None, 0), axis_size=layout.points)
-    with full_precision(layout.platform):
+    with full_precision(layout.precision):
         carry = jax.vmap(over_points, (0, None))(tile.keys, tile.points)
     # A weak type would turn strong in the first step, and the loop would compile twice.
     return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, carry)
@@ -77,17 +66,25 @@ def advance(
         snapshots and the work done since `step`.
     """
     keys = tile.keys
+    if layout.kernel:
+        take_steps = functools.partial(_in_kernel, kernel.padded_rows(problem, layout.kernel))
+    else:
+        take_steps = functools.partial(_step_by_step, keys)
+
+    def run_block(runs: _Runs, stop: jax.Array) -> _Runs:
+        draw = jax.vmap(jax.vmap(tile.recipe.sampler.draw, (0, None)), (None, 0))
+        batches = draw(keys, runs.step + jnp.arange(layout.block, dtype=jnp.int32))
+        count = jnp.minimum(layout.block, stop - runs.step)
+        return _Runs(*take_steps(problem, tile, runs, batches, count, layout), runs.step + count)
 
     def run_to(runs: _Runs, stop: jax.Array) -> tuple[_Runs, tuple[Snapshot, jax.Array]]:
         runs = jax.lax.while_loop(
-            lambda runs: runs.step < stop,
-            lambda runs: _run_block(problem, tile, keys, runs, stop, layout),
-            runs,
+            lambda now: now.step < stop, lambda now: run_block(now, stop), runs
         )
         return runs, (Snapshot(runs.carry.params, runs.carry.model_state), runs.work)
 
     no_work = jnp.zeros((len(keys), layout.points))
-    with full_precision(layout.platform):
+    with full_precision(layout.precision):
         runs, (snapshots, work) = jax.lax.scan(run_to, _Runs(carry, no_work, step), stops)
     return runs.carry, snapshots, work
 
@@ -98,18 +95,40 @@ class _Runs(NamedTuple):
     step: jax.Array
 
 
-def _run_block(
-    problem: Problem, tile: Tile, keys: jax.Array, runs: _Runs, stop: jax.Array, layout: Layout
-) -> _Runs:
-    """Draws the batches of a block of steps in one go, then takes those steps up to `stop`."""
-    first = runs.step
-    draw = jax.vmap(jax.vmap(tile.recipe.sampler.draw, (0, None)), (None, 0))
-    batches = draw(keys, first + jnp.arange(layout.block, dtype=jnp.int32))
-    count = jnp.minimum(layout.block, stop - first)
+def _in_kernel(
+    rows: jax.Array,
+    problem: Problem,
+    tile: Tile,
+    runs: _Runs,
+    batches: Batch,
+    count: jax.Array,
+    layout: Layout,
+) -> tuple[Carry, jax.Array]:
+    """Takes the first `count` steps of a block in one launch."""
+    assert layout.kernel
+    carry = kernel.run_block(
+        problem, rows, tile.recipe, tile.points, runs.carry, batches, count, layout.kernel
+    )
+    sizes = jax.vmap(jax.vmap(tile.recipe.sampler.count))(batches)
+    is_taken = jnp.arange(layout.block)[:, None] < count
+    return carry, runs.work + jnp.sum(sizes, axis=0, where=is_taken)[:, None]
+
+
+def _step_by_step(
+    keys: jax.Array,
+    problem: Problem,
+    tile: Tile,
+    runs: _Runs,
+    batches: Batch,
+    count: jax.Array,
+    layout: Layout,
+) -> tuple[Carry, jax.Array]:
+    """Takes the first `count` steps of a block."""
 
     def one_step(offset: jax.Array, before: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+        step = runs.step + jnp.int32(offset)
         batch = jax.tree.map(lambda block: _at(block, offset), batches)
-        carry, work = _step(problem, tile, keys, before[0], first + offset, batch, layout)
+        carry, work = _step(problem, tile, keys, before[0], step, batch, layout)
         return carry, before[1] + work
 
     def masked_step(offset: jax.Array, before: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
@@ -117,12 +136,8 @@ def _run_block(
         return jax.tree.map(lambda new, old: jnp.where(offset < count, new, old), after, before)
 
     if layout.unroll:
-        carry, work = jax.lax.fori_loop(
-            jnp.int32(0), layout.block, masked_step, runs[:2], unroll=layout.unroll
-        )
-    else:
-        carry, work = jax.lax.fori_loop(jnp.int32(0), count, one_step, runs[:2])
-    return _Runs(carry, work, first + count)
+        return jax.lax.fori_loop(0, layout.block, masked_step, runs[:2], unroll=layout.unroll)
+    return jax.lax.fori_loop(jnp.int32(0), count, one_step, runs[:2])
 
 
 def _step(

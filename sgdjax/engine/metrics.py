@@ -46,15 +46,15 @@ def measure(
     def built_in(name: str) -> jax.Array:
         data = metrics.test if name.startswith("test_") and metrics.test else problem
         if name.endswith("accuracy"):
-            return _mean(data, lambda examples: data.hits(*snapshot, examples), layout.rows)
+            return _mean(data, lambda examples: data.hits(*snapshot, examples), layout)
         if name == "squared_distance":
             return _total(lambda x, best: jnp.square(x - best), params, metrics.optimum)
         key = jax.random.key(0)
-        mean = _mean(data, lambda rows: data.losses(*snapshot, rows, key, False)[0], layout.rows)
+        mean = _mean(data, lambda rows: data.losses(*snapshot, rows, key, False)[0], layout)
         # A held-out loss says how well the model predicts, which the regulariser has no part in.
         return mean + problem.regularizer(params) if name == "loss" else mean
 
-    with full_precision(layout.platform):
+    with full_precision(layout.precision):
         values = [
             _total(lambda x: ~jnp.isfinite(x), params) == 0,
             *map(built_in, metrics.names),
@@ -67,15 +67,18 @@ def _total(term: Callable[..., jax.Array], *trees: PyTree) -> jax.Array:
     return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(jax.tree.map(term, *trees))))
 
 
-def _mean(problem: Problem, scores: Callable[[PyTree], jax.Array], rows: int) -> jax.Array:
-    """The mean score over the data, in chunks of equal size, at most `rows`."""
-    chunks = -(-problem.n // rows)
+def _mean(
+    problem: Problem, scores: Callable[[PyTree], jax.Array], layout: MetricLayout
+) -> jax.Array:
+    """The mean score over the data, in chunks of equal size, at most `layout.rows`."""
+    chunks = -(-problem.n // layout.rows)
     rows = -(-problem.n // chunks)
 
     def chunk_sum(first: jax.Array) -> jax.Array:
         indices = first + jnp.arange(rows, dtype=jnp.int32)
         examples = problem.take(jnp.minimum(indices, problem.n - 1))
-        # On a CPU this product is faster than a sum.
-        return scores(examples).astype(float) @ (indices < problem.n).astype(float)
+        values, is_new = scores(examples).astype(float), (indices < problem.n).astype(float)
+        # A CPU is faster at the product; an accelerator fuses the sum into the loss.
+        return values @ is_new if layout.runs else jnp.sum(values * is_new)
 
     return jnp.sum(jax.lax.map(chunk_sum, rows * jnp.arange(chunks, dtype=jnp.int32))) / problem.n

@@ -42,12 +42,12 @@ class Placement:
         kind = self.mesh.devices[0].device_kind
         return kind if count == 1 else f"{count} x {kind}"
 
-    def free_memory(self) -> int:
-        """Bytes that each device has left."""
+    def memory(self) -> int:
+        """Bytes that each device has."""
         statistics = self.mesh.devices[0].memory_stats()
         if not statistics or "bytes_limit" not in statistics:
             return host_memory() // self.mesh.size
-        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+        return statistics["bytes_limit"]
 
     def everywhere(self, tree: PyTree) -> PyTree:
         """A copy on each device."""

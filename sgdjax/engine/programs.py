@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -40,15 +41,23 @@ def advancer(layout: Layout, mesh: Mesh) -> Any:
 
 @functools.cache
 def measurer(layout: MetricLayout, platform: str) -> Any:
-    """`measure` for packed snapshots, or for those that `advancer` returns."""
+    """`measure` for packed snapshots, or for the first `count` stops of those `advancer` gives."""
 
-    def measure_all(problem: Problem, metrics: Metrics, snapshots: loop.Snapshot) -> jax.Array:
-        each = functools.partial(measure, problem, metrics, layout=layout)
-        for _ in ("run",) if layout.runs else ("lane", "stop", "seed", "point"):
-            each = jax.vmap(each)  # type: ignore[assignment]
-        return each(snapshots)
+    def packed(problem: Problem, metrics: Metrics, snapshots: loop.Snapshot) -> jax.Array:
+        return jax.vmap(functools.partial(measure, problem, metrics, layout=layout))(snapshots)
 
-    return jax.jit(measure_all, compiler_options=tuning.compiler_options(platform))
+    def by_stop(problem: Problem, metrics: Metrics, snapshots: Any, count: jax.Array) -> jax.Array:
+        over_runs = jax.vmap(jax.vmap(functools.partial(packed, problem, metrics)))
+
+        def fill(stop: jax.Array, values: jax.Array) -> jax.Array:
+            at_stop = jax.tree.map(lambda leaf: leaf[:, stop], snapshots)
+            return values.at[:, stop].set(over_runs(at_stop))
+
+        shape = *jax.tree.leaves(snapshots)[0].shape[:4], len(metrics.all_names)
+        return jax.lax.fori_loop(0, count, fill, jnp.zeros(shape))
+
+    options = tuning.compiler_options(platform)
+    return jax.jit(packed if layout.runs else by_stop, compiler_options=options)
 
 
 def _over_lanes(function: Callable[..., Any]) -> Callable[..., Any]:

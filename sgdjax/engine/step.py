@@ -28,6 +28,19 @@ class State(NamedTuple):
     step: Any
 
 
+class Carry(NamedTuple):
+    """The part of a `State` that differs between the runs of a seed in a sweep."""
+
+    params: PyTree
+    model_state: PyTree
+    optimizer_state: PyTree
+    estimator_state: PyTree
+
+    @classmethod
+    def of(cls, state: State) -> "Carry":
+        return cls(state.params, state.model_state, state.optimizer_state, state.estimator_state)
+
+
 class Info(NamedTuple):
     """What one step saw and cost.
 

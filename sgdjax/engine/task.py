@@ -1,6 +1,7 @@
 """Takes a group of seeds from where they stand to their last record, in short legs."""
 
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ from sgdjax._pytree import PyTree
 from sgdjax.engine import programs, tuning
 from sgdjax.engine.layout import Layout, MetricLayout
 from sgdjax.engine.ledger import NOT_STARTED, Ledger
-from sgdjax.engine.loop import Carry, Snapshot, Tile
+from sgdjax.engine.loop import Snapshot, Tile
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import is_key
+from sgdjax.engine.step import Carry, is_key
 from sgdjax.problems import Problem
 
 
@@ -28,13 +29,8 @@ class Shared:
 
     problem: Problem
     metrics: Metrics
-    metric_layout: MetricLayout
     placement: Placement
     cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
-
-    def measure(self, snapshots: Snapshot) -> jax.Array:
-        program = programs.measurer(self.metric_layout, self.placement.platform)
-        return self.call(program, self.metrics, snapshots)
 
     def call(self, program: Any, *arguments: Any) -> Any:
         """Runs a program to its end, so that a cancelled sweep leaves no queue behind."""
@@ -53,6 +49,7 @@ class Task:
         ledgers: One for each lane.
         recipe: The lanes' recipes, stacked.
         layout: The shape of a tile.
+        metric_layout: The shape in which its snapshots are measured.
         rows: The seeds' places in the ledgers.
         stride: The most steps in the next leg.
         steps: Where each lane stands.
@@ -62,6 +59,7 @@ class Task:
     ledgers: Sequence[Ledger]
     recipe: Recipe
     layout: Layout
+    metric_layout: MetricLayout
     rows: np.ndarray
     stride: int
     steps: np.ndarray = dataclasses.field(init=False)
@@ -128,9 +126,12 @@ class Task:
 
     def _measured(self, snapshots: list[Snapshot], stops: int) -> np.ndarray:
         """The metrics at the first `stops` stops, by lane, stop, seed and point."""
-        width = self.shared.metric_layout.runs
+        program = programs.measurer(self.metric_layout, self.shared.placement.platform)
+        measure = functools.partial(self.shared.call, program, self.shared.metrics)
+        width = self.metric_layout.runs
         if width is None:
-            return self._stitched([*map(self.shared.measure, snapshots)], seed_axis=2)[:, :stops]
+            parts = [measure(part, np.int32(stops)) for part in snapshots]
+            return self._stitched(parts, seed_axis=2)[:, :stops]
         joined = jax.tree.map(
             lambda *parts: self._stitched([np.asarray(x)[:, :stops] for x in parts], seed_axis=2),
             *snapshots,
@@ -144,7 +145,7 @@ class Task:
             _rows_of(flat, distinct[_padded_range(first, width, len(distinct))])
             for first in range(0, len(distinct), width)
         )
-        values = np.concatenate([self.shared.measure(pack) for pack in packs])
+        values = np.concatenate([measure(pack) for pack in packs])
         return values[np.cumsum(is_new) - 1].reshape(*leading, -1)
 
     def _save(self, carries: list[Carry], work: np.ndarray) -> None:

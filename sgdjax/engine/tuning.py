@@ -5,13 +5,13 @@ Sizes count numbers, not bytes. No rule changes a result beyond rounding.
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from sgdjax._machine import core_count, readable_bytes
 from sgdjax.engine.footprint import Footprint
-from sgdjax.engine.layout import Layout, MetricLayout
+from sgdjax.engine.layout import KernelLayout, Layout, MetricLayout
 
 #: A leg is short enough for Ctrl-C and progress, and long enough to hide the calls' cost.
 SECONDS_PER_LEG = 0.7
@@ -20,12 +20,15 @@ SECONDS_BETWEEN_SAVES = 2.0
 
 # From 0.12, XLA compiles a small CPU loop into one kernel. Before, each operation of each step
 # is dispatched on its own, and only a wide tile pays for that.
-_FUSES_LOOPS = jax.__version_info__ >= (0, 12)
-_CPU_STEP_SIZE, _CPU_SEEDS = (2**14, 8) if _FUSES_LOOPS else (2**17, 64)
+_CPU_STEP_SIZE, _CPU_SEEDS = (2**14, 8) if jax.__version_info__ >= (0, 12) else (2**17, 64)
 # Padding that costs less than this costs less than compiling a better-fitting program.
 _CHEAP_PADDING = 2e8
 # Below this size an accelerator's step waits on launches, so more lanes come free.
-_LAUNCH_BOUND_STEP = 2**22
+_LAUNCH_BOUND_STEP = 2**21
+# The backward pass and the update each hold about another copy of what a step touches.
+_COPIES_IN_A_STEP = 3
+# Of a GPU thread's 255 registers, the rest go to addresses and counters.
+_REGISTERS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +36,18 @@ class Machine:
     """What the rules are tuned for.
 
     Attributes:
-        platform: "cpu" or the accelerator's name.
+        is_cpu: Whether to shape programs for a CPU.
         devices: How many this host has.
         memory: Bytes of working memory that the sweep may use on each.
         itemsize: Bytes in a float.
+        is_hopper: Whether the devices are H100 or H200 cards, under a JAX that the kernel suits.
     """
 
-    platform: str
+    is_cpu: bool
     devices: int
     memory: float
     itemsize: int
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.platform == "cpu"
+    is_hopper: bool = False
 
     @property
     def threads(self) -> int:
@@ -57,6 +58,51 @@ class Machine:
     def room(self) -> float:
         """The numbers that one thread's task may hold on one device."""
         return self.memory / self.itemsize / self.threads
+
+    @property
+    def precision(self) -> str | None:
+        return None if self.is_cpu else "highest"
+
+    @property
+    def packs_snapshots(self) -> bool:
+        """Whether the host can gather snapshots from many tiles at next to no cost."""
+        return self.is_cpu and self.devices == 1
+
+
+class Load(NamedTuple):
+    """The runs that one program is to advance.
+
+    Attributes:
+        size: Of one run.
+        capacity: The length of a batch.
+        lanes: Jobs side by side.
+        seeds: On each device.
+        points: In each job.
+        steps: In the longest job.
+        records: In each job, the start included.
+    """
+
+    size: Footprint
+    capacity: int
+    lanes: int
+    seeds: int
+    points: int
+    steps: int
+    records: int
+
+    def step(self, points: int) -> int:
+        """What a step of one seed touches, in all lanes."""
+        return self.lanes * self.size.step(self.capacity, points)
+
+    def kept(self, stops: int) -> int:
+        """What one seed holds between calls: its runs and snapshots, old and new."""
+        run = self.size.updated + self.size.table + stops * self.size.snapshot
+        return 2 * self.lanes * self.points * run
+
+
+def is_hopper(device: Any) -> bool:
+    has_capability = getattr(device, "compute_capability", None) == "9.0"
+    return has_capability and "NVIDIA" in device.device_kind and jax.__version_info__ >= (0, 11, 2)
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -69,81 +115,120 @@ def step_cost(capacity: int) -> int:
     return capacity + 2
 
 
-def shares_a_program(
-    machine: Machine, size: Footprint, capacity: int, runs: tuple[int, ...]
-) -> bool:
-    """Whether `runs` = (lanes, seeds, points), all padded to `capacity`, are faster as one loop."""
-    lanes, seeds, points = runs
-    step = lanes * seeds * size.step(capacity, points) / machine.devices
+def is_faster_joined(machine: Machine, load: Load) -> bool:
+    """Whether these lanes, all padded to one capacity, are faster as one loop than in turn."""
     # An estimator that keeps a table branches on the step, which lanes would turn into a select.
-    return not machine.is_cpu and not size.table and step <= min(_LAUNCH_BOUND_STEP, machine.room)
+    if machine.is_cpu or load.size.table or _kernel_layout(load):
+        return False
+    return load.seeds * load.step(load.points) <= min(_LAUNCH_BOUND_STEP, machine.room / 8)
 
 
-def layout(
-    machine: Machine, size: Footprint, capacity: int, runs: tuple[int, ...], steps: int
-) -> tuple[Layout, int]:
-    """The tile for `runs` = (lanes, seeds, points), and the most seeds that a task should hold."""
-    lanes, seeds, all_points = runs
-    # Snapshots wait on the host to be packed on a CPU; elsewhere they are measured at once.
-    stops = _clip(2**20 / (all_points * size.snapshot), 1, 32) if _packs(machine) else 1
-    kept = lanes * all_points * (2 * (size.updated + size.table) + 2 * stops * size.snapshot)
-    # The backward pass and the update each hold about another copy of what a step touches.
-    if kept + 3 * lanes * size.step(capacity, 1) > machine.room:
-        needed = (kept + 3 * lanes * size.step(capacity, 1)) * machine.itemsize * machine.threads
+def layout(machine: Machine, load: Load) -> tuple[Layout, int]:
+    """The tile, and the most seeds on a device that one task should hold."""
+    least = load.kept(1) + _COPIES_IN_A_STEP * load.step(1)
+    if least > machine.room:
         raise ValueError(
-            f"The {all_points} runs of one seed need about {readable_bytes(needed)} at a batch "
-            f"of {capacity}, but the sweep may use {readable_bytes(machine.memory)}. Use a "
+            f"The {load.points} runs of one seed need about "
+            f"{readable_bytes(least / machine.room * machine.memory)} at a batch of "
+            f"{load.capacity}, but the sweep may use {readable_bytes(machine.memory)}. Use a "
             "smaller grid, batch or model, or pass a larger memory= if the device has it."
         )
-    spare = (machine.room - kept) / (3 * lanes) - size.step(capacity, 0)
-    widest = spare / (size.step(capacity, 1) - size.step(capacity, 0))
-    points = _even(all_points, _clip(widest, 1, 64 if machine.is_cpu else all_points))
-    step = size.step(capacity, points)
-    fitting = _clip(machine.room / (kept + 3 * lanes * step), 1, math.inf)
-    per_device = math.ceil(seeds / machine.devices)
+    # The more records a call passes, the fewer calls; their snapshots get a part of the room.
+    held, most = (1, 2**20) if machine.packs_snapshots else (load.seeds, 2**26)
+    snapshots = min(most, (machine.room - least) / 8)
+    stops = _clip(snapshots / (load.lanes * held * load.points * load.size.snapshot), 1, 32)
+    kernel = _kernel_layout(load) if load.lanes == 1 else None
+    if kernel:
+        # Each launch is long enough to hide the draw before it, and holds nothing but indices.
+        block = _clip(2**12 / load.capacity, 1)
+        seeds = _even(load.seeds, machine.room / (2 * load.kept(stops) + 8 * block * load.capacity))
+        return Layout(machine.precision, seeds, load.points, block, stops, kernel=kernel), seeds
 
-    if not machine.is_cpu:
-        tile = _even(per_device, fitting)
-        # A loop of known length needs no word from the device on when to end.
-        block = _clip(256 / capacity, 1, 32)
-        unroll = 0 if size.table else min(block, 4)
-        return Layout(machine.platform, tile, points, block, stops, unroll), tile * machine.devices
+    spare = (machine.room - load.kept(stops)) / _COPIES_IN_A_STEP - load.step(0)
+    widest = spare / (load.step(1) - load.step(0))
+    points = _even(load.points, min(widest, 64) if machine.is_cpu else widest)
+    fitting = _clip(machine.room / (load.kept(stops) + _COPIES_IN_A_STEP * load.step(points)), 1)
+    shaped = _cpu_layout if machine.is_cpu else _accelerator_layout
+    return shaped(machine, load, points, stops, fitting)
 
+
+def _cpu_layout(
+    machine: Machine, load: Load, points: int, stops: int, fitting: int
+) -> tuple[Layout, int]:
     # A tile's step should stay in the core's cache; several seeds hide each other's latency.
-    tile = min(_power_of_two(_clip(_CPU_STEP_SIZE / step, 1, _CPU_SEEDS)), fitting)
-    share = math.ceil(per_device / machine.threads)
-    if (-share % tile) * step * steps > _CHEAP_PADDING:
-        tile = _even(share, tile)
+    step = load.step(points)
+    seeds = min(_power_of_two(_clip(_CPU_STEP_SIZE / step, 1, _CPU_SEEDS)), fitting)
+    share = math.ceil(load.seeds / machine.threads)
+    if (-share % seeds) * step * load.steps > _CHEAP_PADDING:
+        seeds = _even(share, seeds)
     # Draws vectorise over a block, which should still fit in the first-level cache.
-    block = _clip(2048 / (tile * capacity), 1, 256)
+    block = _clip(2048 / (seeds * load.capacity), 1, 256)
     # A task's snapshots are packed together, so more seeds fill the packs better, up to a point.
-    tiles = _clip(
-        min(math.ceil(share / tile), min(fitting, 2**24 / kept, 1024) / tile), 1, math.inf
-    )
-    return Layout("cpu", tile, points, block, stops), tiles * tile * machine.devices
+    most = min(fitting, 2**24 / load.kept(stops), 1024)
+    tiles = _clip(most / seeds, 1, math.ceil(share / seeds))
+    return Layout(machine.precision, seeds, points, block, stops), tiles * seeds
+
+
+def _accelerator_layout(
+    machine: Machine, load: Load, points: int, stops: int, fitting: int
+) -> tuple[Layout, int]:
+    seeds = _even(load.seeds, fitting)
+    # The host must ask the device when a loop of unknown length ends, which takes longer than a
+    # small step. So a block has a known length, which divides the gap between records.
+    gap = math.ceil(load.steps / (load.records - 1))
+    block = _even(gap, min(64, 2**22 / (seeds * load.capacity)))
+    # Unrolled steps are launched as one graph, but each takes time to compile.
+    unroll = min(block, 4) if seeds * load.step(points) <= _LAUNCH_BOUND_STEP else 1
+    block = math.ceil(block / unroll) * unroll
+    # Masking a step would copy an estimator's whole table.
+    masked = 0 if load.size.table else unroll
+    return Layout(machine.precision, seeds, points, block, stops, masked), seeds
+
+
+def _kernel_layout(load: Load) -> KernelLayout | None:
+    """None where the kernel cannot run, or would be slower."""
+    width, leaves = load.size.snapshot, load.size.kernel_leaves
+    # The fewer threads share a point, the shorter its sum, as long as there are points for all.
+    lanes = 8 if width <= 64 and load.points > 8 else 16 if width <= 256 and load.points > 4 else 32
+    features = math.ceil(width / (4 * lanes)) * 4 * lanes
+    # Registers hold a thread's part of the state and the gradient, and two chunks of examples.
+    free = _REGISTERS / (features // lanes)
+    depth = 2 if lanes == 32 and load.points > 4 and free >= 2 * (leaves + 1) + 2 else 1
+    examples = (free - depth * (leaves + 1)) / 2
+    points = depth * 128 // lanes
+    # It takes a batch's rows in turn, which is slow when few blocks share the card.
+    is_starved = load.capacity > 128 and load.seeds * math.ceil(load.points / points) < 128
+    if not leaves or examples < 1 or is_starved:
+        return None
+    return KernelLayout(points, features, lanes, _even(load.capacity, min(examples, 8)))
 
 
 def metric_layout(
-    machine: Machine, size: Footprint, n: int, runs: int, records: int
+    machine: Machine, load: Load, tile: Layout, n: int, is_linear: bool
 ) -> MetricLayout:
-    """The shape in which to measure `records` snapshots each of `runs` runs at a time."""
-    if not _packs(machine):
-        numbers = min(2**28, machine.room / 2)
-        rows = _clip(numbers / (size.example + runs * size.activations), 1, n)
-        return MetricLayout(machine.platform, rows, None)
+    """The shape in which to measure snapshots on `n` examples."""
+    size = load.size
+    if not machine.packs_snapshots:
+        runs = load.lanes * tile.seeds * tile.points
+        rows = _clip(min(2**28, machine.room / 2) / (size.example + runs * size.activations), 1, n)
+        # Six bfloat16 products are as exact as one in float32, and tensor cores do them faster.
+        is_split = machine.is_hopper and is_linear and machine.itemsize == 4
+        return MetricLayout("BF16_BF16_F32_X6" if is_split else machine.precision, rows, None)
     # Wide packs make the pass over the data one efficient matrix product.
-    width = _power_of_two(_clip(2**21 / size.snapshot, 1, 128))
-    share = math.ceil(runs / machine.threads) * records
-    if (width - share) * n * size.snapshot > 10 * _CHEAP_PADDING:
-        width = share
+    runs = _power_of_two(_clip(2**21 / size.snapshot, 1, 128))
+    share = math.ceil(load.seeds / machine.threads) * load.points * load.records
+    if (runs - share) * n * size.snapshot > 10 * _CHEAP_PADDING:
+        runs = share
     # A chunk's predictions should stay in the second-level cache.
-    rows = _clip(2**19 / (size.example + width * size.activations), 64, 1024)
-    return MetricLayout("cpu", rows, width)
+    rows = _clip(2**19 / (size.example + runs * size.activations), 64, 1024)
+    return MetricLayout(machine.precision, rows, runs)
 
 
-def first_stride(size: Footprint, capacity: int, runs: int) -> int:
-    """Steps in a task's first leg: few enough to be short even for a Newton step."""
-    return _clip(1e8 / (runs * step_cost(capacity) * size.updated), 1, _longest_stride(capacity))
+def first_stride(machine: Machine, load: Load, seeds: int) -> int:
+    """Steps in the first leg of a task of `seeds`: few enough to be short even for Newton."""
+    cost = seeds * load.lanes * load.points * step_cost(load.capacity) * load.size.updated
+    stride = 1e8 / cost if machine.is_cpu else min(1e11 / cost, 4096)
+    return _clip(stride, 1, _longest_stride(load.capacity))
 
 
 def next_stride(stride: int, seconds: float, capacity: int) -> int:
@@ -154,21 +239,17 @@ def next_stride(stride: int, seconds: float, capacity: int) -> int:
 
 def _longest_stride(capacity: int) -> int:
     """A leg's work is summed in float32, which counts exactly up to 2**24."""
-    return max(1, 2**24 // capacity)
+    return 2**24 // capacity
 
 
-def _packs(machine: Machine) -> bool:
-    return machine.is_cpu and machine.devices == 1
-
-
-def _even(total: int, most: int) -> int:
-    """The size of the fewest equal parts, none above `most`, that cover `total`."""
-    return math.ceil(total / math.ceil(total / most))
+def _even(total: int, most: float) -> int:
+    """The size of the fewest equal parts that cover `total`, none above `most` or below 1."""
+    return math.ceil(total / math.ceil(total / _clip(most, 1, total)))
 
 
 def _power_of_two(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-def _clip(value: float, low: float, high: float) -> int:
+def _clip(value: float, low: float, high: float = math.inf) -> int:
     return int(max(low, min(value, high)))

@@ -14,8 +14,8 @@ import optax
 from sgdjax._arguments import number
 from sgdjax.engine.footprint import carry_shapes
 from sgdjax.engine.ledger import Job
-from sgdjax.engine.loop import Carry
 from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.step import Carry
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler

@@ -10,8 +10,8 @@ import numpy as np
 
 import sgdjax
 from sgdjax._pytree import PyTree
-from sgdjax.engine.loop import Carry
 from sgdjax.engine.metrics import FINITE, Metrics
+from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 
 _FROM_OPTIMUM = ("suboptimality", "squared_distance")

@@ -14,7 +14,7 @@ from sgdjax._arguments import number
 from sgdjax._machine import host_memory, readable_bytes
 from sgdjax.engine import dispatch
 from sgdjax.engine.ledger import Ledger
-from sgdjax.engine.loop import Carry
+from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.sweeping import checkpoints, provenance
 from sgdjax.sweeping.bounds import bound_for, notes_on

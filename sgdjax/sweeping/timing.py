@@ -9,8 +9,8 @@ import xarray as xr
 
 from sgdjax.engine import dispatch
 from sgdjax.engine.ledger import Job, Ledger
-from sgdjax.engine.loop import Carry
 from sgdjax.engine.metrics import Metrics
+from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.sweeping.api import checked_sweep
 

@@ -1,0 +1,113 @@
+"""Replays a traced function on blocks of another shape, if each coordinate stands on its own.
+
+This is how the GPU kernel runs the same loss and update rule as every other path.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+
+class MixesCoordinatesError(Exception):
+    """The function needs an operation that the kernel cannot apply coordinate by coordinate."""
+
+
+def _repeated_product(base: jax.Array, exponent: int) -> jax.Array:
+    product = math.prod([base] * abs(exponent), start=jnp.ones_like(base))
+    return product if exponent >= 0 else 1 / product
+
+
+def _integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    if exponent.dtype != jnp.int32:
+        raise MixesCoordinatesError("pow")
+    size = jnp.exp(exponent.astype(base.dtype) * jnp.log(jnp.abs(base)))
+    signed = jnp.where((base < 0) & (exponent & 1 == 1), -size, size)
+    return jnp.where(exponent == 0, jnp.ones_like(size), signed)
+
+
+# What Mosaic GPU lowers as it stands, and what it needs spelt another way.
+_NATIVE = {
+    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "square"),
+    *("sqrt", "rsqrt", "exp", "log", "tanh", "sin", "cos", "convert_element_type"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "select_n"),
+}
+_RESPELT: dict[str, Callable[..., jax.Array]] = {
+    "add_any": jax.lax.add,
+    "pow": _integer_power,
+    # A division has a branch, across which the examples cannot overlap.
+    "logistic": lambda x: jnp.square(jax.lax.rsqrt(1 + jnp.exp(-x))),
+    **dict.fromkeys(("broadcast_in_dim", "copy", "stop_gradient"), lambda value: value),
+}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+_Lazy = Callable[[], Any]
+
+
+class Elementwise:
+    """A function of flat arguments, traced once. Only what its results need is ever replayed.
+
+    Attributes:
+        needed: The positions of the arguments that the results depend on.
+    """
+
+    def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
+        self._traced = jax.make_jaxpr(function)(*arguments)
+        self.needed: list[int] = []
+
+        def probe(index: int) -> jax.Array:
+            self.needed.append(index)
+            return jnp.zeros((), self._traced.in_avals[index].dtype)
+
+        jax.eval_shape(lambda: self(probe))
+
+    def __call__(self, argument: Callable[[int], jax.Array]) -> list[jax.Array]:
+        """The results, given a function from a position to a scalar or a block of one shape."""
+        count = len(self._traced.in_avals)
+        inputs = [functools.cache(functools.partial(argument, index)) for index in range(count)]
+        return [result() for result in _lazy_results(self._traced, inputs)]
+
+
+def _lazy_results(closed: Any, inputs: Sequence[_Lazy]) -> list[_Lazy]:
+    jaxpr = closed.jaxpr
+    values: dict[Any, _Lazy] = dict(zip(jaxpr.invars, inputs, strict=True))
+    for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
+        values[variable] = functools.partial(_scalar, constant, variable.aval.dtype)
+
+    def read(atom: Any) -> _Lazy:
+        if isinstance(atom, Literal):
+            return functools.partial(_scalar, atom.val, atom.aval.dtype)
+        return values[atom]
+
+    for equation in jaxpr.eqns:
+        operands = [read(atom) for atom in equation.invars]
+        if equation.primitive.name in _CALLS:
+            results = _lazy_results(equation.params[_CALLS[equation.primitive.name]], operands)
+        else:
+            result = functools.cache(functools.partial(_applied, equation, operands))
+            results = [result] * len(equation.outvars)
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _applied(equation: Any, operands: list[_Lazy]) -> jax.Array:
+    name, result = equation.primitive.name, equation.outvars[0].aval
+    if name not in {*_NATIVE, *_RESPELT, "integer_pow"} or result.ndim > 1:
+        raise MixesCoordinatesError(name)
+    arguments = jnp.broadcast_arrays(*(operand() for operand in operands))
+    if name == "integer_pow":
+        return _repeated_product(arguments[0], equation.params["y"])
+    if name in _RESPELT:
+        return _RESPELT[name](*arguments)
+    return equation.primitive.bind(*arguments, **equation.params)
+
+
+def _scalar(value: Any, dtype: Any) -> jax.Array:
+    if np.ndim(value) or isinstance(value, jax.core.Tracer):
+        raise MixesCoordinatesError("a constant array")
+    return jnp.asarray(np.asarray(value).item(), dtype)
