@@ -79,6 +79,22 @@ def report(
     report_stored(folder, options)
 
 
+@app.command()
+def playground(
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path(
+        "sgdjax-out/playground.html"
+    ),
+    steps: Annotated[int, typer.Option(help="The length of a race.")] = 80,
+    grid: Annotated[int, typer.Option(help="The starts along each side of the map.")] = 32,
+) -> None:
+    """Write a page on which optimizers race over a contour map, from wherever you click."""
+    if out.is_dir():
+        raise ValueError(f"--out must be a file, such as page.html, but {out} is a folder.")
+    _keep_compiled_programs()
+    sgdjax.playground(steps=steps, grid=grid).save(out)
+    terminal.say(f"Open {out} in a browser.")
+
+
 def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up or it cannot be written."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:

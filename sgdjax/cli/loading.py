@@ -89,7 +89,8 @@ def _read(options: DataOptions) -> Dataset:
     name = str(options.file)
     given = {key: getattr(options, key) for key in _FILE_OPTIONS}
     given = {key: value for key, value in given.items() if value not in (None, [])}
-    split: dict[str, Any] = {"test": options.test, "split_seed": options.split_seed}
+    is_published = options.fetch and options.test == "published"
+    split: dict[str, Any] = {"test": is_published or options.test, "split_seed": options.split_seed}
     if not options.fetch and (name not in datasets.BUILTIN or Path(name).is_file()):
         return datasets.load(name, **given, **split)
     if given:

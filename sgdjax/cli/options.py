@@ -13,7 +13,7 @@ import typer
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of each dataclass argument as options of their own."""
     own = inspect.signature(command).parameters
-    groups = {
+    groups: dict[str, Any] = {
         name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
     }
     flat = [parameter for name, parameter in own.items() if name not in groups]
@@ -58,7 +58,8 @@ class DataOptions:
         str | None, _data("The column to predict, by name or position.", metavar="COLUMN")
     ] = None
     test: Annotated[
-        str | None, _data("Rows to hold out, for test metrics.", metavar="FILE|FRACTION")
+        str | None,
+        _data("Rows to hold out. With --fetch, also 'published'.", metavar="FILE|FRACTION"),
     ] = None
     split_seed: Annotated[int, _data("Which rows a --test fraction takes.")] = 0
     missing: Annotated[

@@ -48,7 +48,7 @@ def run_sweep(
             for name, variant in chosen.items()
         }
         measures = {"test": test, "metrics": _metrics(run, report, problem, test)}
-        extent = {"seeds": run.seeds, "epochs": run.epochs, "steps": run.steps}
+        extent: dict[str, Any] = {"seeds": run.seeds, "epochs": run.epochs, "steps": run.steps}
         extent |= {"records": run.records, "spacing": run.spacing}
         dtype = jax.dtypes.canonicalize_dtype(float).name
         settings = [problem_fingerprint(problem), dtype, measures, methods]

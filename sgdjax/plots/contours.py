@@ -115,7 +115,7 @@ def _recorded(results: xr.Dataset | xr.DataTree) -> dict[str, np.ndarray]:
     return {style.owner(xs[i]): np.stack([xs[i].values[0], ys[i].values[0]], 1) for i in places}
 
 
-def _checked_points(name: str, points: Any) -> np.ndarray:
+def _checked_points(name: Any, points: Any) -> np.ndarray:
     if np.ndim(points) != 2 or np.shape(points)[1] != 2 or not len(points):
         raise ValueError(
             f"{name!r} must be a built optimizer, such as sj.optim.sgd(0.1), or points of shape "
@@ -150,7 +150,7 @@ def _draw_track(ax: Axes, name: str, points: np.ndarray, look: dict, window: Win
     points = points[: is_lost.argmax()] if is_lost.any() else points
     is_inside = len(points) > 0 and ((low <= points[-1]) & (points[-1] <= high)).all()
     fate = " (diverged)" if is_lost.any() else "" if is_inside else " (ends off the map)"
-    line = {"marker": ".", "markersize": 3, "linewidth": 1.5} | look
+    line: dict[str, Any] = {"marker": ".", "markersize": 3, "linewidth": 1.5} | look
     ax.plot(*points.T, label=style.literal(name) + fate, **line)
     if not fate:
         ax.plot(*points[-1], "o", color=look["color"], markeredgecolor="white", zorder=3)

@@ -20,6 +20,7 @@ PALETTE = (
     *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#000000", "#56B4E9"),
     *("#882255", "#999933", "#332288"),
 )
+_MOST_DISTINCT = 7
 DASHES = ("-", (0, (5, 1.5)), (0, (4, 1.2, 1, 1.2)), (0, (2.5, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
 MARKERS = "osDP*hp"
 KEY_COLOR = "0.35"
@@ -117,9 +118,9 @@ def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
     slots: dict[str, int] = {}
     for name in sorted(spelled, key=lambda name: (spelled[name] not in _USUAL_METHODS, name)):
         is_usual = spelled[name] in _USUAL_METHODS
-        first = _USUAL_METHODS.index(spelled[name]) if is_usual else zlib.crc32(name.encode())
-        colors = ((first + shift) % len(PALETTE) for shift in range(len(PALETTE)))
-        choices = itertools.chain(colors, itertools.count(len(PALETTE)))
+        hashed = zlib.crc32(name.encode()) % _MOST_DISTINCT
+        first = _USUAL_METHODS.index(spelled[name]) if is_usual else hashed
+        choices = itertools.chain([first], itertools.count())
         slots[name] = next(slot for slot in choices if slot not in slots.values())
     return {
         name: {"color": PALETTE[slot % len(PALETTE)]}

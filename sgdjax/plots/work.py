@@ -1,6 +1,7 @@
 """Work to reach a target, against batch size."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,12 +9,13 @@ from matplotlib.lines import Line2D
 
 from sgdjax._text import in_words, measured, shown
 from sgdjax.plots import style
-from sgdjax.results.curves import curves, grouped, rivals
+from sgdjax.results.curves import Curve, curves, grouped, rivals
 from sgdjax.results.intervals import CONFIDENCE, margin
 from sgdjax.results.sweeps import Results
 from sgdjax.results.targets import Crossing, checked_target, fastest
 
-_MOST_TICKS = 9
+_MOST_TICKS = 13
+_HOLLOW: dict[str, Any] = {"marker": "v", "ms": 9, "markerfacecolor": "white", "linestyle": "none"}
 
 
 def batch_size(
@@ -51,45 +53,29 @@ def batch_size(
     looks = style.method_styles(curve.sweep.method for curve in found)
 
     ax = style.axes(ax)
-    bounded, missed = [], []
-    for index, (name, members) in enumerate(grouped(found, style.owner).items()):
+    marks = []
+    for index, members in enumerate(grouped(found, style.owner).values()):
         data, method, _ = members[0].sweep
-        by_size = dict(sorted(grouped(members, lambda curve: curve.settings["batch_size"]).items()))
-        crossings = {size: fastest(group, targets[data]) for size, group in by_size.items()}
-        mean, low, high = np.transpose([_costs(c, targets[data], y) for c in crossings.values()])
-        dashes = style.cycled(style.DASHES, list(targets).index(data))
-        marker = style.cycled(style.MARKERS, index)
-        look = {"marker": marker, "markersize": 5, "linestyle": dashes} | looks[method]
-        ax.plot(list(by_size), mean, **look, label=style.literal(name))
-        if len(members[0].seeds) > 1:
-            shade = {"color": look["color"], "alpha": 0.2}
-            if len(by_size) > 1:
-                ax.fill_between(list(by_size), low, high, linewidth=0, **shade)
-            else:
-                ax.vlines(list(by_size), low, high, linewidth=7, **shade)
-        for size, crossing in crossings.items():
-            if crossing is None:
-                missed.append((size, look["color"]))
-            elif crossing.is_upper_bound:
-                bounded.append((size, crossing.cost(y), look["color"]))
-
+        look = {
+            "marker": style.cycled(style.MARKERS, index),
+            "linestyle": style.cycled(style.DASHES, list(targets).index(data)),
+        } | looks[method]
+        crossings = _draw(ax, members, targets[data], y, look)
+        marks += [(size, crossing, look["color"]) for size, crossing in crossings.items()]
     style.band_key(ax, found, f"{CONFIDENCE:.0%} interval")
-    hollow = {"marker": "v", "markersize": 9, "markerfacecolor": "white", "linestyle": "none"}
-    for size, cost, color in bounded:
-        ax.plot(size, cost, color=color, **hollow)
-        ax.plot([], [], color=style.KEY_COLOR, label="at most: by the first record", **hollow)
-    for size, color in missed:
-        style.mark_top(ax, size, color, "target not reached")
+    for size, crossing, color in marks:
+        if crossing is None:
+            style.mark_top(ax, size, color, "target not reached")
+        elif crossing.is_upper_bound:
+            ax.plot(size, crossing.cost(y), color=color, **_HOLLOW)
+            ax.plot([], [], color=style.KEY_COLOR, label="at most: by the first record", **_HOLLOW)
+    sizes = {size for size, *_ in marks}
     if optimal is not None:
+        sizes.add(optimal)
         ax.axvline(optimal, color=style.KEY_COLOR, linestyle=":", label=f"predicted: {optimal:,}")
 
-    sizes = sorted({curve.settings["batch_size"] for curve in found} | {optimal} - {None})
-    ax.set_xscale("log")
-    ax.set_xlim(sizes[0] / 1.4, sizes[-1] * 1.4)
-    if len(sizes) <= _MOST_TICKS and (np.diff(np.log(sizes)) > np.log(sizes[-1]) / 14).all():
-        ax.set_xticks(sizes, [shown(size) for size in sizes])
-        ax.set_xticks([], minor=True)
-    _scale(ax)
+    _scale_sizes(ax, sorted(sizes))
+    _scale_work(ax)
     goal = in_words(found[0].metric)
     if len(targets) == 1 and not math.isnan(only := next(iter(targets.values()))):
         goal += f" {measured(only)[0]}"
@@ -99,6 +85,21 @@ def batch_size(
     ax.grid(alpha=0.25, linewidth=0.5)
     style.legend(ax)
     return ax
+
+
+def _draw(
+    ax: Axes, members: list[Curve], target: float, unit: str, look: dict[str, Any]
+) -> dict[float, Crossing | None]:
+    """Draws one method's line and band, and gives its crossing at each batch size."""
+    by_size = grouped(members, lambda curve: curve.settings["batch_size"])
+    sizes = sorted(by_size)
+    crossings = {size: fastest(by_size[size], target) for size in sizes}
+    mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
+    ax.plot(sizes, mean, markersize=5, label=style.literal(style.owner(members[0])), **look)
+    if len(members[0].seeds) > 1:
+        span, width = (ax.fill_between, 0) if len(sizes) > 1 else (ax.vlines, 7)
+        span(sizes, low, high, linewidth=width, color=look["color"], alpha=0.2)
+    return crossings
 
 
 def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, float, float]:
@@ -112,7 +113,16 @@ def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, 
     return crossing.cost(unit), low, high
 
 
-def _scale(ax: Axes) -> None:
+def _scale_sizes(ax: Axes, sizes: list[float]) -> None:
+    """Ticks the batch sizes themselves, unless their labels would collide."""
+    ax.set_xscale("log")
+    ax.set_xlim(sizes[0] / 1.4, sizes[-1] * 1.4)
+    if (np.diff(np.log(sizes)) > np.log(sizes[-1] / sizes[0]) / _MOST_TICKS).all():
+        ax.set_xticks(sizes, [shown(size) for size in sizes])
+        ax.set_xticks([], minor=True)
+
+
+def _scale_work(ax: Axes) -> None:
     """Spans at least a decade, so that small differences look small."""
     low, high = (ax.dataLim.minposy, ax.dataLim.ymax)
     if not 0 < low <= high < math.inf or not any(map(_has_points, ax.lines)):

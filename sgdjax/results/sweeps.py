@@ -1,7 +1,7 @@
 """Finds the sweeps in whatever a table or a plot is given."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import xarray as xr
 
@@ -28,7 +28,7 @@ def sweeps(results: Results) -> list[Sweep]:
             "Expected the result of sj.sweep or sj.compare, or a dict of such results, "
             f"but got {'an empty dict' if isinstance(results, dict) else type(results).__name__}."
         )
-    members = results.children if isinstance(results, xr.DataTree) else results
+    members: Any = results.children if isinstance(results, xr.DataTree) else results
     found = {str(name): sweeps(member) for name, member in members.items()}
     is_flat = not any(getattr(member, "children", None) for member in members.values())
     if is_flat and (isinstance(results, xr.DataTree) or _share_a_problem(found)):

@@ -10,6 +10,7 @@ import xarray as xr
 
 import sgdjax as sj
 from sgdjax.cli import app
+from sgdjax.explorer.page import Playground
 from tests.support.made_up import comparison, lifelike
 
 TINY = "sweep tiny --batch-size 4 --learning-rate 0.1,1 --seeds 2 --epochs 2 --records 4 --out out"
@@ -70,7 +71,8 @@ def test_the_command_gives_what_python_gives(sgdjax, without_plots):
 
 def test_the_theory_with_its_bound_batch_size_and_time(sgdjax):
     status, out, _ = sgdjax(
-        "sweep tiny --l2 1 --batch-size optimal --tolerance 0.1 --seeds 2 --time --format svg --out o"
+        "sweep tiny --l2 1 --batch-size optimal --tolerance 0.1 --seeds 2 --time "
+        "--format svg --out o"
     )
     data = sj.datasets.load("tiny")
     constants = sj.theory.constants(sj.problems.logistic(data.X, data.y, l2=1))
@@ -105,6 +107,12 @@ def test_optimizers_side_by_side_on_a_table_with_held_out_rows(sgdjax, without_p
     assert tree["sgd"].attrs["dtype"] == "float64"
     np.testing.assert_allclose(tree["momentum"]["loss"].sel(rho=0), tree["sgd"]["loss"])
     assert pd.read_csv("out/summary.csv")["mean"].min() > 0.8
+
+
+def test_the_playground_is_written(sgdjax, monkeypatch):
+    monkeypatch.setattr(sj, "playground", lambda steps, grid: Playground(f"{steps} steps, {grid}"))
+    assert sgdjax("playground --out page.html --steps 5").status == 0
+    assert Path("page.html").read_text() == "5 steps, 32"
 
 
 def test_report_repeats_the_choices_of_the_sweep(sgdjax, without_plots):
@@ -186,6 +194,8 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
         ("sweep tiny --target-value nan", "--target-value"),
         ("sweep tiny --out tiny", "is a file"),
         ("sweep iris --target 0", "files of your own"),
+        ("playground --out .", "is a folder"),
+        ("playground --grid 0", "grid"),
         ("report nowhere", "no result file"),
         ("report tiny", "not a netCDF"),
     ],
