@@ -1,12 +1,16 @@
 """What every estimator is, and what it is given."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+import sgdjax
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
@@ -73,7 +77,42 @@ class Estimator(abc.ABC):
 
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         """The step size that `learning_rate="theory"` stands for."""
-        raise ValueError(
-            f"The estimator {type(self).__name__} gives no step_size(). "
-            "Use a numeric learning_rate."
-        )
+        raise self._lacks("step_size", "Use a numeric learning_rate.")
+
+    def iterations(self, constants: Any, sampler: Sampler, tolerance: float) -> int:
+        """The steps after which SGD at `step_size` is sure to meet the tolerance."""
+        raise self._lacks("iterations", "Measure them with sj.sweep.")
+
+    def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
+        """The expected gradient evaluations in those steps, before they are rounded up."""
+        raise self._lacks("work", "Use a numeric batch_size.")
+
+    def optimal_batch_size(
+        self, constants: Any, sampler_factory: Callable[[int, int], Sampler], tolerance: float
+    ) -> int:
+        """The batch size with the least `work`, which `batch_size="optimal"` stands for."""
+        sgdjax.theory.sampling.require_constants(constants)
+        if not callable(sampler_factory):
+            raise ValueError(
+                "The best batch size needs a factory such as sj.samplers.nice, not a built "
+                f"{type(sampler_factory).__name__}."
+            )
+
+        @functools.cache
+        def work(batch_size: int) -> float:
+            return self.work(constants, sampler_factory(constants.n, batch_size), tolerance)
+
+        return _cheapest(work, 1, constants.n)
+
+    def _lacks(self, method: str, advice: str) -> ValueError:
+        return ValueError(f"The estimator {type(self).__name__} gives no {method}(). {advice}")
+
+
+def _cheapest(cost: Callable[[int], float], low: int, high: int) -> int:
+    """The size of least cost, if the cost falls and then rises."""
+    if high - low < 16:
+        return min(range(low, high + 1), key=cost)
+    sizes = np.unique(np.geomspace(low, high, 9).round()).astype(int).tolist()
+    place = int(np.argmin([cost(size) for size in sizes]))
+    neighbours = sizes[max(place - 1, 0) : place + 2]
+    return min(_cheapest(cost, neighbours[0], neighbours[-1]), sizes[place], key=cost)

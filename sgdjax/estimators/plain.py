@@ -1,5 +1,6 @@
 """The gradient of the batch's objective."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +23,17 @@ class Minibatch(Estimator):
 
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         return sgdjax.theory.step_size(constants, sampler, tolerance)
+
+    def iterations(self, constants: Any, sampler: Sampler, tolerance: float) -> int:
+        return sgdjax.theory.iterations(constants, sampler, tolerance)
+
+    def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
+        return sgdjax.theory.work(constants, sampler, tolerance)
+
+    def optimal_batch_size(
+        self, constants: Any, sampler_factory: Callable[[int, int], Sampler], tolerance: float
+    ) -> int:
+        return sgdjax.theory.optimal_batch_size(constants, sampler_factory, tolerance)
 
 
 def minibatch() -> Minibatch:

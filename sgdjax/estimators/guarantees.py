@@ -1,0 +1,118 @@
+"""The step sizes and rates that are proved of SAGA and loopless SVRG, for convex f_i.
+
+A sampling enters through its second moments: c, the weights w_i, and the chance pi_i that row i is
+drawn. h_i is the gradient of f_i at the optimum, and J_i the one that the estimator remembers.
+Each proof shows that a potential, `|x - x*|^2` plus a weighted sum of `|J_i - h_i|^2`, contracts.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import sgdjax
+from sgdjax.problems import LinearProblem
+from sgdjax.samplers import Sampler, SecondMoments
+
+
+class Contraction(NamedTuple):
+    """The guarantee `E|x_k - x*|^2 <= factor * (1 - rate)^k * |x0 - x*|^2`."""
+
+    rate: float
+    factor: float
+
+
+def svrg_step_size(constants: Any, sampler: Sampler) -> float:
+    """`1 / (2 ES + 4 max_i n w_i L_i)`."""
+    residual = np.max(_residuals(constants, _convex_moments(constants, sampler)))
+    return float(1 / (2 * sgdjax.theory.expected_smoothness(constants, sampler) + 4 * residual))
+
+
+def svrg_contraction(constants: Any, sampler: Sampler, chance: float) -> Contraction:
+    """The potential's weights are `4 step^2 w_i / chance`, and the first anchor is the start."""
+    step = svrg_step_size(constants, sampler)
+    residual = np.max(_residuals(constants, _convex_moments(constants, sampler)))
+    factor = 1 + 4 * step**2 / chance * residual * constants.smoothness
+    return Contraction(min(step * constants.strong_convexity, chance / 2), float(factor))
+
+
+def saga_step_size(constants: Any, sampler: Sampler) -> float:
+    """`1 / max(4 ES, max_i 4 n w_i L_i + mu / pi_i)`."""
+    moments = _convex_moments(constants, sampler)
+    try:
+        mu = constants.strong_convexity
+    except ValueError:
+        mu = 0.0  # The potential then never grows, though no linear rate follows.
+    staleness = 4 * _residuals(constants, _separate(constants, moments)) + mu / moments.inclusion
+    return float(1 / max(4 * _saga_smoothness(constants, sampler, moments), np.max(staleness)))
+
+
+def saga_contraction(constants: Any, sampler: Sampler) -> Contraction:
+    """The potential's weights are `2 step^2 w_i / (pi_i - step mu)`, and the table starts at 0."""
+    step = saga_step_size(constants, sampler)
+    rate = step * constants.strong_convexity
+    _, weights, inclusion, groups = _separate(constants, _convex_moments(constants, sampler))
+    if groups is None:
+        sizes, norms = 1, constants.squared_gradient_norms
+    else:
+        sizes, norms = groups.sum(axis=1), constants.group_gradient_norms(groups)
+        inclusion = groups @ inclusion / np.maximum(sizes, 1)
+    l2 = _l2_outside(constants)
+    pull = np.linalg.norm(l2 * constants.optimum) if l2.any() else 0.0
+    errors = weights * np.square(np.sqrt(norms) + sizes * pull)
+    # The margin can round to 0 for a row with no curvature.
+    potential = 2 * step**2 * np.sum(errors / np.maximum(inclusion - rate, 1e-12 * rate))
+    if constants.initial_squared_distance == 0:
+        raise ValueError("The start is the optimum, so no tolerance applies. Use another init=.")
+    return Contraction(rate, float(1 + potential / constants.initial_squared_distance))
+
+
+def _saga_smoothness(constants: Any, sampler: Sampler, moments: SecondMoments) -> float:
+    """ES, raised where it does not cover a regulariser that is kept outside the batch's weights.
+
+    That form's constant is the ES of the losses alone, plus l2. Under importance sampling it can
+    be nearly twice the usual one, in which the rows that are drawn most scale l2 down.
+    """
+    usual, l2 = sgdjax.theory.expected_smoothness(constants, sampler), _l2_outside(constants)
+    if not l2.any():
+        return usual
+    of_mean = moments.mean_weight * (constants.smoothness - l2.min()) if moments.mean_weight else 0
+    return max(usual, of_mean + np.max(_residuals(constants, moments, less=l2.min())) + l2.max())
+
+
+def _l2_outside(constants: Any) -> np.ndarray:
+    """The l2 weights that SAGA keeps out of its table."""
+    return np.asarray(constants.problem.l2 if isinstance(constants.problem, LinearProblem) else 0.0)
+
+
+def _residuals(constants: Any, moments: SecondMoments, less: float = 0.0) -> np.ndarray:
+    """`n w_i (L_i - less)` for each row, summed over its groups if there are any."""
+    if moments.groups is None:
+        return constants.n * moments.weights * (constants.example_smoothness - less)
+    smoothness = constants.group_smoothness(moments.groups) - less * moments.groups.sum(axis=1)
+    return constants.n * (moments.weights * smoothness) @ moments.groups
+
+
+def _separate(constants: Any, moments: SecondMoments) -> SecondMoments:
+    """Moments whose rows or groups are each refreshed as a whole, as SAGA's proof needs.
+
+    Groups that overlap are not, so Cauchy-Schwarz splits them into rows.
+    """
+    groups = moments.groups
+    if groups is None or groups.nnz == constants.n:
+        return moments
+    smoothness = np.maximum(constants.example_smoothness, 1e-12 * constants.max_smoothness)
+    weights = (moments.weights * (groups @ smoothness)) @ groups / smoothness
+    return moments._replace(weights=weights, groups=None)
+
+
+def _convex_moments(constants: Any, sampler: Sampler) -> SecondMoments:
+    """The sampler's moments, if the proofs cover the problem."""
+    moments = sgdjax.theory.sampling.checked_moments(constants, sampler)
+    if not constants.convex:
+        raise ValueError(
+            "The step sizes of SAGA and SVRG are proved only where every example's loss is "
+            "convex, and here some are not. Use a numeric learning_rate."
+        )
+    if constants.max_smoothness == 0:
+        raise ValueError("No example's loss has any curvature. Use l2 > 0.")
+    return moments
