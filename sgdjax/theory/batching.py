@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -50,24 +50,30 @@ def optimal_batch_size(
         )
     n = constants.n
 
-    @functools.cache
     def cost(batch_size: int) -> float:
         return work(constants, sampler(n, batch_size), tolerance)
-
-    def cheapest(sizes: list[int]) -> int:
-        least = min(map(cost, sizes))
-        return next(size for size in sizes if cost(size) <= least * (1 + 1e-12))
 
     if sampler in (samplers.nice, samplers.independent) and constants.convex:
         # The work is the larger of two straight lines, so it is least where they cross or end.
         crossing = _crossing(constants, tolerance, is_nice=sampler is samplers.nice)
-        return cheapest([1, math.floor(crossing), math.ceil(crossing), n])
+        return _cheapest_of(cost, [1, math.floor(crossing), math.ceil(crossing), n])
+    return cheapest_size(cost, n)
+
+
+def cheapest_size(cost: Callable[[int], float], n: int) -> int:
+    """The first size from 1 to n of least cost, if n is at most 64 or the cost falls then rises."""
+    cost = functools.cache(cost)
     low, high = 1, n
-    while high - low >= _MOST_TRIED_IN_FULL // (1 if (low, high) == (1, n) else 8):
+    while n > _MOST_TRIED_IN_FULL and high - low >= _TRIED_AT_ONCE:
         sizes = sorted({round(size) for size in np.geomspace(low, high, _TRIED_AT_ONCE)})
-        best = sizes.index(cheapest(sizes))
+        best = sizes.index(_cheapest_of(cost, sizes))
         low, high = sizes[max(best - 1, 0)], sizes[min(best + 1, len(sizes) - 1)]
-    return cheapest(list(range(low, high + 1)))
+    return _cheapest_of(cost, range(low, high + 1))
+
+
+def _cheapest_of(cost: Callable[[int], float], sizes: Sequence[int]) -> int:
+    costs = np.array([cost(size) for size in sizes])
+    return sizes[int(np.argmax(costs <= costs.min() * (1 + 1e-12)))]
 
 
 def _crossing(constants: Constants, tolerance: float, *, is_nice: bool) -> float:
