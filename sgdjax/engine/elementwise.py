@@ -18,6 +18,10 @@ class MixesCoordinatesError(Exception):
     """The function needs an operation that the kernel cannot apply coordinate by coordinate."""
 
 
+def _same(value: jax.Array) -> jax.Array:
+    return value
+
+
 def _repeated_product(base: jax.Array, exponent: int) -> jax.Array:
     product = math.prod([base] * abs(exponent), start=jnp.ones_like(base))
     return product if exponent >= 0 else 1 / product
@@ -42,7 +46,7 @@ _RESPELT: dict[str, Callable[..., jax.Array]] = {
     "pow": _integer_power,
     # A division has a branch, across which the examples cannot overlap.
     "logistic": lambda x: jnp.square(jax.lax.rsqrt(1 + jnp.exp(-x))),
-    **dict.fromkeys(("broadcast_in_dim", "copy", "stop_gradient"), lambda value: value),
+    **dict.fromkeys(("broadcast_in_dim", "copy", "stop_gradient"), _same),
 }
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -96,15 +100,25 @@ def _lazy_results(closed: Any, inputs: Sequence[_Lazy]) -> list[_Lazy]:
 
 
 def _applied(equation: Any, operands: list[_Lazy]) -> jax.Array:
-    name, result = equation.primitive.name, equation.outvars[0].aval
-    if name not in {*_NATIVE, *_RESPELT, "integer_pow"} or result.ndim > 1:
-        raise MixesCoordinatesError(name)
-    arguments = jnp.broadcast_arrays(*(operand() for operand in operands))
-    if name == "integer_pow":
-        return _repeated_product(arguments[0], equation.params["y"])
-    if name in _RESPELT:
-        return _RESPELT[name](*arguments)
-    return equation.primitive.bind(*arguments, **equation.params)
+    operation = _operation(equation)
+    return operation(*jnp.broadcast_arrays(*(operand() for operand in operands)))
+
+
+def _operation(equation: Any) -> Callable[..., jax.Array]:
+    name, operands = equation.primitive.name, equation.invars
+    if equation.outvars[0].aval.ndim <= 1:
+        exponent = equation.params.get("y") if name == "integer_pow" else None
+        if name == "pow" and isinstance(operands[1], Literal):
+            exponent = operands[1].val
+        if exponent is not None and exponent in range(-8, 9):
+            return lambda base, *_: _repeated_product(base, int(exponent))
+        if name in _NATIVE:
+            return functools.partial(equation.primitive.bind, **equation.params)
+        if name in _RESPELT:
+            return _RESPELT[name]
+        if name in ("reduce_sum", "reshape", "squeeze") and operands[0].aval.size == 1:
+            return _same
+    raise MixesCoordinatesError(name)
 
 
 def _scalar(value: Any, dtype: Any) -> jax.Array:

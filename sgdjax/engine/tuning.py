@@ -238,8 +238,11 @@ def next_stride(stride: int, seconds: float, capacity: int) -> int:
 
 
 def _longest_stride(capacity: int) -> int:
-    """A leg's work is summed in float32, which counts exactly up to 2**24."""
-    return 2**24 // capacity
+    """A leg's work is summed in float32, which counts exactly up to 2**24.
+
+    An estimator may spend a few gradients on each row.
+    """
+    return 2**22 // capacity
 
 
 def _even(total: int, most: float) -> int:

@@ -30,6 +30,7 @@ def sweep(
     hyperparameters: Mapping[str, Any] | None = None,
     schedule: Callable[[int], Any] | None = None,
     tolerance: float | None = None,
+    constants: Any = None,
     seeds: int | Sequence[int],
     epochs: float | None = None,
     steps: int | None = None,
@@ -62,6 +63,7 @@ def sweep(
         schedule: Maps a run's number of steps to a schedule that multiplies each learning rate.
         tolerance: The mean squared distance to reach, relative to the start's, for "theory" and
             "optimal".
+        constants: From `sj.theory.constants`, if you know some that it cannot work out.
         seeds: A count or a list.
         epochs: The length of a run, in passes over the data.
         steps: The length in steps, instead of `epochs`.

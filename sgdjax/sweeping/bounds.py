@@ -52,8 +52,7 @@ def _bound(grid: Grid, stops: np.ndarray) -> xr.Variable:
     )
     if not is_covered:
         raise ValueError("The theorems cover plain SGD at a constant or switching step size.")
-    theory = sgdjax.theory
-    constants = theory.constants(grid.problem)
+    theory, constants = sgdjax.theory, grid.constants()
     rows = []
     for sampler, sizes, steps in zip(grid.samplers, grid.step_sizes, stops, strict=True):
         largest = theory.step_size(constants, sampler)

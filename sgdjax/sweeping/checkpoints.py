@@ -2,7 +2,7 @@
 
 `sweep.json` says what the sweep is, `optimum.npz` keeps its solve, and `runs-JOB-HOST.npz` holds
 one ledger. Each file is replaced in one step and stands on its own, so a crash between two
-writes loses nothing. Arrays are read without pickle, and checked by their CRC.
+writes loses nothing. Every file has a checksum, and none is read with pickle.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import json
 import os
 import time
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class Checkpoint:
 
     folder: Path
     _written: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    _claimed: dict[str, Any] = dataclasses.field(default_factory=dict)
     _next_write: float = 0.0
 
     def claim(self, grid: Grid, settings: dict[str, Any]) -> np.ndarray:
@@ -67,7 +69,7 @@ class Checkpoint:
             stops = self._extended(stored, grid)
         elif any(self.folder.glob("runs-*.npz")):
             raise self._damaged(path, "it is missing")
-        self._manifest_to_write = {
+        self._claimed = {
             "format_version": FORMAT_VERSION,
             "settings": settings,
             "horizon": dataclasses.asdict(grid.horizon),
@@ -95,8 +97,8 @@ class Checkpoint:
             leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(optimum.params)]
             flat = np.concatenate([np.empty(0), *leaves])
             self._write("optimum.npz", [flat, optimum.loss, optimum.refusal])
-            manifest = json.dumps(self._manifest_to_write).encode()
-            write_atomically(self.folder / "sweep.json", manifest)
+            manifest = {**self._claimed, "checksum": _checksum(self._claimed)}
+            write_atomically(self.folder / "sweep.json", json.dumps(manifest).encode())
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def save_when_due(self, ledgers: Sequence[Ledger]) -> None:
@@ -127,8 +129,8 @@ class Checkpoint:
                 f"{path} has format version {version}, but this sgdjax reads version "
                 f"{FORMAT_VERSION}. Install the sgdjax that wrote it, or a later one."
             )
-        if stored.keys() != {"format_version", "settings", "horizon", "seeds", "stops"}:
-            raise self._damaged(path, "it has other entries than a checkpoint")
+        if stored.pop("checksum", None) != _checksum(stored):
+            raise self._damaged(path, "its checksum is wrong")
         return stored
 
     def _check_same(self, stored: dict[str, Any], grid: Grid, settings: dict[str, Any]) -> None:
@@ -188,3 +190,7 @@ class Checkpoint:
             f"{path} is damaged ({cause}). {_NOTHING_LOST} Restore it, or use another folder; "
             "an .npz file can also be moved away, and its part is then done again."
         )
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())

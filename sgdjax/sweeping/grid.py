@@ -1,6 +1,7 @@
 """A sweep's settings, checked and laid out as the engine's jobs."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 import optax
 
+import sgdjax
 from sgdjax._arguments import number
 from sgdjax.engine.footprint import carry_shapes
 from sgdjax.engine.ledger import Job
@@ -40,6 +42,7 @@ class Grid:
     seeds: np.ndarray
     horizon: Horizon
     tolerance: float | None
+    constants: Callable[[], Any]
 
     @classmethod
     def of(cls, problem: Problem, given: SimpleNamespace) -> "Grid":
@@ -52,9 +55,12 @@ class Grid:
         _check_optimizer(optimizer, axes)
         is_sgd = is_plain_sgd(optimizer, axes)
         rule = StepSizeRule.of(given.learning_rate, given.schedule, optimizer, is_sgd)
-        sizes, samplers = samplers_for(problem, given.sampler, given.batch_size, tolerance)
+        # Lazy and shared, since they can cost a solve and an eigenvalue problem.
+        constants = functools.cache(lambda: given.constants or sgdjax.theory.constants(problem))
+        optimal = functools.partial(_optimal_batch_size, constants, estimator, tolerance)
+        sizes, samplers = samplers_for(problem, given.sampler, given.batch_size, optimal)
         rates = [
-            rule.at(problem, sampler, estimator, int(horizon.stops(problem.n, size)[-1]), tolerance)
+            rule.at(constants, sampler, estimator, horizon.steps(problem.n, size), tolerance)
             for sampler, size in zip(samplers, sizes.values, strict=True)
         ]
         return cls(
@@ -69,6 +75,7 @@ class Grid:
             seeds=seeds,
             horizon=horizon,
             tolerance=tolerance,
+            constants=constants,
         )
 
     @property
@@ -110,6 +117,14 @@ class Grid:
     @property
     def _rate_axes(self) -> list[Axis]:
         return [self.rule.axis] if self.rule.axis else []
+
+
+def _optimal_batch_size(
+    constants: Callable[[], Any], estimator: Estimator, tolerance: float | None, factory: Any
+) -> int:
+    if tolerance is None:
+        raise ValueError("batch_size='optimal' needs a tolerance, such as tolerance=1e-3.")
+    return estimator.optimal_batch_size(constants(), factory, tolerance)
 
 
 def _built_estimator(estimator: Estimator | Callable[[], Estimator]) -> Estimator:

@@ -50,14 +50,19 @@ class Horizon:
             raise ValueError(f"records holds {max(points):g}, past the end at {length:g} {unit}.")
         return cls(unit, length, tuple(sorted((points | {length}) - {0})), spacing)
 
-    def stops(self, n: int, batch_size: float) -> np.ndarray:
-        """The step of each record, the start included."""
+    def steps(self, n: int, batch_size: float) -> int:
+        """The length in steps."""
         steps = self._steps_to(self.length, n, batch_size)
         if steps > _MOST_STEPS:
             raise ValueError(
                 f"{self.length:g} {self.unit} at batch size {batch_size:g} take {steps:,} steps, "
                 f"and the limit is {_MOST_STEPS:,}. Use fewer, or a larger batch."
             )
+        return steps
+
+    def stops(self, n: int, batch_size: float) -> np.ndarray:
+        """The step of each record, the start included."""
+        steps = self.steps(n, batch_size)
         if isinstance(self.records, tuple):
             return np.array([0, *(self._steps_to(x, n, batch_size) for x in self.records)])
         if self.spacing == "log":

@@ -1,5 +1,6 @@
 """Names and fingerprints that tell one sweep's settings from another's."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,6 +15,7 @@ import optax
 
 from sgdjax.engine.step import is_key
 from sgdjax.problems import Problem
+from sgdjax.problems.losses import Loss
 
 # Their functions are known by name, so that a new release does not change a fingerprint.
 _LIBRARIES = {"sgdjax", "optax", "jax", "flax", "equinox", "numpy"}
@@ -43,25 +45,27 @@ def fingerprint(value: Any) -> str:
     A function's contents are its code and the values that it closes over or reads.
     """
     digest = hashlib.sha256()
-    for part in _contents(value, {}):
+    for part in _contents(value, ()):
         digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
     return digest.hexdigest()[:16]
 
 
-def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+def _contents(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
     if isinstance(value, str | bytes | int | float | complex | np.dtype | None):
         yield str(value)
     elif isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.ascontiguousarray(jax.random.key_data(value) if is_key(value) else value)
         yield f"{array.dtype}{array.shape}"
         yield str(array.tolist()) if array.dtype.hasobject else array.reshape(-1).view(np.uint8)
-    elif id(value) not in seen:
-        seen[id(value)] = value
+    elif id(value) not in within:
         for member in _members(value):
-            yield from _contents(member, seen)
+            yield from _contents(member, (*within, id(value)))
+        yield "end"
 
 
 def _members(value: Any) -> list[Any]:
+    if isinstance(value, Loss) and value.value.__module__.startswith("sgdjax."):
+        return [value.name, value.multiclass]
     if isinstance(value, Mapping):
         return sorted(value.items(), key=lambda item: str(item[0]))
     if isinstance(value, list | tuple):
@@ -79,15 +83,21 @@ def _members(value: Any) -> list[Any]:
     if hasattr(value, "__wrapped__"):
         return [value.__wrapped__]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        return [type(value).__name__, *fields]
+        # A field that a later release adds, and that is left at its default, changes nothing.
+        fields = [(getattr(value, f.name, None), f) for f in dataclasses.fields(value)]
+        given = {field.name: held for held, field in fields if held is not field.default}
+        return [type(value).__name__, given]
     return [getattr(value, "__name__", type(value).__name__)]
 
 
 def _function_members(function: types.FunctionType) -> list[Any]:
-    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    captured = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable was never assigned.
+            captured.append(cell.cell_contents)
     if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
-        return [function.__qualname__, *captured]
+        is_lambda = function.__name__ == "<lambda>"
+        return [function.__code__.co_names if is_lambda else function.__name__, *captured]
     read = [function.__globals__.get(name) for name in _names_in(function.__code__)]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, *captured, *read]
 

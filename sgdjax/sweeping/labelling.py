@@ -118,8 +118,7 @@ def _rounding_floor(optimal_loss: float, start: np.ndarray) -> float:
 def _coordinates(grid: Grid, stops: np.ndarray) -> dict[str, Any]:
     coordinates: dict[str, Any] = {axis.name: axis.labels for axis in grid.axes}
     if grid.rule.is_from_theory:
-        first = [s.rates[0] if s.rates else float(s.schedule(0)) for s in grid.step_sizes]
-        coordinates["learning_rate"] = ("batch_size", first)
+        coordinates["learning_rate"] = ("batch_size", [sizes.first for sizes in grid.step_sizes])
     epochs = stops * grid.batch_sizes.labels[:, None] / grid.problem.n
     return {
         **coordinates,

@@ -51,6 +51,11 @@ class Request:
     def of(cls, problem: Problem, metrics: Any, test: Problem | None) -> "Request":
         if not isinstance(test, Problem | None):
             raise ValueError(f"test must be a problem on the held-out data, not {test!r}.")
+        if test is not None and getattr(test, "classes", None) != getattr(problem, "classes", None):
+            raise ValueError(
+                "The test problem has other classes than the training problem, so its labels "
+                "would be misread. Build it as problem.held_out(X, y)."
+            )
         if metrics is None:
             return cls(_defaults(problem, test), {}, test, True)
         names: dict[str, None] = {}

@@ -16,15 +16,16 @@ from sgdjax.sweeping.measuring import Request
 def settings_of(grid: Grid, request: Request) -> dict[str, Any]:
     """All that defines the runs but their seeds and length, in a form that JSON holds."""
     rule = grid.rule
+    rates = [f"{sizes.first:.5g}" for sizes in grid.step_sizes] if rule.is_from_theory else []
     return {
         "problem": f"{grid.problem.name} {problem_fingerprint(grid.problem)}",
         "test": request.test and problem_fingerprint(request.test),
         "dtype": jax.dtypes.canonicalize_dtype(float).name,
         "batch_size": grid.batch_sizes.labels.tolist(),
-        "sampler": _described(grid.samplers[0], grid.samplers),
-        "estimator": _described(grid.estimator, grid.estimator),
-        "optimizer": _described(grid.optimizer, grid.optimizer),
-        "learning_rate": rule.axis.labels.tolist() if rule.axis else rule.name,
+        "sampler": f"{grid.samplers[0].name} {fingerprint(grid.samplers)}",
+        "estimator": f"{name_of(grid.estimator)} {fingerprint(grid.estimator)}",
+        "optimizer": f"{name_of(grid.optimizer)} {fingerprint(grid.optimizer)}",
+        "learning_rate": rule.axis.labels.tolist() if rule.axis else [rule.name, *rates],
         "schedule": fingerprint([rule.given_schedule, rule.shape]),
         "hyperparameters": [[axis.name, axis.labels.tolist()] for axis in grid.hyperparameters],
         "tolerance": grid.tolerance,
@@ -48,13 +49,9 @@ def attributes(grid: Grid, settings: dict[str, Any], notes: list[str]) -> dict[s
         "n": grid.problem.n,
         "data_fingerprint": problem_fingerprint(grid.problem),
         "optimizer": name_of(grid.optimizer),
-        "sampler": name_of(grid.samplers[0]),
+        "sampler": grid.samplers[0].name,
         "estimator": name_of(grid.estimator),
         "step_size_rule": grid.rule.name,
         "settings": json.dumps({**settings, "seeds": fingerprint(grid.seeds), **length}),
         "notes": "\n".join(notes),
     }
-
-
-def _described(named: Any, contents: Any) -> str:
-    return f"{name_of(named)} {fingerprint(contents)}"

@@ -1,11 +1,11 @@
 """The samplers that `sampler=` and `batch_size=` stand for."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-import sgdjax
 from sgdjax.engine.step import check_sampler
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
@@ -13,13 +13,13 @@ from sgdjax.sweeping.axes import Axis
 
 
 def samplers_for(
-    problem: Problem, sampler: Any, batch_size: Any, tolerance: float | None
+    problem: Problem, sampler: Any, batch_size: Any, optimal: Callable[[Any], int]
 ) -> tuple[Axis, list[Sampler]]:
-    """The batch sizes, and a sampler for each."""
+    """The batch sizes, and a sampler for each. `optimal` gives a factory's best batch size."""
     if callable(sampler) and not takes_batch_size(sampler):
         sampler = sampler(problem.n)
     if callable(sampler):
-        axis = _batch_sizes(problem, sampler, batch_size, tolerance)
+        axis = _batch_sizes(problem, sampler, batch_size, optimal)
         built = [sampler(problem.n, size) for size in axis.values]
     else:
         check_sampler(problem, sampler)
@@ -38,17 +38,11 @@ def takes_batch_size(factory: Any) -> bool:
     return True
 
 
-def _batch_sizes(problem: Problem, factory: Any, given: Any, tolerance: float | None) -> Axis:
+def _batch_sizes(problem: Problem, factory: Any, given: Any, optimal: Callable[[Any], int]) -> Axis:
     if given is None and problem.n > 1:
         raise ValueError("Give batch_size, as a number or a list such as [1, 8, 64].")
     axis = Axis.of("batch_size", 1 if given is None else given)
-    if "optimal" not in axis.values:
-        return axis
-    if tolerance is None:
-        raise ValueError("batch_size='optimal' needs a tolerance, such as tolerance=1e-3.")
-    theory = sgdjax.theory
-    optimal = theory.optimal_batch_size(theory.constants(problem), factory, tolerance)
-    values = dict.fromkeys(optimal if size == "optimal" else size for size in axis.values)
+    values = dict.fromkeys(optimal(factory) if size == "optimal" else size for size in axis.values)
     return Axis(axis.name, tuple(values), axis.is_dimension)
 
 

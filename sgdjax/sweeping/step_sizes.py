@@ -13,7 +13,6 @@ import sgdjax
 from sgdjax._arguments import number
 from sgdjax.estimators import Estimator, Minibatch
 from sgdjax.optim import sgd
-from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis
 
@@ -31,6 +30,11 @@ class StepSizes:
 
     rates: tuple[float, ...] = ()
     schedule: Any = None
+
+    @property
+    def first(self) -> float:
+        """The first of the rates, or else where the schedule begins."""
+        return self.rates[0] if self.rates else float(self.schedule(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +67,8 @@ class StepSizeRule:
         if schedule is not None and not callable(schedule):
             raise ValueError(f"schedule must be a function of the steps, but got {schedule!r}.")
         is_named = isinstance(learning_rate, str) and learning_rate in _FROM_THEORY
-        if schedule is not None and (callable(learning_rate) or learning_rate == "switching"):
+        is_schedule = callable(learning_rate) or (is_named and learning_rate == "switching")
+        if schedule is not None and is_schedule:
             raise ValueError("learning_rate is itself a schedule, so leave schedule= out.")
         if callable(learning_rate):
             return cls("schedule", given_schedule=_as_pytree(learning_rate))
@@ -82,7 +87,7 @@ class StepSizeRule:
 
     def at(
         self,
-        problem: Problem,
+        constants: Callable[[], Any],
         sampler: Sampler,
         estimator: Estimator,
         steps: int,
@@ -92,14 +97,12 @@ class StepSizeRule:
         shape = None if self.shape is None else _shape_for(self.shape, steps)
         if not self.is_from_theory:
             return StepSizes(self.axis.values if self.axis else (), shape or self.given_schedule)
-        theory = sgdjax.theory
         try:
-            constants = theory.constants(problem)
             if self.name == "theory":
-                return StepSizes((estimator.step_size(constants, sampler, tolerance),), shape)
+                return StepSizes((estimator.step_size(constants(), sampler, tolerance),), shape)
             if not isinstance(estimator, Minibatch):
                 raise ValueError("The switching rule is for the minibatch estimator.")
-            return StepSizes(schedule=theory.switching_schedule(constants, sampler))
+            return StepSizes(schedule=sgdjax.theory.switching_schedule(constants(), sampler))
         except ValueError as error:
             raise ValueError(
                 f"learning_rate={self.name!r} does not apply, so give a number or a list. {error}"
