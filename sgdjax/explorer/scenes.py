@@ -59,7 +59,7 @@ def packed(race: Race) -> str:
     """
     x, y = np.moveaxis(np.nan_to_num(race.points) * MAP_UNITS, -1, 0)
     heights = np.nan_to_num(race.heights * HEIGHT_UNITS, nan=HEIGHT_UNITS + 1)
-    deltas = np.diff(np.rint([x, y, heights]).astype(np.int16), prepend=np.int16(0))
+    deltas: np.ndarray = np.diff(np.rint([x, y, heights]).astype(np.int16), prepend=np.int16(0))
     folded = ((deltas << 1) ^ (deltas >> 15)).astype("<i2")
     planes = folded.view(np.uint8).reshape(-1, 2).T
     return base64.b64encode(zlib.compress(planes.tobytes())).decode()
@@ -73,7 +73,8 @@ def _contours(values: np.ma.MaskedArray) -> list[str]:
     levels = np.unique(np.quantile(values.compressed(), np.linspace(0, 1, _CONTOURS + 1)[1:] ** 2))
     outlines = []
     for level in levels[::-1]:
-        (points,), (offsets,) = generator.filled(-np.inf, level)
+        filled: Any = generator.filled(-np.inf, level)
+        (points,), (offsets,) = filled
         rings = [] if points is None else np.split(points, offsets[1:-1])
         outlines.append("".join(f"M{' '.join(map('{:.1f}'.format, ring.flat))}Z" for ring in rings))
     return outlines
