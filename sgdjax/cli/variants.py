@@ -157,6 +157,11 @@ def _hyperparameters(given: list[str], optimizers: list[str]) -> dict[str, dict[
             raise ValueError(f"--hyperparameter gives {name} twice. List its values with commas.")
         values = lists.literals("--hyperparameter", [listed])
         for optimizer in takers:
+            default = inspect.signature(factories[optimizer]).parameters[name].default
+            if isinstance(default, int | float) and not all(
+                isinstance(v, int | float) for v in values
+            ):
+                raise ValueError(f"{name} takes values such as {default}, but got {listed!r}.")
             chosen[optimizer][name] = values if len(values) > 1 else values[0]
     return chosen
 
@@ -208,6 +213,8 @@ def _default_rates(optimizer: str, problem: LinearProblem) -> list[float]:
         return [1.0 if default is None else default]
     lowest = -8
     if optimizer in _FOLLOW_THE_GRADIENT_SCALE:
-        curvature = (problem.matrix**2).sum() / problem.n + problem.l2
-        lowest = round(2 * math.log10(0.003 / (curvature or 1)))
+        squared_norm = (problem.matrix**2).sum() / problem.n
+        _, steepest = problem.prediction_loss.curvature or (0, 1)
+        smoothness = steepest * squared_norm + problem.l2
+        lowest = round(2 * math.log10(0.003 / (smoothness or 1)))
     return [float(f"{3 if half % 2 else 1}e{half // 2}") for half in range(lowest, lowest + 9)]

@@ -13,7 +13,7 @@ from sgdjax.results.tuning import stated_settings, winner
 _BAND = (0.1, 0.9)
 _MOST_BANDS = 10
 _MOST_IN_ONE_SCALE = 10
-#: Values further than this factor above the start leave the plot, so that the rest stay readable.
+#: Values this many times above the start and the best end leave the plot, to keep the rest legible.
 _HEADROOM = 30
 
 
@@ -152,11 +152,12 @@ def _label(curve: Curve, names: list[str], *, named: bool) -> str:
 
 def _scale(ax: Axes, labelled: list[Curve], bounded: list[Curve]) -> tuple[float, float]:
     """Fits the vertical axis to the labelled curves, short of those that blow up."""
-    start = max(np.abs(curve.values[:, 0]).max() for curve in labelled)
     values = np.concatenate([np.r_[curve.mean, _band(curve).ravel()] for curve in labelled])
     values = values[np.isfinite(values)]
-    if labelled[0].sign > 0 and start > 0:
-        values = values[np.abs(values) <= _HEADROOM * start] if values.min() >= 0 else values
+    if labelled[0].sign > 0 and len(values):
+        starts, ends = np.transpose([curve.mean[[0, -1]] for curve in labelled])
+        usual = max(filter(np.isfinite, [*starts, ends.min(), values.min()]))
+        values = values[values <= usual + _HEADROOM * max(abs(usual), usual - values.min())]
     values = np.concatenate([values, *(c.bound[np.isfinite(c.bound)] for c in bounded)])
     if ax.has_data():
         values = np.r_[values, ax.get_ylim()]

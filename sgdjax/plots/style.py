@@ -171,6 +171,6 @@ def work_label(argument: str, unit: str, curves: Iterable[Curve]) -> str:
 
 def is_logarithmic(curve: Curve, values: np.ndarray) -> bool:
     """Whether a metric suits a log scale: it falls, and by a factor that a linear scale hides."""
-    if curve.sign < 0 or not (values > 0).any() or (values < 0).any():
-        return False
-    return curve.metric in _METRIC_LABELS or values.max() > 5 * values.min()
+    if curve.metric in _METRIC_LABELS:
+        return bool((values > 0).any())
+    return curve.sign > 0 and 0 < 5 * values.min() < values.max()

@@ -181,7 +181,7 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
         ("sweep tiny --optimizer adm", "no choice 'adm'"),
         ("sweep tiny --optimizer optax.chain", "no choice"),
         ("sweep tiny --optimizer adam --hyperparameter b1=9.9", "9.9"),
-        ("sweep tiny --optimizer adam --hyperparameter b1=high", "high"),
+        ("sweep tiny --optimizer optax.adam --hyperparameter b1=high", "high"),
         ("sweep tiny --optimizer adam --hyperparameter rho=0.5", "has b1, b2"),
         ("sweep tiny --hyperparameter rho", "NAME=LIST"),
         ("sweep tiny --sampler nice --importance noise", "--importance needs"),

@@ -104,10 +104,12 @@ class TestConvergence:
         assert labelled(ax)["newton"].get_xdata()[-1] == 300
         assert (ax.get_xlabel(), ax.get_xscale()) == ("work (passes over the data)", "symlog")
 
-    def test_negative_values_stay_in_view(self):
-        ax = sj.plots.convergence(from_values([[1, -2, -3]], metric="loss"))
+    @pytest.mark.parametrize("course", [[0, -2, -3], [0, 2, 3]])
+    def test_a_metric_that_starts_at_zero_stays_in_view(self, course):
+        result = from_values([[course], [[0, 1e9, 1e20]]], learning_rate=[0.1, 1.0], metric="mine")
+        ax = sj.plots.convergence(result)
         assert ax.get_yscale() == "linear"
-        assert ax.get_ylim()[0] < -3
+        np.testing.assert_allclose(ax.get_ylim(), [min(course), max(course)], atol=0.2)
 
     def test_the_rounding_floor_is_named(self):
         result = from_values([[1, 1e-7]], attrs={"rounding_floor": 1e-7})
