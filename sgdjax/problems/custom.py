@@ -153,9 +153,11 @@ def from_model(
     params, state = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
     size = 7  # Unlike the widths of most layers, so that a mix-up of axes shows.
     batch = _batch_shapes(problem.data, size)
-    returned = jax.eval_shape(
-        lambda *traced: loss(*traced, jax.random.key(0), True), params, state, batch
-    )
+
+    def in_training(params: PyTree, state: PyTree, batch: PyTree) -> Any:
+        return loss(params, state, batch, jax.random.key(0), True)
+
+    returned = jax.eval_shape(in_training, params, state, batch)
     if not isinstance(returned, tuple) or len(returned) != 2:
         raise ValueError(
             f"loss must return (losses, state), but returns {inputs.shapes(returned)}."

@@ -29,8 +29,9 @@ def real_array(name: str, value: Any) -> np.ndarray:
     else:
         array = _floats(name, value)
     if (position := _first_unusable(array)) is not None:
-        index = np.unravel_index(position, array.shape)
-        raise _unusable(name, array[index], index, columns)
+        raise _unusable(
+            name, array.flat[position], np.unravel_index(position, array.shape), columns
+        )
     return frozen(array)
 
 

@@ -71,7 +71,13 @@ class LinearProblem(Problem):
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
         rows, y, sample_weight = examples
-        return self.weighted_losses(self._predictions(rows, params), y, sample_weight), state
+        return self.weighted_losses(self.predictions(rows, params), y, sample_weight), state
+
+    def predictions(self, rows: Any, params: jax.Array) -> jax.Array:
+        """`X @ params` for some rows: the first part of what `take` returns."""
+        if isinstance(self.X, SparseMatrix):
+            return self.X.multiply(rows, params)
+        return rows.astype(float) @ params
 
     def weighted_losses(self, predictions: jax.Array, y: Any, sample_weight: Any) -> jax.Array:
         """The examples' losses, given their predictions."""
@@ -92,7 +98,7 @@ class LinearProblem(Problem):
             return super().hits(params, state, examples)
         rows, y, sample_weight = examples
         right = y if self.prediction_loss.multiclass else (y > 0).astype(int)
-        hits = (self._chosen(self._predictions(rows, params)) == right).astype(float)
+        hits = (self._chosen(self.predictions(rows, params)) == right).astype(float)
         return hits if sample_weight is None else sample_weight * hits
 
     def predict(self, params: Any, X: Any) -> np.ndarray:
@@ -141,11 +147,6 @@ class LinearProblem(Problem):
                     "Select X[list(problem.feature_names)]."
                 )
         return with_ones(X) if self.intercept else X
-
-    def _predictions(self, rows: Any, params: jax.Array) -> jax.Array:
-        if isinstance(self.X, SparseMatrix):
-            return self.X.multiply(rows, params)
-        return rows.astype(float) @ params
 
     def _chosen(self, predictions: Any) -> Any:
         """The position of the predicted class. A tie goes to the first."""

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-OfPredictions = Callable[[jax.Array, jax.Array], jax.Array]
+OfPredictions = Callable[[Any, Any], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -116,9 +116,8 @@ def _linear(
     outputs = (len(classes),) if loss.multiclass else ()
     inputs.require_room(d, *outputs)
     if regularizer is not None:
-        inputs.require_scalar(
-            "regularizer", regularizer, jax.ShapeDtypeStruct((d, *outputs), float)
-        )
+        weights = jax.ShapeDtypeStruct((d, *outputs), jax.dtypes.canonicalize_dtype(float))
+        inputs.require_scalar("regularizer", regularizer, weights)
 
     def sparing_intercept(weight: float) -> Any:
         if not intercept:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._pytree import pytree, static
+from sgdjax._vmap import largest_under_vmap
 from sgdjax.problems import inputs
 
 #: Entries read in one turn of the loop: enough to hide its overhead, few enough to stay in cache.
@@ -58,12 +59,13 @@ class SparseMatrix:
         )
 
     def to_scipy(self) -> Any:
-        """The matrix as a CSR array."""
+        """The matrix as a CSR array in float64."""
         import scipy.sparse
 
         starts = np.append(self.extents[:, 0], self.extents[-1, 1])
-        entries = (np.asarray(array)[: starts[-1]] for array in (self.values, self.columns))
-        return scipy.sparse.csr_array((*entries, starts), self.shape)
+        values, columns = np.asarray(self.values, np.float64), np.asarray(self.columns)
+        count = starts[-1]
+        return scipy.sparse.csr_array((values[:count], columns[:count], starts), self.shape)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -97,7 +99,7 @@ class SparseMatrix:
         counts = -((starts - stops) // self.width)
         ends = jnp.cumsum(counts, dtype=counts.dtype)
         per_turn = min(4 * len(starts), _BLOCK // self.width)
-        turns = _largest_under_vmap(-(-ends[-1] // per_turn))
+        turns = largest_under_vmap(-(-ends[-1] // per_turn))
 
         def block(turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
             strips = turn * per_turn + jnp.arange(per_turn, dtype=ends.dtype)
@@ -136,18 +138,6 @@ def _rounded_up(size: int) -> int:
     """The next of 1, 2, ..., 8, 10, 12, 14, 16, 20, ...: at most a quarter more."""
     step = 1 << max(0, int(size).bit_length() - 3)
     return max(1, -(-int(size) // step) * step)
-
-
-@jax.custom_batching.custom_vmap
-def _largest_under_vmap(count: jax.Array) -> jax.Array:
-    """`count`, or its maximum over all mapped axes.
-
-    A loop whose length differs between mapped runs copies its whole carry at every turn.
-    """
-    return count
-
-
-_largest_under_vmap.def_vmap(lambda _, __, counts: (_largest_under_vmap(counts.max(0)), False))
 
 
 def _linear_map(

@@ -5,7 +5,8 @@ import weakref
 import jax
 import numpy as np
 
-from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, starts
+from sgdjax._pytree import PyTree
+from sgdjax.problems import LinearProblem, Problem, QuadraticProblem
 from sgdjax.solving import progress
 from sgdjax.solving.derivatives import float64_on_cpu
 from sgdjax.solving.solution import Solution
@@ -50,7 +51,7 @@ def has_optimum(problem: Problem) -> bool:
 
 def _solve(problem: Problem) -> Solution:
     # SciPy's solvers load here, on first use.
-    from sgdjax.solving.general import solve_general
+    from sgdjax.solving.design import blas_on_one_thread
     from sgdjax.solving.linear import solve_linear
     from sgdjax.solving.quadratic import solve_quadratic
 
@@ -64,13 +65,16 @@ def _solve(problem: Problem) -> Solution:
         if isinstance(problem, QuadraticProblem):
             return solve_quadratic(problem, start)
         if isinstance(problem, LinearProblem) and problem.penalty is None:
-            return solve_linear(problem, start, shown)
+            with blas_on_one_thread():
+                return solve_linear(problem, start, shown)
+        from sgdjax.solving.general import solve_general
+
         return solve_general(problem, start, shown)
 
 
-def _start(problem: Problem) -> np.ndarray:
-    is_array = isinstance(problem, LinearProblem | QuadraticProblem)
-    if is_array and not starts.is_function(problem.init):
+def _start(problem: Problem) -> PyTree:
+    """The start in float64, without a trip through the default float where that is possible."""
+    if isinstance(problem, LinearProblem | QuadraticProblem) and not callable(problem.init):
         return np.array(problem.init, np.float64)
     params, _ = problem.initial(jax.random.key(0))
     return jax.tree.map(lambda leaf: np.array(leaf, np.float64), params)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from jax.flatten_util import ravel_pytree
@@ -22,10 +23,9 @@ _FLAT = 1e-10
 
 def solve_general(problem: Problem, start: PyTree, progress: Progress) -> Solution:
     """Descends from `start` with L-BFGS, then finishes and tests the result with Newton steps."""
-    origin, unravel = ravel_pytree(jax.tree.map(lambda leaf: np.array(leaf, np.float64), start))
-    function = _Function(problem, unravel(origin), progress)
+    flat, unravel = ravel_pytree(start)
+    function, origin = _Function(problem, start, progress), np.asarray(flat)
     options = {"maxiter": _MAX_LBFGS_STEPS, "ftol": 1e-14, "gtol": 0}
-    origin = np.asarray(origin)
     x = scipy.optimize.minimize(function, origin, jac=True, method="L-BFGS-B", options=options).x
     x, is_minimum = _finish(function, x if np.isfinite(x).all() else origin, origin)
     message = "Converged to a local minimum."
@@ -34,7 +34,7 @@ def solve_general(problem: Problem, start: PyTree, progress: Progress) -> Soluti
             "The solve for the optimum did not converge. The objective may have kinks or no "
             "finite minimiser, or the start may lead to a saddle point: try another init."
         )
-    return Solution(unravel(x), function(x)[0], is_minimum, message)
+    return Solution(unravel(jnp.asarray(x)), function(x)[0], is_minimum, message)
 
 
 class _Function:
@@ -61,16 +61,12 @@ def _finish(function: _Function, x: np.ndarray, origin: np.ndarray) -> tuple[np.
         scale = _scale(function, x, random)
         if not np.isfinite(value + gradient @ scale):
             break
-        step, solved = _newton_solve(function, x, scale, -gradient, 1e-6)
+        step, solved = _newton_solve(function, x, scale, -gradient)
         if not solved:
             break
         distance = np.linalg.norm(scale * x) + np.linalg.norm(scale * origin)
         if np.linalg.norm(scale * step) <= 1e-9 * distance:
-            # A gradient of zero is also found at a saddle, and where a falling loss underflows.
-            probe = scale * random.standard_normal(len(x))
-            curves_up = _newton_solve(function, x, scale, probe, 1e-6)[1]
-            rises_beyond = not function(2 * x - origin)[0] == value
-            return x + step, curves_up and (rises_beyond or np.allclose(x, origin, 1e-6, 0))
+            return x + step, _is_minimum(function, x + step, origin, random)
         lengths = (0.5**halvings for halvings in range(20))
         allowed = value + 1e-13 * abs(value)
         length = next((t for t in lengths if function(x + t * step)[0] <= allowed), None)
@@ -78,6 +74,30 @@ def _finish(function: _Function, x: np.ndarray, origin: np.ndarray) -> tuple[np.
             break
         x = x + length * step
     return x, False
+
+
+def _is_minimum(
+    function: _Function, x: np.ndarray, origin: np.ndarray, random: np.random.Generator
+) -> bool:
+    """Tells a minimum from the other places where the gradient is zero."""
+    value = function(x)[0]
+    rounding = 1e-13 * (abs(value) + abs(function(origin)[0]))
+    scale = np.maximum(_scale(function, x, random), _scale(function, origin, random))
+
+    def flat_part(direction: np.ndarray) -> tuple[np.ndarray, bool]:
+        return _newton_solve(function, x, scale, _FLAT * scale**2 * direction)
+
+    def rise(step: np.ndarray) -> float:
+        return function(x + step)[0] - value
+
+    # From a random direction, conjugate gradients run into any negative curvature.
+    flat, curves_up = flat_part(random.standard_normal(len(x)) / scale)
+    nudge = 1e-3 * (np.linalg.norm(x) + np.linalg.norm(origin) or 1) * flat
+    is_ledge = min(rise(nudge), rise(-nudge)) < -rounding
+    # A loss that falls for ever turns flat along the way it came.
+    onward, _ = flat_part(x - origin)
+    is_plateau = rise(onward) <= rounding and rise(-onward) > 1e6 * rounding
+    return curves_up and not (is_ledge or is_plateau)
 
 
 def _scale(function: _Function, x: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -91,13 +111,15 @@ def _scale(function: _Function, x: np.ndarray, random: np.random.Generator) -> n
 
 
 def _newton_solve(
-    function: _Function, x: np.ndarray, scale: np.ndarray, target: np.ndarray, tolerance: float
+    function: _Function, x: np.ndarray, scale: np.ndarray, target: np.ndarray
 ) -> tuple[np.ndarray, bool]:
+    """The damped Hessian's inverse times `target`, and whether it was found."""
+
     def times(direction: np.ndarray) -> np.ndarray:
         return function.hessian_times(x, direction) + _FLAT * scale**2 * direction
 
     return conjugate_gradients(
-        times, target, lambda r: r / scale**2, tolerance, _MAX_PRODUCTS, function.progress.tick
+        times, target, lambda r: r / scale**2, 1e-6, _MAX_PRODUCTS, function.progress.tick
     )[:2]
 
 

@@ -22,7 +22,7 @@ from sgdjax.solving.newton import Newton
 from sgdjax.solving.objective import Objective, Point
 
 #: The duality gap that counts as converged, as a share of the objective.
-_TOLERANCE = 1e-12
+_TOLERANCE, _TOLERANCE_WHEN_SLOW = 1e-12, 1e-6
 _MAX_ROUNDS = 100
 #: Stiffer kinks would magnify the rounding of the margins beyond the tolerance.
 _MAX_STIFFNESS = 1e6
@@ -49,7 +49,8 @@ def minimise(
             losses = dataclasses.replace(losses, loss=_rounded(margins), arguments=arguments)
         penalty = dataclasses.replace(penalty, stiffness=stiffness * column_squares(flats, params))
         rounded = dataclasses.replace(exact, losses=losses, penalty=penalty)
-        is_final = gap <= 1e3 * _TOLERANCE
+        tolerance = _TOLERANCE_WHEN_SLOW if newton.is_slow else _TOLERANCE
+        is_final = gap <= 1e3 * tolerance
         for step in newton.steps(rounded.at(params), tolerance=1e-18 if is_final else 1e-5 * gap):
             if step.converged:
                 break
@@ -69,9 +70,9 @@ def minimise(
             penalty = dataclasses.replace(penalty, multipliers=multipliers)
             lower += np.vdot(multipliers, params)
             candidate = np.where(np.abs(pull) < penalty.l1, 0, params)
-        upper = exact_value(problem, exact, candidate)
+        upper = max(exact_value(problem, exact, each) for each in (params, candidate))
         gap = max(upper - lower, 0) / (upper + 1e-3 * start.value or 1)
-        if step.converged and is_final and gap <= _TOLERANCE:
+        if step.converged and is_final and gap <= tolerance:
             return candidate, True
         if newton.is_spent:
             break

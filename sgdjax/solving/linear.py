@@ -5,7 +5,7 @@ import numpy as np
 from sgdjax.problems import LinearProblem, losses
 from sgdjax.solving import kinks, solution
 from sgdjax.solving.derivatives import example_losses
-from sgdjax.solving.design import Design
+from sgdjax.solving.design import DENSE_LIMIT, Design
 from sgdjax.solving.flats import Flats
 from sgdjax.solving.newton import Newton
 from sgdjax.solving.objective import Objective, Penalty, Point
@@ -43,8 +43,13 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
     value = kinks.exact_value(problem, objective, params)
     if not converged:
         return solution.gave_up(params, value)
-    is_wide = flats.unknown and design.d > design.n
-    return solution.found(params, value, unique=not (flats.exist or is_wide))
+    unique = not flats.exist
+    if unique and not np.any(problem.l2):
+        # Without l2, it takes a strictly convex loss and independent columns.
+        unique = not has_flat_stretches and design.d <= DENSE_LIMIT
+        if unique and problem.l1 is not None:
+            unique = not design.null_space(terms.weights, flats.scale).size
+    return solution.found(params, value, unique=unique)
 
 
 def _minimise_unless_separable(

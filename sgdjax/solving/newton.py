@@ -12,8 +12,12 @@ from sgdjax.solving.progress import Progress
 
 #: A solve ends once a step promises less than this share of the objective.
 _TOLERANCE = 1e-18
-#: It also ends below this share when rounding keeps the promises from shrinking.
+#: It also ends below this share when rounding keeps the promises from shrinking,
 _TOLERANCE_AT_STALL = 1e-12
+#: and below this one once it has been slow. The last step then gains about three more digits.
+_TOLERANCE_WHEN_SLOW = 1e-9
+#: Work is counted and not timed, so that results repeat. A billion entries take about a second.
+_SLOW_WORK, _MAX_WORK = 2e10, 2e11
 _MAX_STEPS = 200
 _MAX_PRODUCTS_A_STEP = 2000
 _MAX_PRODUCTS = 50_000
@@ -47,13 +51,20 @@ class Newton:
         self._progress = progress
         self._loss_at_zero = loss_at_zero
         self._inverse: Operator | None = None
+        self._work = 0.0
         self._products = 0
         self._products_since_factoring = 0
 
     @property
     def is_spent(self) -> bool:
         """Whether all the work allowed for one solve is done."""
-        return self._products > _MAX_PRODUCTS
+        is_long = self._work > _MAX_WORK and self._products > _MAX_PRODUCTS_A_STEP
+        return is_long or self._products > _MAX_PRODUCTS
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether so much work is done that the last digits are not worth waiting for."""
+        return self._work > _SLOW_WORK
 
     def steps(
         self, point: Point, *, tolerance: float = _TOLERANCE, exact: bool = False
@@ -64,10 +75,11 @@ class Newton:
         """
         previous = np.inf
         for _ in range(_MAX_STEPS):
+            tolerance = max(tolerance, _TOLERANCE_WHEN_SLOW if self.is_slow else 0)
             # Residuals of a perfect fit still carry the rounding of the targets.
             scale = point.value + 1e-11 * self._loss_at_zero
             step, solved = self._direction(point, scale, tolerance, exact)
-            change = point.objective.design.X @ step
+            change = point.objective.design.times(step)
             decrement = -point.slope_along(step, change)
             stalled = previous / 2 <= decrement <= _TOLERANCE_AT_STALL * scale
             converged = solved and (decrement <= tolerance * scale or stalled)
@@ -108,13 +120,15 @@ class Newton:
             accuracy,
             max_products,
             self._progress.tick,
+            impatient=share > 1e-2 and not exact,
         )
+        self._work += products * point.product_cost
         self._products += products
         self._products_since_factoring += products
         return step, solved
 
     def _inverse_diagonal(self, point: Point) -> Operator:
-        diagonal = point.hessian_diagonal()
+        diagonal = point.softened_diagonal()
         if self._flats.unknown:
             # Scaling the columns apart would lead the steps into flat directions.
             diagonal = diagonal.min(initial=diagonal.max(), where=diagonal > 0)

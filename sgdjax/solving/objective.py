@@ -62,7 +62,7 @@ class Objective:
 
     def at(self, params: np.ndarray, predictions: np.ndarray | None = None) -> "Point":
         """The objective at `params`. Known predictions save a product."""
-        predictions = self.design.X @ params if predictions is None else predictions
+        predictions = self.design.times(params) if predictions is None else predictions
         loss, slopes = self.losses.value_and_slopes(predictions)
         penalty, penalty_slopes = self.penalty.value_and_slopes(params)
         return Point(self, params, predictions, loss + penalty, slopes, penalty_slopes)
@@ -82,7 +82,7 @@ class Point:
     @functools.cached_property
     def gradient(self) -> np.ndarray:
         """The gradient, shaped like the parameters."""
-        return self._design.transposed @ self.slopes + self.penalty_slopes
+        return self._design.transposed_times(self.slopes) + self.penalty_slopes
 
     def slope_along(self, step: np.ndarray, change: np.ndarray) -> float:
         """The derivative along `step`, which moves the predictions by `change`."""
@@ -90,27 +90,34 @@ class Point:
 
     def hessian_times(self, direction: np.ndarray) -> np.ndarray:
         """A Hessian-vector product."""
-        change = self._design.X @ direction
         if direction.ndim == 1:
-            bent = self._curvatures * change
+            product = self._design.gram_times(self._curvatures, direction)
         else:
-            bent = self.objective.losses.bend(self.predictions, change)
-        product = self._design.transposed @ bent
+            bent = self.objective.losses.bend(self.predictions, self._design.times(direction))
+            product = self._design.transposed_times(bent)
         product += self._added_diagonal * direction
         return product
 
-    def hessian_diagonal(self) -> np.ndarray:
-        """The Hessian's diagonal, shaped like the parameters."""
-        return self._design.diagonal(self._curvatures) + self._added_diagonal
+    def softened_diagonal(self) -> np.ndarray:
+        """The Hessian's diagonal with the data's part scaled down, as a preconditioner.
+
+        The true diagonal would spread out the many eigenvalues that equal l2 on wide data.
+        """
+        return self._design.diagonal(self._curvatures / 100) + self._added_diagonal
+
+    @property
+    def product_cost(self) -> float:
+        """The cost of `hessian_times`, in entries read, with an allowance for the calls."""
+        return 2 * self._design.entries * self.params[0].size + 2 * self.params.size + 4e4
 
     def factoring_cost(self) -> float:
         """The cost of `inverse_hessian`, in Hessian-vector products."""
-        size, outputs = self.params.size, self.params.size // len(self.params)
+        size, outputs = self.params.size, self.params[0].size
         if size > DENSE_LIMIT:
             return np.inf
         rows = np.count_nonzero(self._curvatures) // outputs
         grams = outputs * (outputs + 1) / 2 * (self._design.gram_cost(rows) + 2e4)
-        return (grams + size**3 / 60) / (2 * outputs * self._design.X.size + 4e4)
+        return (grams + size**3 / 60) / self.product_cost
 
     def inverse_hessian(self) -> Operator:
         """Factors the Hessian, scaled by its diagonal so that units do not matter."""

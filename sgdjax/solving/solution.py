@@ -18,7 +18,7 @@ class Solution:
         loss: The objective at `params`.
         converged: Whether `params` passed a test of optimality.
         message: What was found, in a sentence or two.
-        unique: False if other minimisers are known to exist.
+        unique: False if there are, or may be, other global minimisers of a convex problem.
     """
 
     params: PyTree
@@ -35,7 +35,7 @@ class Solution:
 
 def found(params: PyTree, loss: float, *, unique: bool = True) -> Solution:
     """The solution of a solve that converged."""
-    message = "Converged." if unique else "Converged to one of many minimisers."
+    message = "Converged." if unique else "Converged, but the minimiser may not be unique."
     return Solution(params, loss, True, message, unique)
 
 
