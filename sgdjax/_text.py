@@ -30,7 +30,7 @@ def shown(value: Any, digits: int = 4) -> str:
 
 def counted(count: Any, noun: str) -> str:
     """Such as `1 row` or `32,561 rows`."""
-    return f"{shown(count)} {noun}{'s' * (count != 1)}"
+    return f"{shown(count)} {noun}{'' if count == 1 else 's'}"
 
 
 def measured(mean: float, low: float = math.nan, high: float = math.nan) -> tuple[str, str]:

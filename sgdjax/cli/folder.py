@@ -95,7 +95,10 @@ def _to_continue(path: Path, identity: Identity) -> Path | None:
     ours = next((folder for folder in begun if folder.name.startswith(kin)), None)
     if (path / RESULT).exists():
         stored = _stored_name(path / RESULT)
-        is_ours = stored == identity.name or (ours is not None and stored.startswith(kin))
+        behind_result = path / "checkpoint" / stored
+        if stored.startswith(kin) and behind_result in begun:
+            ours = behind_result
+        is_ours = stored == identity.name or ours == behind_result
         obstacle = None if is_ours else "the results of a different sweep"
     else:
         obstacle = next((name for name in _REPORTS if (path / name).exists()), None)

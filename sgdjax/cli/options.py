@@ -130,6 +130,10 @@ class MethodOptions:
         list[str] | None,
         _method("Such as rho=0.5,0.9, for each optimizer that takes it.", metavar="NAME=LIST"),
     ] = None
+    estimator: Annotated[
+        list[str] | None,
+        _method("Of minibatch, saga and svrg.", metavar="LIST", show_default="minibatch"),
+    ] = None
     sampler: Annotated[
         list[str] | None,
         _method(

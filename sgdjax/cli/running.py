@@ -1,6 +1,7 @@
 """`sgdjax sweep`."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -125,8 +126,9 @@ def _run(
 
 def _predicted(problem: LinearProblem, methods: dict[str, dict[str, Any]]) -> int | None:
     """The theory's batch size, if it was asked for and all methods agree on it."""
+    constants = functools.cache(lambda: theory.constants(problem))
     sizes = {
-        theory.optimal_batch_size(theory.constants(problem), given["sampler"], given["tolerance"])
+        given["estimator"]().optimal_batch_size(constants(), given["sampler"], given["tolerance"])
         for given in methods.values()
         if "optimal" in given.get("batch_size", ())
     }

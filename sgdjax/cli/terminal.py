@@ -30,11 +30,16 @@ def table(cells: Any) -> None:
     console = Console()
     width = console.width if console.is_terminal else _UNLIMITED_WIDTH
     keys = [name for name in (*_NAME_COLUMNS, "batch size") if name in cells]
-    parts: list[list[str]] = [[]]
-    for name in cells.columns.drop(keys):
-        wanted = _table(cells[[*keys, *parts[-1], name]])
+    rest = list(cells.columns.drop(keys))
+
+    def fits(names: list[str]) -> bool:
         room = console.options.update_width(_UNLIMITED_WIDTH)
-        if parts[-1] and console.measure(wanted, options=room).maximum > width:
+        return console.measure(_table(cells[keys + names]), options=room).maximum <= width
+
+    first_on_target = next((name for name in rest if "fastest" in name or "target" in name), None)
+    parts: list[list[str]] = [[]]
+    for name in rest:
+        if parts[-1] and not fits(rest if name == first_on_target else [*parts[-1], name]):
             parts.append([])
         parts[-1].append(name)
     for part in parts:

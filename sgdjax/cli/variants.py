@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import optax
 
-from sgdjax import optim, samplers, theory
+from sgdjax import estimators, optim, samplers, theory
 from sgdjax._text import in_words, shown
 from sgdjax.cli import lists
 from sgdjax.cli.options import MethodOptions
@@ -20,6 +20,7 @@ _OPTIMIZERS = (
 )
 _SECOND_ORDER = ("newton", "bfgs", "lbfgs", "optax.lbfgs")
 _FOLLOW_THE_GRADIENT_SCALE = ("sgd", "momentum", "optax.sgd")
+_ESTIMATORS = ("minibatch", "saga", "svrg")
 _SAMPLERS = ("nice", "shuffle", "replacement", "independent", "partition", "single", "full")
 _IMPORTANCE = ("uniform", "smoothness", "noise", "both")
 _BATCH_SIZES = (1, 8, 64, 256)
@@ -46,11 +47,16 @@ class Variant(NamedTuple):
     """One method, in plain values. `batch_size` is None for a sampler that fixes it."""
 
     optimizer: str
+    estimator: str
     sampler: str
     importance: str
     learning_rate: list[float] | str
     batch_size: list[int | str] | None
     hyperparameters: dict[str, Any]
+
+    @property
+    def is_plain_sgd(self) -> bool:
+        return (self.optimizer, self.estimator) == ("sgd", "minibatch")
 
     @property
     def description(self) -> str:
@@ -61,22 +67,25 @@ class Variant(NamedTuple):
             for name, grid in (settings | self.hyperparameters).items()
             if grid is not None
         ]
-        return "; ".join([f"{self.optimizer} with the {self.sampler} sampler{weighting}", *grids])
+        rule = self.optimizer + f" and {self.estimator}" * (self.estimator != "minibatch")
+        return "; ".join([f"{rule} with the {self.sampler} sampler{weighting}", *grids])
 
 
 def variants(options: MethodOptions, problem: LinearProblem) -> dict[str, Variant]:
-    """Every combination of the listed optimizers, samplings and rules, named by how they differ."""
+    """Every combination of the listed parts and step size rules, named by how they differ."""
     optimizers = lists.words("--optimizer", options.optimizer) or ["sgd"]
     hyperparameters = _hyperparameters(options.hyperparameter or [], optimizers)
     found = [
-        Variant(optimizer, sampler, importance, rate, size, hyperparameters[optimizer])
+        Variant(optimizer, estimator, sampler, importance, rate, size, hyperparameters[optimizer])
         for optimizer in optimizers
+        for estimator in lists.choices("--estimator", options.estimator, _ESTIMATORS)
+        or ["minibatch"]
         for sampler, importance in _samplings(options, optimizer)
         for rate in _learning_rates(options, optimizer, optimizers, problem)
         for size in [_batch_sizes(options, sampler, problem.n)]
     ]
-    if options.bounds and "sgd" not in optimizers:
-        raise ValueError("--bounds needs --optimizer sgd, which is what the theorems cover.")
+    if options.bounds and not any(variant.is_plain_sgd for variant in found):
+        raise ValueError("--bounds needs plain SGD, which is what the theorems cover.")
     if options.batch_size and all(variant.batch_size is None for variant in found):
         raise ValueError(f"The sampler {found[0].sampler} has no --batch-size. Leave that out.")
     if options.tolerance is not None and not any(map(_uses_tolerance, found)):
@@ -93,13 +102,14 @@ def arguments(variant: Variant, options: MethodOptions, problem: LinearProblem) 
         sampler = functools.partial(sampler, importance=scores)
     given = {
         "optimizer": _factory(variant.optimizer),
+        "estimator": getattr(estimators, variant.estimator),
         "sampler": sampler,
         "batch_size": variant.batch_size,
         "learning_rate": variant.learning_rate,
         "hyperparameters": variant.hyperparameters or None,
         "schedule": _SCHEDULES.get(options.schedule or ""),
         "tolerance": options.tolerance if _uses_tolerance(variant) else None,
-        "bounds": True if options.bounds and variant.optimizer == "sgd" else None,
+        "bounds": True if options.bounds and variant.is_plain_sgd else None,
     }
     return {name: value for name, value in given.items() if value is not None}
 
@@ -111,7 +121,7 @@ def _uses_tolerance(variant: Variant) -> bool:
 def _name(variant: Variant, everyone: list[Variant]) -> str:
     def parts(one: Variant) -> tuple[str, ...]:
         rate = one.learning_rate if isinstance(one.learning_rate, str) else "tuned"
-        return one.optimizer, one.sampler, one.importance, rate
+        return one.optimizer, one.estimator, one.sampler, one.importance, rate
 
     # A part is named if it tells apart methods that agree on the parts before it.
     own, alike, named = parts(variant), list(map(parts, everyone)), []

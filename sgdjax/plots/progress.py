@@ -12,6 +12,7 @@ from sgdjax.results.tuning import stated_settings, winner
 
 _BAND = (0.1, 0.9)
 _MOST_BANDS = 10
+_MOST_LABELS = 12
 _MOST_IN_ONE_SCALE = 10
 #: Values this many times above the start and the best end leave the plot, to keep the rest legible.
 _HEADROOM = 30
@@ -37,7 +38,8 @@ def convergence(
     """Draws the mean over seeds, in a band from the 10th to the 90th percentile of the seeds.
 
     With several methods or batch sizes, each is drawn and labelled at its best settings. With one,
-    as in `result.sel(batch_size=64)`, every setting is. Crosses show where runs diverged.
+    as in `result.sel(batch_size=64)`, every setting is. If methods and batch sizes come to more
+    than twelve, only each method's best batch size is labelled. Crosses show where runs diverged.
 
     Args:
         results: A sweep, a comparison, or a dict of them.
@@ -61,7 +63,7 @@ def convergence(
     if others is None:
         others = len({style.owner(curve) for curve in found}) == 1
     labelled = [line for line in lines if line.label]
-    drawn = lines if others else labelled
+    drawn = [line for line in lines if others or line.label or line.is_best]
     bounded = [line for line in labelled if bounds and _shows_bound(line.curve)]
 
     ax = style.axes(ax)
@@ -137,11 +139,18 @@ def _best_settings(groups: list[list[Curve]]) -> list[_Line]:
         look = {"color": colors[index]}
         if is_named:
             look = methods[method] | {"linestyle": style.cycled(style.DASHES, earlier)}
-        best = winner(group) or max(group, key=lambda curve: np.isfinite(curve.values).sum())
+        best = _best_or_longest(group)
         names = ["batch_size"] * has_sizes + [n for n in best.swept if n != "batch_size"]
         label = _label(best, names, named=is_named)
         lines += [_Line(c, look, label if c is best else "", c is best) for c in group]
+    if is_named and len(groups) > _MOST_LABELS:
+        leaders = list(map(_best_or_longest, rivals([line.curve for line in lines], by=())))
+        return [line if line.curve in leaders else line._replace(label="") for line in lines]
     return lines
+
+
+def _best_or_longest(group: list[Curve]) -> Curve:
+    return winner(group) or max(group, key=lambda curve: np.isfinite(curve.values).sum())
 
 
 def _label(curve: Curve, names: list[str], *, named: bool) -> str:

@@ -43,6 +43,8 @@ _METRIC_LABELS = {
 _OUR_AXES = "sgdjax"
 _PLOT_SIZE = (5.4, 4.0)
 _LEGEND_ROWS = 19
+#: The place in the palette that each of the users' own names has had in this process.
+_given_slots: dict[str, int] = {}
 
 
 def axes(ax: Axes | None) -> Axes:
@@ -110,23 +112,30 @@ def log_scale(ax: Axes, low: float, high: float) -> None:
 
 
 def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """A colour for each method that follows from its name, and so is the same in every plot.
+    """A colour for each method, which it keeps from plot to plot.
 
-    Names that would share a colour take free ones, and markers once the colours are used up.
+    The usual optimizers have fixed colours. Another name's follows from its spelling, or is a free
+    one if that is taken. Markers are added once the colours are used up.
     """
-    spelled = {name: name.lower().replace("_", " ").replace("-", "") for name in names}
+    known = {name: _known_slot(name) for name in names}
     slots: dict[str, int] = {}
-    for name in sorted(spelled, key=lambda name: (spelled[name] not in _USUAL_METHODS, name)):
-        is_usual = spelled[name] in _USUAL_METHODS
-        hashed = zlib.crc32(name.encode()) % _MOST_DISTINCT
-        first = _USUAL_METHODS.index(spelled[name]) if is_usual else hashed
-        choices = itertools.chain([first], itertools.count())
-        slots[name] = next(slot for slot in choices if slot not in slots.values())
+    for name in sorted(known, key=lambda name: (known[name] is None, name in _given_slots, name)):
+        choices = itertools.chain(
+            [known[name], zlib.crc32(name.encode()) % _MOST_DISTINCT], itertools.count()
+        )
+        slots[name] = next(s for s in choices if s is not None and s not in slots.values())
+        if known[name] is None and slots[name] < len(PALETTE):
+            _given_slots[name] = slots[name]
     return {
         name: {"color": PALETTE[slot % len(PALETTE)]}
         | ({"marker": cycled(MARKERS, slot // len(PALETTE))} if slot >= len(PALETTE) else {})
         for name, slot in slots.items()
     }
+
+
+def _known_slot(name: str) -> int | None:
+    spelled = name.lower().replace("_", " ").replace("-", "")
+    return _USUAL_METHODS.index(spelled) if spelled in _USUAL_METHODS else _given_slots.get(name)
 
 
 def ordered_colors(count: int) -> list[Any]:

@@ -72,7 +72,10 @@ def notes(found: list[Sweep]) -> list[str]:
 
 
 def _named(result: xr.Dataset, method: str | None = None) -> Sweep:
-    return Sweep("", method or result.attrs.get("optimizer", "sweep"), result)
+    optimizer, estimator = result.attrs.get("optimizer", "sweep"), result.attrs.get("estimator")
+    if estimator not in (None, "minibatch"):
+        optimizer = estimator if optimizer == "sgd" else f"{optimizer} {estimator}"
+    return Sweep("", method or optimizer, result)
 
 
 def _share_a_problem(found: dict[str, list[Sweep]]) -> bool:

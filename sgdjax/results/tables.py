@@ -54,7 +54,9 @@ def caption(table: pd.DataFrame) -> list[str]:
             "at the settings that are fastest for that."
         )
     if "passes_to_target" in table:
-        sentences.append("Passes over the data also count line searches and Hessians.")
+        sentences.append(
+            "Passes over the data count all gradients, also those beyond one of each batch."
+        )
     if "baseline" in table:
         sentences.append("Differences from the baseline method are paired by seed.")
     return [printable(sentence) for sentence in sentences + table.attrs.get("notes", [])]

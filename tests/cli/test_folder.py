@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import xarray as xr
@@ -12,6 +13,18 @@ pytestmark = pytest.mark.usefixtures("without_plots")
 def sweep(more="", *, seeds=2, epochs=2, rates="0.1,1"):
     sizes = f"--seeds {seeds} --epochs {epochs} --learning-rate {rates}"
     return f"sweep tiny --batch-size 4 --records 4 {sizes} --out out {more}"
+
+
+@pytest.fixture
+def stopped(sgdjax, monkeypatch):
+    """Runs a command line, and presses Ctrl-C just before it stores its result."""
+
+    def run(line):
+        with monkeypatch.context() as patch:
+            patch.setattr(folder.Folder, "store", Mock(side_effect=KeyboardInterrupt))
+            assert sgdjax(line).status == 130
+
+    return run
 
 
 def contents():
@@ -74,15 +87,17 @@ def test_files_of_the_users_own_are_kept(sgdjax, name):
     assert Path("out", name).read_text() == "mine"
 
 
-def test_an_unfinished_sweep_is_protected_and_resumes(sgdjax, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(folder.Folder, "store", interrupt)
-        assert sgdjax(sweep()).status == 130
+def test_an_unfinished_sweep_is_protected_and_resumes(sgdjax, stopped):
+    stopped(sweep())
     assert "not finished" in sgdjax(sweep(rates="0.2,1")).err
     assert sgdjax(sweep()).status == 0
+
+
+def test_a_stopped_overwrite_gives_no_licence_to_shorten(sgdjax, stopped):
+    sgdjax(sweep(epochs=4))
+    stopped(sweep("--overwrite"))
+    assert "different sweep" in sgdjax(sweep()).err
+    assert sj.results.load("out/result.nc")["epoch"].max() == 4
 
 
 def test_a_folder_serves_one_sweep_at_a_time(sgdjax):

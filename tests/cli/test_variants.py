@@ -21,6 +21,7 @@ def methods(problem=PROBLEM, **given):
     [
         ({}, ["sgd"]),
         ({"optimizer": ["sgd,newton", "optax.adamw"]}, ["sgd", "newton", "optax.adamw"]),
+        ({"estimator": ["minibatch,saga"]}, ["minibatch", "saga"]),
         ({"learning_rate": ["0.1,theory,switching"]}, ["tuned", "theory", "switching"]),
         (
             {"sampler": ["nice,single"], "importance": ["uniform,noise"]},

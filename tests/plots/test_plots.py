@@ -7,7 +7,7 @@ from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
 import sgdjax as sj
-from sgdjax.plots.style import method_styles
+from sgdjax.plots import style
 from tests.support.made_up import GRID, SHAPES, comparison, from_values, lifelike
 
 PLOTS = [sj.plots.convergence, sj.plots.batch_size, sj.plots.heatmap]
@@ -45,15 +45,19 @@ def test_names_stay_text(plot):
         assert name in drawn
 
 
-def test_a_method_keeps_its_colour_in_every_plot_and_company():
-    both, alone = comparison(mine=lifelike(), Adam=lifelike()), comparison(Adam=lifelike())
-    for name, tree in [("mine", comparison(mine=lifelike())), ("Adam", alone)]:
-        axes = [sj.plots.convergence(both), sj.plots.batch_size(both), sj.plots.convergence(tree)]
-        assert len({to_hex(labelled(ax)[name].get_color()) for ax in axes}) == 1
+def test_a_method_keeps_its_colour_in_every_plot_and_company(monkeypatch):
+    monkeypatch.setattr(style, "_given_slots", {})
+    both = comparison(mine=lifelike(), Adam=lifelike())  # By its spelling, mine would be Adam's.
+    axes = [sj.plots.convergence(both), sj.plots.batch_size(both)]
+    colors = [
+        {labelled(ax)[name].get_color() for ax in [*axes, sj.plots.convergence(both[name])]}
+        for name in both.children
+    ]
+    assert colors == [{"#0072B2"}, {"#D55E00"}]
 
 
 def test_thirty_methods_look_different():
-    looks = method_styles(f"method {index}" for index in range(30))
+    looks = style.method_styles(f"method {index}" for index in range(30))
     assert len({tuple(look.values()) for look in looks.values()}) == 30
 
 
@@ -86,6 +90,12 @@ class TestConvergence:
         assert ax.bbox.x1 < box.x0 < box.x1 <= page.x1
         assert box.y0 >= 0
         assert ax.bbox.width > 4 * ax.figure.dpi
+
+    def test_a_crowd_of_methods_and_batch_sizes_labels_each_method_once(self):
+        sweep = lifelike(batch_size=[1, 2, 5, 10, 50])
+        ax = sj.plots.convergence(comparison(**dict.fromkeys("abcdef", sweep)))
+        assert legend(ax)[:6] == [f"{name}, batch size 10" for name in "abcdef"]
+        assert sum(len(line.get_xdata()) > 0 for line in ax.lines) == 30
 
     def test_the_bound_is_drawn_over_the_distance_only(self):
         result = lifelike()

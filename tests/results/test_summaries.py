@@ -139,6 +139,11 @@ def test_a_dict_names_methods_if_they_share_the_problem():
     assert sj.summary({"a": same, "b": other})["data"].tolist() == ["a", "b"]
 
 
+def test_a_lone_sweep_is_named_after_its_parts():
+    assert only_row(lifelike(attrs={"estimator": "minibatch"}))["method"] == "sgd"
+    assert only_row(lifelike(attrs={"estimator": "saga"}))["method"] == "saga"
+
+
 def test_time_and_extra_work_are_counted():
     result = from_values([[[8, 4, 2]]] * 2, batch_size=[1, 10])
     result["seconds_per_step"] = xr.DataArray([1e-3, 2e-3], {"batch_size": [1, 10]})
