@@ -1,0 +1,145 @@
+"""A problem to second order about its optimum, in the eigenbasis of its Hessian there.
+
+With `e = x - x*`, example i's gradient is `J_i @ [e, 1]`: J_i is its Hessian, with its gradient at
+the optimum as one more column. For ridge and quadratic problems nothing is left out.
+"""
+
+import abc
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from sgdjax import solving, theory
+from sgdjax.exact.terms import Block, Terms
+from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, starts
+from sgdjax.samplers import SecondMoments
+from sgdjax.theory.spectrum import Curvature
+
+MOST_FEATURES = 500
+MOST_ENTRIES = 5 * 10**7
+_STARTS_AVERAGED = 2**14
+_ROWS_IN_CACHE = 2048
+
+
+class Expansion(abc.ABC):
+    """Directions with no curvature are left out, since SGD never moves along them.
+
+    Attributes:
+        constants: The problem's constants.
+        curvatures: The Hessian's eigenvalues.
+        basis: Its eigenvectors, as columns.
+    """
+
+    constants: theory.Constants
+    curvatures: np.ndarray
+    basis: np.ndarray
+
+    @abc.abstractmethod
+    def terms(self, moments: SecondMoments) -> Terms:
+        """The J_i, or their sums over the sampler's groups, with the sampler's weights."""
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        """The mean outer product of `[e, 1]` at step 0."""
+        gaps = (start_points(self.constants.problem) - self.constants.optimum) @ self.basis
+        extended = np.column_stack([gaps, np.ones(len(gaps))])
+        return extended.T @ extended / len(gaps)
+
+
+class _Linear(Expansion):
+    def __init__(self, constants: theory.Constants) -> None:
+        self.constants = constants
+        problem, optimum = constants.problem, constants.optimum
+        rows, bends = problem.matrix, solving.loss_curvatures(problem, optimum)
+        l2 = np.broadcast_to(problem.l2, optimum.shape).astype(float)
+        roots, vectors = Curvature(rows, bends / problem.n, l2).range
+        if not len(roots):
+            raise ValueError("The objective has no curvature, as when X is all zeros. Use l2 > 0.")
+        self.curvatures, self.basis = np.square(roots), vectors.T
+        self._left = rows @ self.basis
+        slopes = solving.loss_slopes(problem, optimum)
+        self._right = np.column_stack([bends[:, None] * self._left, slopes])
+        self._penalty = (vectors * l2) @ np.column_stack([self.basis, optimum])
+
+    def terms(self, moments: SecondMoments) -> Terms:
+        if moments.groups is not None:
+            return Terms(list(self._grouped(moments.groups, moments.weights)), self._penalty)
+        ones = np.ones(len(self._left))
+        whole = Block(self._left[:, None], self._right[:, None], ones, moments.weights)
+        return Terms(list(_in_pieces(whole)), self._penalty)
+
+    def _grouped(self, groups: Any, weights: np.ndarray) -> Iterator[Block]:
+        lengths = np.diff(groups.indptr)
+        for length in np.unique(lengths[lengths > 0]):
+            chosen = np.flatnonzero(lengths == length)
+            places = groups.indptr[chosen, None] + np.arange(length)
+            members, factors = groups.indices[places], groups.data[places]
+            left, right = factors[..., None] * self._left[members], self._right[members]
+            if length > len(self.curvatures):
+                left, right = _as_factors(left.mT @ right)
+            yield from _in_pieces(Block(left, right, factors.sum(axis=1), weights[chosen]))
+
+
+class _Quadratic(Expansion):
+    def __init__(self, constants: theory.Constants) -> None:
+        self.constants = constants
+        least = constants.strong_convexity  # Refuses a mean Hessian that is not definite.
+        hessians = np.asarray(constants.problem.hessians, np.float64)
+        curvatures, self.basis = np.linalg.eigh(hessians.mean(axis=0))
+        self.curvatures = np.maximum(curvatures, least)
+        columns = [hessians @ self.basis, constants.gradients[..., None]]
+        self._matrices = self.basis.T @ np.concatenate(columns, axis=2)
+
+    def terms(self, moments: SecondMoments) -> Terms:
+        matrices, shape = self._matrices, self._matrices.shape[1:]
+        if moments.groups is not None:
+            matrices = (moments.groups @ matrices.reshape(len(matrices), -1)).reshape(-1, *shape)
+        whole = Block(*_as_factors(matrices), np.zeros(len(matrices)), moments.weights)
+        return Terms(list(_in_pieces(whole)), np.zeros(shape))
+
+
+def expand(constants: theory.Constants) -> Expansion:
+    """The expansion of a problem for which `can_expand` holds."""
+    is_linear = isinstance(constants.problem, LinearProblem)
+    return _Linear(constants) if is_linear else _Quadratic(constants)
+
+
+def can_expand(problem: Problem) -> bool:
+    """Whether the problem is small enough, and a quadratic or a smooth model of one output."""
+    if isinstance(problem, QuadraticProblem):
+        return problem.linear.shape[1] <= MOST_FEATURES
+    if not isinstance(problem, LinearProblem):
+        return False
+    (n, d), loss = problem.X.shape, problem.prediction_loss
+    is_smooth = loss.curvature is not None and problem.l1 is None and problem.penalty is None
+    return is_smooth and not loss.multiclass and d <= MOST_FEATURES and n * d <= MOST_ENTRIES
+
+
+def is_quadratic(problem: Problem) -> bool:
+    """Whether the problem equals its expansion."""
+    if isinstance(problem, LinearProblem):
+        return problem.name == "ridge" and problem.l1 is None and problem.penalty is None
+    return isinstance(problem, QuadraticProblem)
+
+
+def start_points(problem: Any) -> np.ndarray:
+    """The start as a row, or many draws of a random one."""
+    if not starts.is_function(problem.init):
+        return np.asarray(problem.init, np.float64)[None]
+    keys = jax.random.split(jax.random.key(0), _STARTS_AVERAGED)
+    return np.asarray(jax.vmap(lambda key: problem.initial(key)[0])(keys), np.float64)
+
+
+def _as_factors(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, d, _ = matrices.shape
+    return np.tile(np.eye(d), (count, 1, 1)), matrices
+
+
+def _in_pieces(block: Block) -> Iterator[Block]:
+    count, rank, _ = block.left.shape
+    length = max(_ROWS_IN_CACHE // rank, 1)
+    for first in range(0, count, length):
+        yield Block(*(array[first : first + length] for array in block))
