@@ -76,7 +76,7 @@ SUITES = {
     "accelerator": [
         Case("a9a", tuple(2**k for k in range(12)), 8, 4, seeds=256),
         Case("500000x1000", (8, 64, 512, 2048), 8, 1, seeds=256),
-        Case("digits", (8, 32, 128, 512), 8, 40, seeds=32, model="mlp"),
+        Case("digits", (8, 32, 128, 512), 8, 100, seeds=32, model="mlp"),
     ],
 }
 

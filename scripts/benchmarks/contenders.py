@@ -55,6 +55,7 @@ def sgdjax(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
         epochs=case.epochs,
         records=case.records,
         metrics=["loss"],
+        keep_params=False,
         progress=False,
     )["loss"].values
 

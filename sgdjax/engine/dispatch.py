@@ -16,7 +16,7 @@ from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement, rows_of_this_host, share_between_hosts
 from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.task import Shared, Task
-from sgdjax.problems import LinearProblem, Problem
+from sgdjax.problems import Problem
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
@@ -76,8 +76,7 @@ def _tasks(shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine) -
     queues = []
     for lanes, load in _lanes(problem, ledgers, machine, math.ceil(len(rows) / machine.devices)):
         layout, seeds = tuning.layout(machine, load)
-        is_linear = isinstance(problem, LinearProblem)
-        metric_layout = tuning.metric_layout(machine, load, layout, problem.n, is_linear)
+        metric_layout = tuning.metric_layout(machine, load, layout, problem.n)
         stride = tuning.first_stride(machine, load, seeds)
         recipe = shared.placement.everywhere(_stacked([ledger.job.recipe for ledger in lanes]))
         most = seeds * machine.devices

@@ -11,13 +11,15 @@ class KernelLayout:
         points: Points in a block of 128 threads.
         features: The width that rows are padded to.
         lanes: Threads that share one point's features: 8, 16 or 32.
-        examples: Rows that are read and worked on together.
+        examples: Rows of a batch that are worked on together.
+        steps: Steps whose rows are read together. Above 1 only if a batch fits in `examples`.
     """
 
     points: int
     features: int
     lanes: int
     examples: int
+    steps: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Layout:
         unroll: If not 0, every block runs its full length, this many steps to an iteration, and
             steps past a stop are masked.
         kernel: If not None, a block runs in the GPU kernel.
+        copies_batches: Whether each point gathers its own copy of the seed's batch.
     """
 
     precision: str | None
@@ -42,6 +45,7 @@ class Layout:
     stops: int
     unroll: int = 0
     kernel: KernelLayout | None = None
+    copies_batches: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

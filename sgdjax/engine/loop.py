@@ -149,19 +149,19 @@ def _step(
     batch: Batch,
     layout: Layout,
 ) -> tuple[Carry, jax.Array]:
-    """One step of every run. The points of a seed share its gathered examples."""
+    """One step of every run."""
 
-    def one_seed(key: jax.Array, carry: Carry, batch: Batch) -> tuple[Carry, jax.Array]:
-        examples = problem.take(batch.indices)
+    def one_run(key: jax.Array, point: dict[str, Any], carry: Carry, batch: Batch) -> Any:
+        method = tile.recipe.method(problem, point)
+        state, info = method.step_on(State(*carry, key, step), batch)
+        return Carry.of(state), info.gradient_evaluations
 
-        def one_run(point: dict[str, Any], carry: Carry) -> tuple[Carry, jax.Array]:
-            method = tile.recipe.method(problem, point)
-            state, info = method.step_on(State(*carry, key, step), batch, examples)
-            return Carry.of(state), info.gradient_evaluations
-
-        return jax.vmap(one_run, axis_size=layout.points)(tile.points, carry)
-
-    return jax.vmap(one_seed)(keys, carry, batch)
+    # A batch that is not vmapped over points is gathered once for them all.
+    batch_axis = 0 if layout.copies_batches else None
+    if layout.copies_batches:
+        batch = jax.tree.map(lambda x: jnp.repeat(x[:, None], layout.points, axis=1), batch)
+    over_points = jax.vmap(one_run, (None, 0, 0, batch_axis))
+    return jax.vmap(over_points, (0, None, 0, 0))(keys, tile.points, carry, batch)
 
 
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -92,11 +92,11 @@ class Method:
 
     def step(self, state: State) -> tuple[State, Info]:
         """Draws a batch, estimates the gradient and updates the parameters."""
-        batch = self.sampler.draw(state.key, state.step)
-        return self.step_on(state, batch, self.problem.take(batch.indices))
+        return self.step_on(state, self.sampler.draw(state.key, state.step))
 
-    def step_on(self, state: State, batch: Batch, examples: PyTree) -> tuple[State, Info]:
-        """`step` on a batch that is already drawn and gathered, so that runs can share it."""
+    def step_on(self, state: State, batch: Batch) -> tuple[State, Info]:
+        """`step` on a batch that is already drawn, so that runs can share it."""
+        examples = self.problem.take(batch.indices)
         model_key = jax.random.fold_in(_Stream.MODEL.of(state.key), state.step)
         objective = BatchObjective(self.problem, batch, examples, state.model_state, model_key)
         with full_precision():

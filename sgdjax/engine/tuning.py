@@ -176,13 +176,14 @@ def _accelerator_layout(
     # The host must ask the device when a loop of unknown length ends, which takes longer than a
     # small step. So a block has a known length, which divides the gap between records.
     gap = math.ceil(load.steps / (load.records - 1))
-    block = _even(gap, min(64, 2**22 / (seeds * load.capacity)))
     # Unrolled steps are launched as one graph, but each takes time to compile.
-    unroll = min(block, 4) if seeds * load.step(points) <= _LAUNCH_BOUND_STEP else 1
-    block = math.ceil(block / unroll) * unroll
+    unroll = min(gap, 4) if seeds * load.step(points) <= _LAUNCH_BOUND_STEP / 2 else 1
+    block = unroll * _even(math.ceil(gap / unroll), min(64, 2**22 / (seeds * load.capacity)))
     # Masking a step would copy an estimator's whole table.
     masked = 0 if load.size.table else unroll
-    return Layout(machine.precision, seeds, points, block, stops, masked), seeds
+    # Sharing a batch makes XLA transpose the parameters, which costs more than a small gather.
+    copies = load.capacity * load.size.example <= load.size.snapshot / 2
+    return Layout(machine.precision, seeds, points, block, stops, masked, None, copies), seeds
 
 
 def _kernel_layout(load: Load) -> KernelLayout | None:
@@ -200,20 +201,19 @@ def _kernel_layout(load: Load) -> KernelLayout | None:
     is_starved = load.capacity > 128 and load.seeds * math.ceil(load.points / points) < 128
     if not leaves or examples < 1 or is_starved:
         return None
-    return KernelLayout(points, features, lanes, _even(load.capacity, min(examples, 8)))
+    # Rows are read a chunk ahead. Eight take about as long to work through as to arrive.
+    chunk = min(examples, 8)
+    steps = _clip(chunk / load.capacity, 1)
+    return KernelLayout(points, features, lanes, _even(load.capacity, chunk), steps)
 
 
-def metric_layout(
-    machine: Machine, load: Load, tile: Layout, n: int, is_linear: bool
-) -> MetricLayout:
+def metric_layout(machine: Machine, load: Load, tile: Layout, n: int) -> MetricLayout:
     """The shape in which to measure snapshots on `n` examples."""
     size = load.size
     if not machine.packs_snapshots:
         runs = load.lanes * tile.seeds * tile.points
         rows = _clip(min(2**28, machine.room / 2) / (size.example + runs * size.activations), 1, n)
-        # Six bfloat16 products are as exact as one in float32, and tensor cores do them faster.
-        is_split = machine.is_hopper and is_linear and machine.itemsize == 4
-        return MetricLayout("BF16_BF16_F32_X6" if is_split else machine.precision, rows, None)
+        return MetricLayout(machine.precision, rows, None)
     # Wide packs make the pass over the data one efficient matrix product.
     runs = _power_of_two(_clip(2**21 / size.snapshot, 1, 128))
     share = math.ceil(load.seeds / machine.threads) * load.points * load.records

@@ -70,7 +70,7 @@ def test_problems_that_look_beyond_a_coordinate_stay_out_of_the_kernel():
     ("loss", "optimizer", "layout"),
     [
         ("logistic", sj.optim.adam, KernelLayout(16, 32, 8, 3)),
-        ("ridge", sj.optim.momentum, KernelLayout(8, 64, 16, 4)),
+        ("ridge", sj.optim.momentum, KernelLayout(8, 64, 16, 4, steps=2)),
         ("svm", sj.optim.adagrad, KernelLayout(8, 128, 32, 1)),
         ("logistic", with_cosine_decay, KernelLayout(4, 128, 32, 2)),
         ("ridge", sj.optim.rmsprop, KernelLayout(4, 128, 32, 2)),
@@ -87,7 +87,7 @@ def test_the_kernel_lowers_for_cuda(loss, optimizer, layout):
     ("loss", "width", "points", "settings"),
     [
         ("logistic", 123, 8, dict(batch_size=1)),
-        ("logistic", 20, 11, dict(batch_size=7, optimizer=sj.optim.adam)),
+        ("logistic", 20, 11, dict(batch_size=3, optimizer=sj.optim.adam)),
         ("ridge", 700, 5, dict(batch_size=64, optimizer=sj.optim.momentum)),
         ("logistic", 1000, 8, dict(batch_size=9, sampler=sj.samplers.independent)),
         ("svm", 30, 1, dict(batch_size=20, optimizer=with_cosine_decay)),
@@ -100,7 +100,14 @@ def test_the_kernel_agrees_with_the_cpu(loss, width, points, settings, monkeypat
     problem = getattr(sj.problems, loss)(X, np.sign(X[:, 0]), intercept=True, sample_weight=weights)
     rates = np.linspace(0.01, 0.1, points)
     run = functools.partial(
-        sj.sweep, problem, learning_rate=rates, seeds=5, steps=50, metrics=["loss"], **settings
+        sj.sweep,
+        problem,
+        learning_rate=rates,
+        seeds=5,
+        steps=50,
+        records=3,
+        metrics=["loss"],
+        **settings,
     )
     blocks, run_block = [], kernel.run_block
     monkeypatch.setattr(kernel, "run_block", lambda *given: blocks.append(1) or run_block(*given))
