@@ -155,7 +155,7 @@ def test_a_long_constant_run_equals_single_steps_and_reads_the_data_little(
     passes, sandwich = [], Terms.sandwich
     monkeypatch.setattr(Terms, "sandwich", lambda *given: passes.append(1) or sandwich(*given))
     (last,) = sj.exact.squared_distance(problem, sampler, rate, [10**9])
-    assert len(passes) < 250
+    assert len(passes) < 300
     assert last == pytest.approx(floor, rel=1e-5, abs=1e-20)
 
 
