@@ -1,6 +1,6 @@
 """SAGA against scikit-learn's, the cost of a step against n, and the work to converge.
 
-python -m scripts.benchmarks.estimators [--data FOLDER] [speed] [scaling] [convergence]
+python -m scripts.benchmarks.estimators [--data FOLDER] [speed] [wide] [scaling] [convergence]
 """
 
 import argparse
@@ -26,11 +26,11 @@ L2 = 1e-3
 REPEATS = 3
 #: Data, whether scikit-learn gets it sparse, and epochs.
 RACES = [
-    ("10000x20", False, 10),
-    ("10000x100", False, 5),
-    ("5000x1000", False, 2),
-    ("a9a", True, 3),
-    ("w8a", True, 2),
+    ("10000x20", False, 40),
+    ("10000x100", False, 15),
+    ("5000x1000", False, 5),
+    ("a9a", True, 10),
+    ("w8a", True, 8),
 ]
 
 
@@ -38,6 +38,18 @@ def seconds(call: Callable[[], Any]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def peer_fits(X: Any, y: np.ndarray, epochs: int) -> np.ndarray:
+    """scikit-learn's weights for each seed, fitted on all cores."""
+
+    def fit(seed: int) -> np.ndarray:
+        settings = {"solver": "saga", "fit_intercept": False, "tol": 0, "max_iter": epochs}
+        model = LogisticRegression(C=1 / (len(y) * L2), random_state=seed, **settings)
+        return model.fit(X, y).coef_.ravel()
+
+    with ThreadPoolExecutor(core_count()) as pool:  # Its loop releases the GIL.
+        return np.array(list(pool.map(fit, range(SEEDS))))
 
 
 def race(data: str, is_sparse: bool, epochs: int, folder: Path | None) -> None:
@@ -55,14 +67,8 @@ def race(data: str, is_sparse: bool, epochs: int, folder: Path | None) -> None:
         )
         return result["params"].values
 
-    def fit(seed: int) -> np.ndarray:
-        settings = {"solver": "saga", "fit_intercept": False, "tol": 0, "max_iter": epochs}
-        model = LogisticRegression(C=1 / (problem.n * L2), random_state=seed, **settings)
-        return model.fit(X, y).coef_[0]
-
     def theirs() -> np.ndarray:
-        with ThreadPoolExecutor(core_count()) as pool:  # Its loop releases the GIL.
-            return np.array(list(pool.map(fit, range(SEEDS))))
+        return peer_fits(X, y, epochs)
 
     losses = [np.mean(jax.vmap(problem.loss)(run())) for run in (ours, theirs)]
     turns = np.array([[seconds(ours), seconds(theirs)] for _ in range(REPEATS)])
@@ -76,10 +82,20 @@ def race(data: str, is_sparse: bool, epochs: int, folder: Path | None) -> None:
 def speed(folder: Path | None) -> None:
     print("| data | its input | SAGA, ns a step | scikit-learn | speed-up | our loss | its loss |")
     print("|---|---|--:|--:|--:|--:|--:|")
-    warnings.simplefilter("ignore", ConvergenceWarning)
     for data, is_sparse, epochs in RACES:
         if folder or not is_sparse:
             race(data, is_sparse, epochs, folder)
+
+
+def wide(folder: Path | None) -> None:
+    """scikit-learn updates only the weights that a row touches, and we update them all."""
+    print("| data | SAGA, µs a step | scikit-learn | speed-up |")
+    print("|---|--:|--:|--:|")
+    if folder:
+        X, y = arrays("news20.bz2", "softmax", folder)
+        own = step_time(sj.problems.softmax(X, y, l2=L2), sj.estimators.saga, steps=60)
+        peer = seconds(lambda: peer_fits(X.astype(np.float32), y, epochs=1)) / (SEEDS * len(y))
+        print(f"| news20 | {own * 1e6:.0f} | {peer * 1e6:.1f} | {peer / own:.3f} |")
 
 
 def scaling(folder: Path | None) -> None:
@@ -92,16 +108,15 @@ def scaling(folder: Path | None) -> None:
         print(f"| {n:,} |", *(f"{step_time(problem, maker) * 1e9:.0f} |" for maker in makers))
 
 
-def step_time(problem: sj.problems.Problem, estimator: Any) -> float:
+def step_time(problem: sj.problems.Problem, estimator: Any, steps: int = 300_000) -> float:
     def run(steps: int) -> float:
         settings = {"batch_size": 1, "learning_rate": 0.01, "records": 1, "metrics": ["loss"]}
         return seconds(
             lambda: sj.sweep(problem, estimator=estimator, seeds=SEEDS, steps=steps, **settings)
         )
 
-    few, more = 1000, 300_000
-    run(few)
-    return np.median([run(few + more) - run(few) for _ in range(REPEATS)]) / (more * SEEDS)
+    run(1)
+    return np.median([run(1 + steps) - run(1) for _ in range(REPEATS)]) / (steps * SEEDS)
 
 
 def convergence(folder: Path | None) -> None:
@@ -124,11 +139,13 @@ def convergence(folder: Path | None) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, scaling, convergence)}
+    tables = {table.__name__: table for table in (speed, wide, scaling, convergence)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(tables)}; by default all")
-    parser.add_argument("--data", type=Path, help="a folder with a9a, w8a and heart_scale")
+    parser.add_argument("--data", type=Path, help="a folder with a9a, w8a, news20.bz2, heart_scale")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    warnings.filterwarnings("ignore", "'C' was deprecated")  # Older releases have no other name.
     for name in arguments.tables or tables:
         tables[name](arguments.data)
         print()

@@ -1,13 +1,11 @@
 """What every estimator is, and what it is given."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 import sgdjax
@@ -98,21 +96,10 @@ class Estimator(abc.ABC):
                 f"{type(sampler_factory).__name__}."
             )
 
-        @functools.cache
         def work(batch_size: int) -> float:
             return self.work(constants, sampler_factory(constants.n, batch_size), tolerance)
 
-        return _cheapest(work, 1, constants.n)
+        return sgdjax.theory.batching.cheapest_size(work, constants.n)
 
     def _lacks(self, method: str, advice: str) -> ValueError:
         return ValueError(f"The estimator {type(self).__name__} gives no {method}(). {advice}")
-
-
-def _cheapest(cost: Callable[[int], float], low: int, high: int) -> int:
-    """The size of least cost, if the cost falls and then rises."""
-    if high - low < 16:
-        return min(range(low, high + 1), key=cost)
-    sizes = np.unique(np.geomspace(low, high, 9).round()).astype(int).tolist()
-    place = int(np.argmin([cost(size) for size in sizes]))
-    neighbours = sizes[max(place - 1, 0) : place + 2]
-    return min(_cheapest(cost, neighbours[0], neighbours[-1]), sizes[place], key=cost)

@@ -113,6 +113,11 @@ def _convex_moments(constants: Any, sampler: Sampler) -> SecondMoments:
             "The step sizes of SAGA and SVRG are proved only where every example's loss is "
             "convex, and here some are not. Use a numeric learning_rate."
         )
+    if moments.mean_weight > 1 + 1e-12:
+        raise ValueError(
+            "The step sizes of SAGA and SVRG are proved for a sampler whose mean_weight is at "
+            f"most 1, but this one has {moments.mean_weight:g}. Use a numeric learning_rate."
+        )
     if constants.max_smoothness == 0:
         raise ValueError("No example's loss has any curvature. Use l2 > 0.")
     return moments

@@ -111,7 +111,7 @@ class _Gradients(NamedTuple):
 
 def _as_slopes(problem: LinearProblem, examples: PyTree, params: jax.Array) -> _Gradients:
     rows, y, sample_weight = examples
-    predictions, transpose = jax.vjp(lambda w: problem._predictions(rows, w), params)
+    predictions, transpose = jax.vjp(lambda w: problem.predictions(rows, w), params)
     slopes = jax.grad(lambda z: problem.weighted_losses(z, y, sample_weight).sum())(predictions)
     return _Gradients(
         slopes.reshape(len(y), -1),
@@ -141,6 +141,10 @@ def _exchanged(
     """The table with the drawn rows replaced, their changes, and one place of each such row."""
     indices, is_drawn = batch.indices, batch.weights != 0
     changes = jnp.where(is_drawn[:, None], entries - table.at[indices].get(**_IN_BOUNDS), 0)
+    # This fuses the reads of the table and the targets into one kernel, after that of the rows.
+    # With reads of two large arrays side by side, XLA would not compile a CPU loop as a whole,
+    # and a step would take three times as long.
+    changes = jax.lax.optimization_barrier(changes)
     if len(indices) == 1:
         return table.at[indices].add(changes, **_IN_BOUNDS), changes, is_drawn
     # A row can be drawn twice. Each place writes its number in the row that it is about to

@@ -1,0 +1,114 @@
+"""The batch size beyond which larger batches stop saving steps, fitted to a sweep."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy.special import stdtrit
+
+from sgdjax._text import shown
+from sgdjax.diagnostics.estimated import Estimated
+from sgdjax.results.curves import curves, grouped
+from sgdjax.results.intervals import CONFIDENCE
+from sgdjax.results.sweeps import Results, sweeps
+from sgdjax.results.targets import checked_target, fastest
+
+_FEWEST_SIZES = 3
+#: The fit tries this many values, to this factor beyond the batch sizes on either side.
+_CANDIDATES, _REACH = 20_001, 1000
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class CriticalBatchSize(Estimated):
+    """See `critical_batch_size`.
+
+    Attributes:
+        fewest_steps: The fitted steps of an endless batch.
+        target: The value of the metric that the runs had to reach.
+        steps: The measured steps to the target, by batch size, that were fitted.
+    """
+
+    fewest_steps: float
+    target: float
+    steps: dict[float, int]
+
+
+def critical_batch_size(
+    result: Results,
+    metric: str | None = None,
+    *,
+    target: float | None = None,
+    maximize: bool | None = None,
+) -> CriticalBatchSize:
+    """Fits `steps = fewest_steps * (1 + critical / batch_size)` to the steps to reach a target.
+
+    At the critical batch size, training takes twice the fewest steps and twice the least work
+    (McCandlish et al., 2018). Each batch size counts at its fastest settings, so sweep the step
+    size too. The steps are those of the first record at the target, so take many records.
+
+    Args:
+        result: One sweep, over at least three batch sizes.
+        metric: By default `suboptimality`, or else `loss`. Its mean over seeds is used.
+        target: By default, the tightest that every batch size reaches.
+        maximize: Whether more is better. By default, only for names that end in `accuracy`.
+    """
+    if len(found := sweeps(result)) > 1:
+        raise ValueError(
+            f"The fit takes one sweep, but got {len(found)}. Select one, such as "
+            f"result[{found[0].data or found[0].method!r}]."
+        )
+    members = curves(result, metric, maximize)
+    by_size = grouped(members, lambda curve: curve.settings.get("batch_size", math.nan))
+    if len(by_size) < _FEWEST_SIZES:
+        raise ValueError(
+            f"The fit needs {_FEWEST_SIZES} batch sizes or more, but the result has "
+            f"{len(by_size)}. Sweep a list such as batch_size=[4, 16, 64, 256, 1024]."
+        )
+    target = checked_target(list(by_size.values()), target)
+    steps, notes = {}, []
+    for size in sorted(by_size):
+        crossing = fastest(by_size[size], target)
+        if crossing is None:
+            notes.append(f"Batch size {shown(size)} is left out: it never reaches the target.")
+        elif crossing.record == 0 or crossing.is_upper_bound:
+            notes.append(f"Batch size {shown(size)} is left out: it is there by the first record.")
+        else:
+            steps[size] = int(crossing.cost("step"))
+    if len(steps) < _FEWEST_SIZES:
+        raise ValueError(
+            f"The fit needs the steps to the target {target:.4g} at {_FEWEST_SIZES} batch sizes, "
+            f"but has {len(steps)}. {' '.join(notes)} Change target=, or sweep with more epochs "
+            "or records."
+        )
+    value, low, high, fewest_steps = _fit(np.array([*steps]), np.array([*steps.values()]))
+    if not min(steps) <= value <= max(steps):
+        side = "larger" if value > max(steps) else "smaller"
+        notes.append(f"It lies outside the batch sizes that were fitted, so try {side} ones.")
+    if len(members) == len(by_size):
+        notes.append("Each batch size ran at one step size, and tuning that can move it far.")
+    return CriticalBatchSize(
+        name="critical batch size",
+        value=value,
+        low=low,
+        high=high,
+        notes=tuple(notes),
+        fewest_steps=fewest_steps,
+        target=target,
+        steps=steps,
+    )
+
+
+def _fit(sizes: np.ndarray, steps: np.ndarray) -> tuple[float, float, float, float]:
+    """The critical size by least squares on log steps, its profile interval, and the fewest steps.
+
+    The best fit can lie at 0 or at infinity, where a local optimiser's covariance would mislead.
+    """
+    candidates = np.geomspace(sizes.min() / _REACH, sizes.max() * _REACH, _CANDIDATES)
+    log_fewest = np.log(steps) - np.log1p(candidates[:, None] / sizes)
+    errors, freedom = log_fewest.var(axis=1), len(sizes) - 2
+    best = errors.argmin()
+    slack = 1 + stdtrit(freedom, (1 + CONFIDENCE) / 2) ** 2 / freedom
+    candidates[[0, -1]] = 0, math.inf
+    value, plausible = float(candidates[best]), candidates[errors <= errors[best] * slack]
+    fewest = math.exp(log_fewest[best].mean()) if value < math.inf else 0.0
+    return value, float(plausible[0]), float(plausible[-1]), fewest
