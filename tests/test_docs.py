@@ -30,3 +30,7 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page], flags=re.DOTALL)
     folder = (ROOT / page).parent
     assert [link for link in LOCAL_LINK.findall(prose) if not (folder / link).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES) - {"README.md", *LOCAL_LINK.findall(PAGES["README.md"])} == set()

@@ -1,5 +1,6 @@
 """`sgdjax sweep`."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -40,7 +41,7 @@ def run_sweep(
         if problem_options.l2 is None:
             problem_options = dataclasses.replace(problem_options, l2=_DEMO_L2)
 
-    with jax.enable_x64(problem_options.float64 or jax.config.jax_enable_x64):
+    with jax.enable_x64(True) if problem_options.float64 else contextlib.nullcontext():
         problem, test = loading.announced_problems(data_options, problem_options)
         chosen = variants.variants(method_options, problem)
         _check_report(report, list(chosen))

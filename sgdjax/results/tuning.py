@@ -27,6 +27,7 @@ def best(
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         arguments: The arguments that the sweep was given, or the methods that the comparison was
             given. They come back with each grid narrowed to its winner, ready to run again.
+            Without them, a hyperparameter that is not a number comes back as its name.
 
     Returns:
         For a sweep, its `batch_size`, `learning_rate` and `hyperparameters`. For a comparison, a
@@ -42,7 +43,7 @@ def best(
     """
     if isinstance(results, Mapping) and not isinstance(results, xr.Dataset | xr.DataTree):
         return {
-            name: best(result, metric, maximize=maximize, arguments=arguments)
+            name: best(result, metric, maximize=maximize, arguments=_for(name, result, arguments))
             for name, result in results.items()
         }
     groups = rivals(curves(results, metric, maximize), by=())
@@ -83,6 +84,15 @@ def stated_settings(curve: Curve) -> dict[str, Any]:
     return curve.settings | ({"learning_rate": rule} if rule in ("theory", "switching") else {})
 
 
+def _for(name: str, result: Any, arguments: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A dict of sweeps may be keyed by method, as its arguments then are."""
+    return (
+        arguments.get(name, arguments)
+        if arguments and isinstance(result, xr.Dataset)
+        else arguments
+    )
+
+
 def _narrowed(arguments: Mapping[str, Any], curve: Curve) -> dict[str, Any]:
     settings = stated_settings(curve)
     narrowed = dict(arguments)
@@ -105,4 +115,6 @@ def _original(value: Any, given: Any, curve: Curve, name: str) -> Any:
     if name not in curve.swept:
         return value if isinstance(given, list | tuple) else given
     labels = curve.sweep.result[name].values.tolist()
-    return given[labels.index(value)] if len(given) == len(labels) else value
+    original = given[labels.index(value)] if len(given) == len(labels) else value
+    # On its own, a sequence would be read as a grid.
+    return [original] if isinstance(original, list | tuple) else original

@@ -54,6 +54,13 @@ def test_arguments_come_back_with_their_own_objects():
     assert winner["hyperparameters"] == {"dtype": np.float16, "mask": None}
 
 
+def test_a_winning_tuple_is_not_taken_for_a_grid():
+    result = from_values([[[9, 2]], [[9, 1]]], betas=["(0, 1)", "(1, 2)"])
+    methods = {"mine": {"hyperparameters": {"betas": [(0, 1), (1, 2)]}}}
+    winner = sj.best({"mine": result}, arguments=methods)["mine"]
+    assert winner == {"batch_size": 1, "learning_rate": 0.1, "hyperparameters": {"betas": [(1, 2)]}}
+
+
 def test_winners_run_again():
     problem = sj.problems.ridge(np.eye(4), np.ones(4))
     methods = {
