@@ -94,7 +94,9 @@ def wide(folder: Path | None) -> None:
     if folder:
         X, y = arrays("news20.bz2", "softmax", folder)
         own = step_time(sj.problems.softmax(X, y, l2=L2), sj.estimators.saga, steps=60)
-        peer = seconds(lambda: peer_fits(X.astype(np.float32), y, epochs=1)) / (SEEDS * len(y))
+        # Rebuilding it narrows the indices to the int32 that scikit-learn needs.
+        X = scipy.sparse.csr_matrix((X.data, X.indices, X.indptr), X.shape, np.float32)
+        peer = seconds(lambda: peer_fits(X, y, epochs=1)) / (SEEDS * len(y))
         print(f"| news20 | {own * 1e6:.0f} | {peer * 1e6:.1f} | {peer / own:.3f} |")
 
 

@@ -151,7 +151,9 @@ def _exchanged(
     # replace, and the number that stays picks one of them, with no sort and no second table.
     places = jnp.arange(len(indices), dtype=table.dtype)
     targets = jnp.where(is_drawn, indices, len(table))
-    table = table.at[targets, 0].set(places, **_DROPPING)
+    # XLA copies the table unless this write depends on the read. Only diverged runs have a NaN.
+    claims = jnp.where(jnp.isnan(changes[:, 0]), changes[:, 0], places)
+    table = table.at[targets, 0].set(claims, **_DROPPING)
     is_stored = is_drawn & (table.at[indices, 0].get(**_IN_BOUNDS) == places)
     targets = jnp.where(is_stored, indices, len(table))
     return table.at[targets].set(entries, **_DROPPING), changes, is_stored
