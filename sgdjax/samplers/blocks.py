@@ -23,9 +23,9 @@ class Consecutive(Sampler):
     block_size: Any
     n: int = static()
     capacity: int = static()
+    name: str = static(default="partition")
 
     can_pad = True
-    name = "partition"
 
     @property
     def batch_size(self) -> Any:  # type: ignore[override]

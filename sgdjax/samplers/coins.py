@@ -64,13 +64,13 @@ class Independent(_Coins):
 
 @pytree
 class WeightedIndependent(_Coins):
-    """See `independent`. The tables over rows are in order of falling probability.
+    """See `independent`. The tables over rows end with a row n of weight 0, for padding.
 
     Attributes:
         batch_size: The sum of the probabilities.
         tails: For each level, the `binomial.tails` of its number of candidates.
-        grids: Where the levels lie in the tables.
-        rows: The rows.
+        grids: Where the levels lie in `rows`.
+        rows: The rows, in order of falling probability.
         thresholds: A candidate is kept if a random word is at most this.
         row_weights: 1 / (n p_i).
     """
@@ -89,16 +89,15 @@ class WeightedIndependent(_Coins):
         counters = 2 * jnp.arange(levels.COUNT, dtype=jnp.uint32)
         counts = binomial.count(random.word(counters), random.word(counters + 1), self.tails)
         ranks, is_candidate = levels.distinct_ranks(random, self.grids, counts, self.capacity)
-        is_candidate &= ranks < self.n
-        ranks = jnp.where(is_candidate, ranks, 0)
-        coins = random.word(ranks + 2 * levels.COUNT)
-        is_used = is_candidate & (coins <= lookup(self.thresholds, ranks))
-        weights = jnp.where(is_used, lookup(self.row_weights, ranks), 0)
-        return Batch(lookup(self.rows, ranks), weights)
+        ranks = jnp.where(is_candidate, jnp.minimum(ranks, self.n), self.n)
+        # Without the barrier XLA repeats the shuffle inside each lookup, at twice the cost.
+        rows = lookup(self.rows, jax.lax.optimization_barrier(ranks))
+        is_kept = random.word(rows + 2 * levels.COUNT) <= lookup(self.thresholds, rows)
+        weights = jnp.where(is_kept, lookup(self.row_weights, rows), 0)
+        return Batch(jnp.minimum(rows, self.n - 1), weights)
 
     def second_moments(self) -> SecondMoments:
-        inclusion = np.empty(self.n)
-        inclusion[np.asarray(self.rows)] = 1 / self.n / np.asarray(self.row_weights, np.float64)
+        inclusion = 1 / (self.n * np.asarray(self.row_weights, np.float64)[:-1])
         return self._moments(np.minimum(inclusion, 1))
 
 
@@ -141,18 +140,27 @@ def independent(
         return _uniform(n, batch_size, capacity)
     batch_size = batch_size if is_traced(batch_size) else _checked_mean(n, batch_size)
     probabilities = capped(shares(importance, batch_size, n), batch_size)
-    rows = np.argsort(-probabilities, kind="stable").astype(np.int32)
-    falling = probabilities[rows]
-    grids, chances = levels.split(falling)
-    sizes = grids.sizes()
-    needed = binomial.capacity(sizes, chances)
-    rounded_up = np.repeat(chances, sizes)[:n]
-    thresholds = (np.ceil(falling / rounded_up * WORD) - 1).astype(np.uint32)
-    tails = binomial.tails(sizes, chances, needed)
-    sampler = WeightedIndependent(
-        batch_size, tails, grids, rows, thresholds, 1 / (n * falling), n, needed
-    )
+    sampler = _weighted(n, batch_size, probabilities)
     return sampler if capacity is None else sampler.padded(capacity)
+
+
+def _weighted(n: int, batch_size: float, probabilities: np.ndarray) -> WeightedIndependent:
+    rows = np.argsort(-probabilities, kind="stable")
+    grids, chances = levels.split(probabilities[rows])
+    sizes = grids.sizes()
+    capacity = binomial.capacity(sizes, chances)
+    thresholds = np.zeros(n + 1, np.uint32)
+    thresholds[rows] = np.ceil(probabilities[rows] / np.repeat(chances, sizes)[:n] * WORD) - 1
+    return WeightedIndependent(
+        batch_size,
+        binomial.tails(sizes, chances, capacity),
+        grids,
+        np.append(rows, n).astype(np.int32),
+        thresholds,
+        np.append(1 / (n * probabilities), 0),
+        n,
+        capacity,
+    )
 
 
 def _uniform(n: int, batch_size: Any, capacity: int | None) -> Independent:

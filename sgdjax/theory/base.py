@@ -24,6 +24,9 @@ class Constants:
     `ValueError`.
     """
 
+    #: A valid expected smoothness of one uniform row, if the user knows one.
+    single_smoothness: float | None = None
+
     def __init__(self, problem: Any, n: int, known: dict[str, Any]) -> None:
         self.problem = problem
         self.n = n
@@ -119,9 +122,13 @@ class Constants:
 
     def nonconvex_smoothness(self, moments: SecondMoments) -> float:
         """An expected smoothness that holds whether or not the f_i are convex."""
-        groups = moments.groups
-        lipschitz = self.example_smoothness if groups is None else self.group_smoothness(groups)
-        spread = moments.weights @ np.square(lipschitz) / self.strong_convexity
+        weights, groups = moments.weights, moments.groups
+        if self.single_smoothness is None:
+            each = self.example_smoothness if groups is None else self.group_smoothness(groups)
+            spread = weights @ np.square(each) / self.strong_convexity
+        else:
+            shares = weights if groups is None else (weights * groups.sum(axis=1)) @ groups
+            spread = self.n * np.max(shares) * self.single_smoothness
         return moments.mean_weight * self.smoothness + spread
 
     def __repr__(self) -> str:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from sgdjax._arguments import number, whole_number
 from sgdjax._pytree import PyTree
-from sgdjax.problems import LinearProblem, Problem, QuadraticProblem
-from sgdjax.theory.base import Constants
+from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, starts
+from sgdjax.theory.base import Constants, flatten
 from sgdjax.theory.linear import LinearConstants
 from sgdjax.theory.quadratic import QuadraticConstants
 
@@ -20,6 +21,7 @@ def constants(
     strong_convexity: float | None = None,
     smoothness: float | None = None,
     example_smoothness: Any = None,
+    single_smoothness: float | None = None,
     optimum: PyTree = None,
     gradients: Any = None,
     initial_squared_distance: float | None = None,
@@ -36,6 +38,8 @@ def constants(
         strong_convexity: mu. Strong quasi-convexity of f is enough.
         smoothness: L. It defaults to the mean of `example_smoothness`, which bounds it.
         example_smoothness: Each L_i, or one bound on them all.
+        single_smoothness: For f_i that are not convex, an expected smoothness of one uniform
+            row. It gives far smaller constants than the L_i do.
         optimum: The minimiser. It defaults to that of `sj.solve`.
         gradients: Each f_i's gradient at the optimum, as a row. JAX finds them from `problem`.
         initial_squared_distance: |x0 - x*|^2. It defaults to that of the problem's start.
@@ -52,13 +56,17 @@ def constants(
             f"constants takes a problem from sj.problems, but got a {type(problem).__name__}."
         )
     n = _number_of_examples(problem, n, example_smoothness, gradients)
-    known: dict[str, Any] = {} if optimum is None else {"optimum": optimum}
+    known: dict[str, Any] = (
+        {} if optimum is None else {"optimum": _checked_optimum(optimum, problem)}
+    )
     if convex is not None:
         known["convex"] = bool(convex)
     if strong_convexity is not None:
         known["strong_convexity"] = number("strong_convexity (mu)", strong_convexity)
     if smoothness is not None:
         known["smoothness"] = number("smoothness", smoothness)
+    if single_smoothness is not None:
+        known["single_smoothness"] = number("single_smoothness", single_smoothness)
     if initial_squared_distance is not None:
         distance = number("initial_squared_distance", initial_squared_distance, allow_zero=True)
         known["initial_squared_distance"] = distance
@@ -100,6 +108,18 @@ def _number_of_examples(problem: Problem | None, n: int | None, *arrays: Any) ->
     if n is None and not lengths:
         raise ValueError("constants needs a problem, or else n=, the number of examples.")
     return whole_number("n", lengths[0] if n is None else n)
+
+
+def _checked_optimum(optimum: PyTree, problem: Problem | None) -> PyTree:
+    optimum = np.asarray(optimum, np.float64) if starts.is_list_of_numbers(optimum) else optimum
+    if not np.all(np.isfinite(flatten(optimum))):
+        raise ValueError("optimum must be finite, but holds a NaN or an infinity.")
+    if problem is not None:
+        params, _ = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
+        got, expected = jax.tree.map(np.shape, optimum), jax.tree.map(np.shape, params)
+        if got != expected:
+            raise ValueError(f"optimum must have the parameters' shape {expected}, but has {got}.")
+    return optimum
 
 
 def _checked_smoothness(values: Any, n: int) -> np.ndarray:

@@ -61,6 +61,8 @@ class LinearConstants(Constants):
 
     @cached_property
     def squared_gradient_norms(self) -> np.ndarray:
+        if "gradients" in vars(self):  # The user's own, or already paid for.
+            return super().squared_gradient_norms
         own = squared_row_norms(self._rows) * squared_row_norms(self._slopes)
         cross = np.sum(self._slopes * (self._rows @ self._pull), axis=1)
         return np.maximum(own + 2 * cross + np.sum(np.square(self._pull)), 0)
@@ -75,6 +77,8 @@ class LinearConstants(Constants):
         return smoothness
 
     def group_gradient_norms(self, groups: Any) -> np.ndarray:
+        if "gradients" in vars(self):
+            return super().group_gradient_norms(groups)
         sizes = groups.sum(axis=1)
         norms = np.square(sizes) * np.sum(np.square(self._pull))
         for slopes, pull in zip(self._slopes.T, self._pull.T, strict=True):

@@ -1,6 +1,7 @@
 """What holds for every sampler."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -176,3 +177,9 @@ def test_bad_subsets_are_named():
         sj.samplers.subsets(2, [[0], {1}], [0.5, 0.4])
     with pytest.raises(ValueError, match="first row 1"):
         sj.samplers.subsets(2, [[0], []])
+
+
+def test_jit_can_tell_samplers_with_like_fields_apart():
+    samplers = sj.samplers.nice(4, 4), sj.samplers.shuffle(4, 4), sj.samplers.full(4)
+    for one, other in itertools.combinations(samplers, 2):
+        assert jax.tree.structure(one) != jax.tree.structure(other)

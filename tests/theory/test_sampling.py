@@ -64,6 +64,13 @@ def test_quadratics_match_enumeration(name, problem):
     )
     assert theory.gradient_noise(told, sampler) == pytest.approx(noise, rel=1e-9, abs=1e-20)
     assert theory.expected_smoothness(told, sampler) >= exact * (1 - 1e-9)
+    single = smallest_valid(hessians, laws.CASES["single"][1])
+    told = theory.constants(
+        n=N, convex=False, smoothness=constants.smoothness, single_smoothness=single
+    )
+    smoothness = theory.expected_smoothness(told, sampler)
+    assert smoothness >= exact * (1 - 1e-9)
+    assert name != "single" or smoothness == pytest.approx(exact)
 
 
 @pytest.mark.parametrize("name", laws.CASES)
