@@ -29,7 +29,7 @@ class Case:
     records: int = 10
     model: str = "logistic"
     optimizer: str = "sgd"
-    x64: bool = False
+    dtype: str = "float32"
 
     @property
     def label(self) -> str:
@@ -40,7 +40,7 @@ class Case:
             f"{self.seeds:,} x {self.step_sizes} runs",
             *[self.model] * (self.model != "logistic"),
             *[self.optimizer] * (self.optimizer != "sgd"),
-            *["float64"] * self.x64,
+            *[self.dtype] * (self.dtype != "float32"),
             *[f"{self.records} records"] * (self.records != 10),
         ]
         return ", ".join(parts)
@@ -73,9 +73,28 @@ SUITES = {
         Case("10000x1000", (1,), 8, 1),
         Case("10000x1000", (512,), 8, 2),
     ],
+    "wide": [
+        Case("30000x50", (4,), 4, 12, model="ridge"),
+        Case("30000x200", (32,), 3, 4, model="svm"),
+        Case("20000x40", (16,), 4, 6, model="softmax"),
+        Case("20000x60", (1,), 4, 5, optimizer="momentum"),
+        Case("20000x250", (128,), 6, 6, optimizer="momentum"),
+        Case("20000x60", (2,), 4, 5, optimizer="adam"),
+        Case("20000x250", (32,), 6, 4, optimizer="adam"),
+        Case("digits", (32,), 4, 40, seeds=8, model="mlp"),
+        Case("20000x80", (16,), 4, 6, dtype="float64"),
+        Case("20000x80", (1,), 1, 500, seeds=1),
+        Case("20000x80", (256,), 1, 1000, seeds=1),
+        Case("2000x30", (4,), 5, 4, seeds=2000),
+        Case("100x10", (10,), 4, 5000),
+        Case("1000000x100", (32,), 4, 0.5, seeds=16, records=2),
+        Case("20000x150", (16,), 4, 5, records=50),
+        Case("5000x500", (3,), 2, 10),
+    ],
+    "large-batches": [Case("500000x1000", (512, 2048), 8, 1, seeds=256)],
     "accelerator": [
         Case("a9a", tuple(2**k for k in range(12)), 8, 4, seeds=256),
-        Case("500000x1000", (8, 64, 512, 2048), 8, 1, seeds=256),
+        Case("500000x1000", (1, 8, 64, 512), 8, 1, seeds=256),
         Case("digits", (8, 32, 128, 512), 8, 100, seeds=32, model="mlp"),
     ],
 }

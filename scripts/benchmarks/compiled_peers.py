@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
+import threadpoolctl
 from sklearn.linear_model import SGDClassifier
 
 from scripts.benchmarks.cases import Case
@@ -13,14 +14,13 @@ from sgdjax._machine import core_count
 
 def numba_loop(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
     """A parallel loop over runs, with a hand-written gradient and an inline generator."""
-    dtype = np.float64 if case.x64 else np.float32
-    X, y, rates = (array.astype(dtype) for array in (X, y, case.learning_rates))
+    X, y, rates = (array.astype(case.dtype) for array in (X, y, case.learning_rates))
 
     def run() -> np.ndarray:
         by_size = []
         for size in case.batch_sizes:
             steps = max(1, case.steps(len(X), size) // case.records)
-            params = np.zeros((len(rates), case.seeds, case.records + 1, X.shape[1]), dtype)
+            params = np.zeros((len(rates), case.seeds, case.records + 1, X.shape[1]), X.dtype)
             _descend(X, y, rates, size, steps, params)
             by_size.append(_recorded_losses(X, y, params))
         return np.array(by_size)
@@ -90,8 +90,6 @@ def _descend(
 
 def _recorded_losses(X: np.ndarray, y: np.ndarray, params: np.ndarray) -> np.ndarray:
     """One matrix product for all runs, in chunks of rows that stay in cache, on all cores."""
-    import threadpoolctl
-
     flat = params.reshape(-1, X.shape[1])
     rows = max(32, 2**17 // len(flat))
 

@@ -1,24 +1,33 @@
-"""Times `sj.sweep` beside its peers: `python -m scripts.benchmarks.sweeps --data FOLDER`."""
+"""Times `sj.sweep` beside its peers: `python -m scripts.benchmarks.sweeps --data FOLDER`.
+
+For each case, every contender gets a fresh process with no compilation cache. They take turns,
+so only one works at a time: a first call each, then the warm repeats.
+"""
 
 import argparse
+import contextlib
 import dataclasses
+import multiprocessing
 import os
-import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 
-import sgdjax as sj
-from scripts.benchmarks import contenders
 from scripts.benchmarks.cases import SUITES, Case, arrays
 
 OURS, TUNED = "sgdjax", "tuned JAX"
-_JAX_CONTENDERS = {OURS: contenders.sgdjax, TUNED: contenders.tuned_jax}
+_BUILDERS = {
+    OURS: "sgdjax",
+    TUNED: "tuned_jax",
+    "Numba": "numba_loop",
+    "scikit-learn": "scikit_learn",
+    "everyday Optax": "everyday_optax",
+}
 
 
 def main() -> None:
@@ -26,54 +35,52 @@ def main() -> None:
     parser.add_argument("--suite", choices=SUITES, default="main")
     parser.add_argument("--data", type=Path, help="holds a9a and w8a; without it they are skipped")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--first-calls", type=int, default=1, help="fresh processes for each case")
     parser.add_argument("--jax-only", action="store_true", help="only the tuned JAX peer")
     parser.add_argument("--cases", type=int, nargs="*", help="positions in the suite")
-    parser.add_argument("--child", choices=_JAX_CONTENDERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    suite = SUITES[options.suite]
-    if options.child:
-        print(first_call(suite[options.cases[0]], options.child, options.data))
-        return
+    os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", XLA_PYTHON_CLIENT_PREALLOCATE="false")
 
-    import pandas as pd
-
-    rows = {}
-    for index in options.cases or range(len(suite)):
-        case = suite[index]
-        if case.data in ("a9a", "w8a") and options.data is None:
-            continue
-        with jax.enable_x64(case.x64):
-            row = warm_row(case, options)
-        if options.first_calls:
-            row |= first_call_columns(index, options)
-        rows[case.label] = row
-        print(case.label, *(f"| {key} {x:.2f}" for key, x in row.items()), file=sys.stderr, flush=True)
-    table = pd.DataFrame(rows).T
-    ratios = table.filter(regex="^(?!.*\\(s\\))")
-    table.loc["geometric mean"], table.loc["worst"] = np.exp(np.log(ratios).mean()), ratios.min()
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    print(table.astype(object).where(table.notna(), None).to_markdown(floatfmt=".2f"))
+    rows, suite = {}, SUITES[options.suite]
+    for case in [suite[index] for index in options.cases] if options.cases else suite:
+        if options.data or case.data not in ("a9a", "w8a"):
+            machine, rows[case.label] = race(case, options)
+            figures = (f"| {key} {value:.2f}" for key, value in rows[case.label].items())
+            print(case.label, *figures, file=sys.stderr, flush=True)
+    print(f"{machine}\n\n{table(rows)}")
 
 
-def warm_row(case: Case, options: argparse.Namespace) -> dict[str, float]:
-    """sgdjax's seconds, and how many times longer each peer takes, interleaved."""
-    data = arrays(case.data, case.model, options.data)
-    runs = {name: build(case, *data) for name, build in _JAX_CONTENDERS.items()}
-    has_compiled_peers = (case.model, case.optimizer) == ("logistic", "sgd")
-    if has_compiled_peers and not options.jax_only:
-        from scripts.benchmarks import compiled_peers
+def race(case: Case, options: argparse.Namespace) -> tuple[str, dict[str, float]]:
+    """The machine, then sgdjax's seconds and how many times longer each peer takes."""
+    names = [OURS, TUNED] if options.jax_only else contenders_for(case)
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        ready = [pool.submit(_prepare, name, case, options.data) for name, pool in workers.items()]
+        machine, *_ = [future.result() for future in ready]
+        first, *warm = [
+            {name: pool.submit(_timed).result() for name, pool in workers.items()}
+            for _ in range(1 + options.repeats)
+        ]
+    check_agreement({name: losses for name, (_, losses) in first.items() if losses is not None})
+    ours, *others = [np.median([turn[name][0] for turn in warm]) for name in names]
+    return machine, {
+        "warm (s)": ours,
+        **{name: seconds / ours for name, seconds in zip(names[1:], others, strict=True)},
+        "first call (s)": first[OURS][0],
+        f"{TUNED}, first call": first[TUNED][0] / first[OURS][0],
+    }
 
-        runs["Numba"] = compiled_peers.numba_loop(case, *data)
-        if case.batch_sizes == (1,) and case.epochs >= 1:
-            runs["scikit-learn"] = compiled_peers.scikit_learn(case, *data)
-    check_agreement({name: run() for name, run in runs.items()})
-    times = [[seconds(run) for run in runs.values()] for _ in range(options.repeats)]
-    ours, *others = np.median(times, axis=0)
-    row = {"warm (s)": ours, **dict(zip([*runs][1:], others / ours, strict=True))}
-    if not options.jax_only and case.batch_sizes[0] >= 64 and case.step_sizes == 1:
-        row["everyday Optax"] = everyday_seconds(case, data) / ours
-    return row
+
+def contenders_for(case: Case) -> list[str]:
+    is_plain = (case.model, case.optimizer, case.dtype) == ("logistic", "sgd", "float32")
+    has_one_rate = is_plain and case.step_sizes == 1
+    return [
+        OURS,
+        TUNED,
+        *["Numba"] * is_plain,
+        *["scikit-learn"] * (has_one_rate and case.batch_sizes == (1,)),
+        *["everyday Optax"] * (has_one_rate and case.batch_sizes == (64,)),
+    ]
 
 
 def check_agreement(losses: dict[str, np.ndarray]) -> None:
@@ -85,44 +92,55 @@ def check_agreement(losses: dict[str, np.ndarray]) -> None:
             raise SystemExit(f"{name} ends at {values}, but sgdjax at {final[OURS]}.")
 
 
-def everyday_seconds(case: Case, data: tuple[np.ndarray, np.ndarray]) -> float:
-    """A whole run would take minutes, so this times one step of four seeds, and scales."""
-    n, size = len(data[0]), case.batch_sizes[0]
-    short = dataclasses.replace(case, seeds=4, records=1, epochs=size / n)
-    run = contenders.everyday_optax(short, *data)
-    run()
-    return seconds(run) * case.steps(n, size) * case.seeds / short.seeds
+def table(rows: dict[str, dict[str, float]]) -> str:
+    import pandas as pd
+
+    frame = pd.DataFrame(rows).T.rename_axis("case")
+    ratios = frame[[column for column in frame if not column.endswith("(s)")]]
+    frame.loc["geometric mean"], frame.loc["worst"] = np.exp(np.log(ratios).mean()), ratios.min()
+    return frame.map(lambda x: "" if np.isnan(x) else f"{x:,.2f}").to_markdown(
+        disable_numparse=True
+    )
 
 
-def first_call_columns(index: int, options: argparse.Namespace) -> dict[str, float]:
-    environment = {
-        **os.environ,
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+@dataclasses.dataclass
+class _Worker:
+    """What a contender's process keeps between turns."""
 
-    def in_new_process(name: str) -> float:
-        arguments = [*sys.argv[1:], "--cases", str(index), "--child", name]
-        command = [sys.executable, "-m", "scripts.benchmarks.sweeps", *arguments]
-        return float(subprocess.check_output(command, env=environment))
-
-    pairs = [[*map(in_new_process, _JAX_CONTENDERS)] for _ in range(options.first_calls)]
-    ours, tuned = map(statistics.median, zip(*pairs, strict=True))
-    return {"first call (s)": ours, f"{TUNED}, first call": tuned / ours}
+    build: Callable[[], Any] | None = None
+    run: Callable[[], np.ndarray] | None = None
+    scale: float = 1.0
 
 
-def first_call(case: Case, name: str, folder: Path | None) -> float:
-    """From NumPy arrays to losses, with everything imported and the device started."""
-    data = arrays(case.data, case.model, folder)
-    sj.sweep, jax.devices()  # noqa: B018
-    with jax.enable_x64(case.x64):
-        return seconds(lambda: _JAX_CONTENDERS[name](case, *data)())
+_worker = _Worker()
 
 
-def seconds(run: Callable[[], object]) -> float:
+def _prepare(name: str, case: Case, folder: Path | None) -> str:
+    """Imports everything, loads the data and starts the device, none of which is timed."""
+    import jax
+
+    from scripts.benchmarks import contenders as home
+    from sgdjax import sweep  # noqa: F401
+
+    if not hasattr(home, _BUILDERS[name]):
+        from scripts.benchmarks import compiled_peers as home
+
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    X, y = arrays(case.data, case.model, folder)
+    if name == "everyday Optax":
+        # A whole run would take minutes, so it takes two steps of four seeds, and is scaled up.
+        _worker.scale = case.steps(len(X), 64) / 2 * case.seeds / 4
+        case = dataclasses.replace(case, seeds=4, records=1, epochs=127 / len(X))
+    _worker.build = lambda: getattr(home, _BUILDERS[name])(case, X, y)
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+
+
+def _timed() -> tuple[float, np.ndarray | None]:
+    """The first call goes all the way from NumPy arrays to losses."""
     began = time.perf_counter()
-    run()
-    return time.perf_counter() - began
+    _worker.run = _worker.run or _worker.build()
+    losses = _worker.run()
+    return (time.perf_counter() - began) * _worker.scale, losses if _worker.scale == 1 else None
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ class Elementwise:
     """
 
     def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
-        self._traced = jax.make_jaxpr(function)(*arguments)
+        self._traced: Any = jax.make_jaxpr(function)(*arguments)
         self.needed: list[int] = []
 
         def probe(index: int) -> jax.Array:

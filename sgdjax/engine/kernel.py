@@ -87,10 +87,11 @@ def run_block(
     kernel = mosaic.Kernel(_traced_slope(problem), update, layout, chunks, width)
     stream = mosaic.Stream(*_in_order_of_use(problem, batches, layout))
     results = kernel.launch(rows, stream, count, settings, tiles)
-    return structure.unflatten(
+    unpadded = (
         tile[:, :point_count, :width] if leaf.ndim == 3 else tile[:, :point_count, 0]
         for tile, leaf in zip(results, carried, strict=True)
     )
+    return jax.tree.unflatten(structure, unpadded)
 
 
 class _Inputs(NamedTuple):
@@ -123,7 +124,9 @@ def _traced_update(inputs: _Inputs) -> Elementwise:
     leaves, structure = jax.tree.flatten(inputs)
 
     def update(*leaves: Any) -> list[jax.Array]:
-        carry, gradient, total_weight, point, problem, recipe = structure.unflatten(leaves)
+        carry, gradient, total_weight, point, problem, recipe = jax.tree.unflatten(
+            structure, leaves
+        )
         recipe = dataclasses.replace(recipe, estimator=_Summed(gradient, total_weight))
         state = State._make([*carry, jax.random.key(0), jnp.int32(0)])
         batch = Batch(jnp.zeros(1, jnp.int32), jnp.ones(1))
@@ -138,13 +141,13 @@ def _traced_slope(problem: Any) -> Elementwise:
 
 
 def _in_order_of_use(problem: Any, batches: Batch, layout: KernelLayout) -> list[jax.Array]:
-    """The arrays of a `mosaic.Stream`, in whole chunks, with some to spare for reading ahead."""
+    """The arrays of a `mosaic.Stream`, in whole chunks, with a step to spare for reading ahead."""
     steps, seeds, capacity = batches.indices.shape
     _, targets, sample_weight = problem.take(batches.indices)
     weights = batches.weights if sample_weight is None else batches.weights * sample_weight
 
     def by_seed(array: jax.Array, length: int) -> jax.Array:
-        padded = _padded(array, (steps + 2 * layout.steps, seeds, length))
+        padded = _padded(array, (steps + 1, seeds, length))
         return jnp.swapaxes(padded, 0, 1).reshape(seeds, -1)
 
     length = _rounded_up(capacity, layout.examples)

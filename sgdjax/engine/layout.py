@@ -12,14 +12,12 @@ class KernelLayout:
         features: The width that rows are padded to.
         lanes: Threads that share one point's features: 8, 16 or 32.
         examples: Rows of a batch that are worked on together.
-        steps: Steps whose rows are read together. Above 1 only if a batch fits in `examples`.
     """
 
     points: int
     features: int
     lanes: int
     examples: int
-    steps: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Kernel:
         seeds, points, _ = tiles[0].shape
         return mosaic_gpu.kernel(
             lambda *refs: self._body(
-                *structure.unflatten(refs[: len(inputs)]), refs[len(inputs) :]
+                *jax.tree.unflatten(structure, refs[: len(inputs)]), refs[len(inputs) :]
             ),
             out_type=[jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles],
             grid=(seeds, points // self.layout.points),
@@ -88,63 +88,43 @@ class Kernel:
             fixed[index] = registers.over_points(registers.row(ref))
 
         def read(chunk: Any) -> list[_Example]:
-            length = layout.steps * layout.examples
             return [
                 _Example(
                     registers.row(rows.at[stream.indices[seed, place]]),
                     stream.targets[seed, place],
                     stream.weights[seed, place],
                 )
-                for place in (chunk * length + offset for offset in range(length))
+                for place in (chunk * layout.examples + offset for offset in range(layout.examples))
             ]
 
-        def gradient_of(examples: list[_Example], params: jax.Array) -> list[jax.Array]:
-            # Stage by stage, so that the examples hide each other's latency.
-            spread = [registers.over_points(example.row) for example in examples]
-            predictions = [jnp.sum(row * params, axis=1) for row in spread]
-            slopes = [
-                example.weight * self.slope((prediction, example.target).__getitem__)[0]
-                for example, prediction in zip(examples, predictions, strict=True)
-            ]
-            return [registers.over_features(c) * row for c, row in zip(slopes, spread, strict=True)]
+        def one_step(step: jax.Array, loop: Any) -> Any:
+            (carry, examples), total_weight = loop, stream.totals[seed, step]
 
-        def updated(carry: list[jax.Array], gradient: jax.Array, step: Any) -> list[jax.Array]:
-            inputs = dict(enumerate([*carry, gradient, stream.totals[seed, step]])) | fixed
+            def add_chunk(chunk: Any, sums: Any) -> Any:
+                # The next rows travel from memory while these are worked on.
+                (gradient, examples), ahead = sums, read(step * self.chunks + chunk + 1)
+                # Stage by stage, so that the examples hide each other's latency.
+                spread = [registers.over_points(example.row) for example in examples]
+                predictions = [jnp.sum(row * carry[0], axis=1) for row in spread]
+                for example, row, prediction in zip(examples, spread, predictions, strict=True):
+                    (slope,) = self.slope((prediction, example.target).__getitem__)
+                    gradient += registers.over_features(example.weight * slope) * row
+                return gradient, ahead
+
+            sums = registers.tile(jnp.zeros_like(carry[0])), examples
+            if self.chunks == 1:
+                gradient, ahead = add_chunk(0, sums)
+            else:
+                gradient, ahead = jax.lax.fori_loop(0, self.chunks, add_chunk, sums)
+            inputs = dict(enumerate([*carry, gradient, total_weight])) | fixed
             params, *rest = map(registers.tile, self.update(inputs.__getitem__))
             if self.width < layout.features:
                 # A rule may make 0/0 of a coordinate that never has a gradient.
                 params = jnp.where(is_feature, params, jnp.zeros_like(params))
-            return [params, *rest]
-
-        # In both loops, the next rows travel from memory while these are worked on.
-        def small_steps(chunk: jax.Array, loop: Any) -> Any:
-            (carry, examples), ahead = loop, read(chunk + 1)
-            for offset in range(layout.steps):
-                step = chunk * layout.steps + offset
-                batch = examples[offset * layout.examples :][: layout.examples]
-                first, *others = gradient_of(batch, carry[0])
-                new = updated(carry, sum(others, first), step)
-                if offset:
-                    is_due = registers.tile(count - step) > 0
-                    new = [jnp.where(is_due, *pair) for pair in zip(new, carry, strict=True)]
-                carry = new
-            return carry, ahead
-
-        def large_step(step: jax.Array, loop: Any) -> Any:
-            carry, examples = loop
-
-            def add_chunk(chunk: jax.Array, sums: Any) -> Any:
-                (gradient, examples), ahead = sums, read(step * self.chunks + chunk + 1)
-                return sum(gradient_of(examples, carry[0]), gradient), ahead
-
-            sums = registers.tile(jnp.zeros_like(carry[0])), examples
-            gradient, ahead = jax.lax.fori_loop(0, self.chunks, add_chunk, sums)
-            return updated(carry, gradient, step), ahead
+            return [params, *rest], ahead
 
         carry = [registers.load(tile.at[seed, points]) for tile in tiles]
-        rounds = jax.lax.div(count + layout.steps - 1, layout.steps)
-        body = small_steps if self.chunks == 1 else large_step
-        carry, _ = jax.lax.fori_loop(0, rounds, body, (carry, read(0)))
+        carry, _ = jax.lax.fori_loop(0, count, one_step, (carry, read(0)))
         for result, value in zip(results, carry, strict=True):
             result[seed, points] = value
 

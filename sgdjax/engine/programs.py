@@ -50,8 +50,15 @@ def measurer(layout: MetricLayout, platform: str) -> Any:
         over_runs = jax.vmap(jax.vmap(functools.partial(packed, problem, metrics)))
 
         def fill(stop: jax.Array, values: jax.Array) -> jax.Array:
-            at_stop = jax.tree.map(lambda leaf: leaf[:, stop], snapshots)
-            return values.at[:, stop].set(over_runs(at_stop))
+            runs = jax.tree.map(lambda leaf: leaf[:, stop], snapshots)
+            first = jax.tree.map(lambda leaf: leaf[:1, :1, :1], runs)
+            # Runs that start from one point need one measurement between them.
+            alike = jax.tree.map(lambda leaf, one: jnp.all(leaf == one), runs, first)
+            return jax.lax.cond(
+                jnp.array(jax.tree.leaves(alike)).all(),
+                lambda: values.at[:, stop].set(over_runs(first)),
+                lambda: values.at[:, stop].set(over_runs(runs)),
+            )
 
         shape = *jax.tree.leaves(snapshots)[0].shape[:4], len(metrics.all_names)
         return jax.lax.fori_loop(0, count, fill, jnp.zeros(shape))

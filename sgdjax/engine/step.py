@@ -184,6 +184,11 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def plain(leaf: Any) -> Any:
+    """An array that NumPy can hold: typed random keys become their bits."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
 def _reseeded(optimizer_state: PyTree, key: jax.Array) -> PyTree:
     """Makes every key in the state depend on the run too, so that random rules differ by seed."""
 

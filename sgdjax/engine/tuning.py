@@ -177,7 +177,7 @@ def _accelerator_layout(
     # small step. So a block has a known length, which divides the gap between records.
     gap = math.ceil(load.steps / (load.records - 1))
     # Unrolled steps are launched as one graph, but each takes time to compile.
-    unroll = min(gap, 4) if seeds * load.step(points) <= _LAUNCH_BOUND_STEP / 2 else 1
+    unroll = min(gap, 4) if seeds * load.step(points) <= _LAUNCH_BOUND_STEP else 1
     block = unroll * _even(math.ceil(gap / unroll), min(64, 2**22 / (seeds * load.capacity)))
     # Masking a step would copy an estimator's whole table.
     masked = 0 if load.size.table else unroll
@@ -202,9 +202,7 @@ def _kernel_layout(load: Load) -> KernelLayout | None:
     if not leaves or examples < 1 or is_starved:
         return None
     # Rows are read a chunk ahead. Eight take about as long to work through as to arrive.
-    chunk = min(examples, 8)
-    steps = _clip(chunk / load.capacity, 1)
-    return KernelLayout(points, features, lanes, _even(load.capacity, chunk), steps)
+    return KernelLayout(points, features, lanes, _even(load.capacity, min(examples, 8)))
 
 
 def metric_layout(machine: Machine, load: Load, tile: Layout, n: int) -> MetricLayout:

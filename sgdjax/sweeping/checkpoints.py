@@ -83,9 +83,9 @@ class Checkpoint:
         path = self.folder / "optimum.npz"
         if not path.exists() or not (self.folder / "sweep.json").exists():
             return None
-        flat, loss, refusal = self._arrays(path)
+        flat, loss, note = self._arrays(path)
         params = restore_params(grid.problem, flat) if flat.size else None
-        return Optimum(params, float(loss), str(refusal))
+        return Optimum(params, float(loss), str(note))
 
     def begin(self, ledgers: Sequence[Ledger], optimum: Optimum) -> None:
         """Fills the ledgers with what is stored, then notes the sweep as it now is."""
@@ -96,7 +96,7 @@ class Checkpoint:
         if jax.process_index() == 0:
             leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(optimum.params)]
             flat = np.concatenate([np.empty(0), *leaves])
-            self._write("optimum.npz", [flat, optimum.loss, optimum.refusal])
+            self._write("optimum.npz", [flat, optimum.loss, optimum.note])
             manifest = {**self._claimed, "checksum": _checksum(self._claimed)}
             write_atomically(self.folder / "sweep.json", json.dumps(manifest).encode())
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES

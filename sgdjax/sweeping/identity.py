@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import optax
 
-from sgdjax.engine.step import is_key
+from sgdjax.engine.step import plain
 from sgdjax.problems import Problem
 from sgdjax.problems.losses import Loss
 
@@ -54,7 +54,7 @@ def _contents(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
     if isinstance(value, str | bytes | int | float | complex | np.dtype | None):
         yield str(value)
     elif isinstance(value, np.ndarray | np.generic | jax.Array):
-        array = np.ascontiguousarray(jax.random.key_data(value) if is_key(value) else value)
+        array = np.ascontiguousarray(plain(value))
         yield f"{array.dtype}{array.shape}"
         yield str(array.tolist()) if array.dtype.hasobject else array.reshape(-1).view(np.uint8)
     elif id(value) not in within:

@@ -74,10 +74,11 @@ def restore_params(problem: Problem, flat: Any) -> PyTree:
     if flat.shape[-1:] != (ends[-1],):
         raise ValueError(f"This problem has {ends[-1]} parameters, but got the shape {flat.shape}.")
     parts = np.split(flat, ends[:-1], axis=-1)
-    return structure.unflatten(
+    leaves = (
         part.reshape(flat.shape[:-1] + leaf.shape).astype(leaf.dtype)
         for part, leaf in zip(parts, shapes, strict=True)
     )
+    return jax.tree.unflatten(structure, leaves)
 
 
 @jax.jit

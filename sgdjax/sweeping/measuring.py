@@ -13,6 +13,7 @@ from sgdjax._pytree import PyTree
 from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
+from sgdjax.problems.starts import is_function
 
 _FROM_OPTIMUM = ("suboptimality", "squared_distance")
 _HELD_OUT = ("test_loss", "test_accuracy")
@@ -24,11 +25,17 @@ _TAKEN_NAMES = {
 
 
 class Optimum(NamedTuple):
-    """The minimiser and its loss, or the reason that there is none."""
+    """As much of the solution as runs can be measured against.
+
+    Attributes:
+        params: The minimiser, or None.
+        loss: The least loss, or NaN.
+        note: Why either is missing, or what to keep in mind.
+    """
 
     params: PyTree = None
     loss: float = np.nan
-    refusal: str = ""
+    note: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +84,13 @@ class Request:
 
     def given(self, optimum: Optimum) -> "Request":
         """The part of the request that can be met."""
-        if not optimum.refusal:
-            return self
-        if not self.is_default:
-            raise ValueError(
-                f"suboptimality and squared_distance need the optimum. {optimum.refusal} "
-                "Use metrics=['loss']."
-            )
-        names = tuple(name for name in self.names if name not in _FROM_OPTIMUM)
+        is_known = {
+            "suboptimality": not np.isnan(optimum.loss),
+            "squared_distance": optimum.params is not None,
+        }
+        names = tuple(name for name in self.names if is_known.get(name, True))
+        if names != self.names and not self.is_default:
+            raise ValueError(f"{optimum.note} Use metrics={list(names) or ['loss']}.")
         return dataclasses.replace(self, names=names)
 
     def for_engine(self, optimum: Optimum) -> Metrics:
@@ -116,8 +122,18 @@ class Request:
 def solve_for(problem: Problem) -> Optimum:
     solution = sgdjax.solve(problem)
     if not solution.converged:
-        return Optimum(refusal=solution.message)
-    return Optimum(solution.params, float(solution.loss))
+        return Optimum(note=f"There is no suboptimality or squared distance. {solution.message}")
+    loss = float(solution.loss)
+    if solution.unique:
+        return Optimum(solution.params, loss)
+    if is_function(getattr(problem, "init", None)):
+        note = "There is no squared distance: each random start has its own nearest minimiser."
+        return Optimum(None, loss, note)
+    note = (
+        "The minimiser may not be unique. Squared distances are to the one nearest the start, "
+        "which not every method heads for."
+    )
+    return Optimum(solution.params, loss, note)
 
 
 def _defaults(problem: Problem, test: Problem | None) -> tuple[str, ...]:

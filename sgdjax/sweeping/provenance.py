@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import jax
+import numpy as np
 
 import sgdjax
 from sgdjax.engine.placement import Placement
@@ -13,14 +14,14 @@ from sgdjax.sweeping.identity import fingerprint, name_of, problem_fingerprint
 from sgdjax.sweeping.measuring import Request
 
 
-def settings_of(grid: Grid, request: Request) -> dict[str, Any]:
+def settings_of(grid: Grid, request: Request, dtype: np.dtype) -> dict[str, Any]:
     """All that defines the runs but their seeds and length, in a form that JSON holds."""
     rule = grid.rule
     rates = [f"{sizes.first:.5g}" for sizes in grid.step_sizes] if rule.is_from_theory else []
     return {
         "problem": f"{grid.problem.name} {problem_fingerprint(grid.problem)}",
         "test": request.test and problem_fingerprint(request.test),
-        "dtype": jax.dtypes.canonicalize_dtype(float).name,
+        "dtype": dtype.name,
         "batch_size": grid.batch_sizes.labels.tolist(),
         "sampler": f"{grid.samplers[0].name} {fingerprint(grid.samplers)}",
         "estimator": f"{name_of(grid.estimator)} {fingerprint(grid.estimator)}",

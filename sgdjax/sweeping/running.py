@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,10 +58,14 @@ class Sweep:
     def run(self, report: Callable[[float], None]) -> xr.Dataset:
         grid, given = self.grid, self.given
         with contextlib.ExitStack() as stack:
+            # Hashing large data takes as long as compiling, so they go side by side.
+            settings = stack.enter_context(ThreadPoolExecutor(1)).submit(
+                provenance.settings_of, grid, self.request, jax.dtypes.canonicalize_dtype(float)
+            )
             store = None
             if given.checkpoint is not None:
                 store = stack.enter_context(checkpoints.opened(given.checkpoint))
-            stops = store.claim(grid, self._settings()) if store else grid.stops()
+            stops = store.claim(grid, settings.result()) if store else grid.stops()
 
             optimum = Optimum()
             if self.request.needs_optimum:
@@ -88,13 +93,10 @@ class Sweep:
         if bound is not None:
             result["bound"] = bound
         notes = notes_on(grid, stops, bound)
-        if optimum.refusal:
-            notes.append(f"Suboptimality and squared distance are left out. {optimum.refusal}")
-        result.attrs.update(provenance.attributes(grid, self._settings(), notes))
+        if optimum.note:
+            notes.append(optimum.note)
+        result.attrs.update(provenance.attributes(grid, settings.result(), notes))
         return without_lone_values(result, grid)
-
-    def _settings(self) -> dict[str, Any]:
-        return provenance.settings_of(self.grid, self.request)
 
     def _kept(self, shapes: Carry) -> list[Any]:
         """The leaves of a run that the host keeps: all that resuming needs, or only the result."""

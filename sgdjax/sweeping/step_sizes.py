@@ -33,8 +33,8 @@ class StepSizes:
 
     @property
     def first(self) -> float:
-        """The first of the rates, or else where the schedule begins."""
-        return self.rates[0] if self.rates else float(self.schedule(0))
+        """The first of the rates, or else where the switching schedule begins."""
+        return self.rates[0] if self.rates else float(self.schedule.initial)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,7 @@ def test_problems_that_look_beyond_a_coordinate_stay_out_of_the_kernel():
     ("loss", "optimizer", "layout"),
     [
         ("logistic", sj.optim.adam, KernelLayout(16, 32, 8, 3)),
-        ("ridge", sj.optim.momentum, KernelLayout(8, 64, 16, 4, steps=2)),
+        ("ridge", sj.optim.momentum, KernelLayout(8, 64, 16, 4)),
         ("svm", sj.optim.adagrad, KernelLayout(8, 128, 32, 1)),
         ("logistic", with_cosine_decay, KernelLayout(4, 128, 32, 2)),
         ("ridge", sj.optim.rmsprop, KernelLayout(4, 128, 32, 2)),

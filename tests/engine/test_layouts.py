@@ -86,6 +86,6 @@ def test_every_layout_fits_its_memory_and_the_kernels_registers():
         assert held * load.kept(layout.stops) + stepping <= machine.room
         if kernel := layout.kernel:
             tile = kernel.points * kernel.features // 128
-            rows = 2 * kernel.examples * kernel.steps
+            rows = 2 * kernel.examples
             assert tile * (leaves + 1) + rows * kernel.features / kernel.lanes <= 200
     assert laid_out > 1000

@@ -189,6 +189,16 @@ def test_without_a_minimiser_distances_are_withheld_and_the_reason_given():
         sweep(separable, metrics=["suboptimality"])
 
 
+def test_among_many_minimisers_a_random_start_has_no_distance():
+    X, y = arrays()
+    X[:, 1] = X[:, 0]
+    assert "may not be unique" in sweep(sj.problems.ridge(X, y, l2=0)).attrs["notes"]
+    result = sweep(sj.problems.ridge(X, y, l2=0, init=lambda key: jax.random.normal(key, (5,))))
+    assert "suboptimality" in result
+    assert "squared_distance" not in result
+    assert len(np.unique(result["loss"][0, :, 0])) == 3
+
+
 def test_params_of_a_pytree_model_are_restored():
     def loss(params, example):
         return jnp.sum((params["b"] - example) ** 2) + jnp.sum((params["a"] - 1) ** 2)
