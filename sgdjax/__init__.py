@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         exact,
         landscapes,
         optim,
+        planning,
         plots,
         problems,
         results,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     )
     from sgdjax.engine import method
     from sgdjax.explorer import playground
+    from sgdjax.planning import plan
     from sgdjax.results import best, summary
     from sgdjax.solving import solve
     from sgdjax.sweeping import compare, restore_params, sweep
@@ -40,6 +42,8 @@ __all__ = [
     "landscapes",
     "method",
     "optim",
+    "plan",
+    "planning",
     "playground",
     "plots",
     "problems",
@@ -56,6 +60,7 @@ _HOME_OF_FUNCTION = {
     "best": "results",
     "compare": "sweeping",
     "method": "engine",
+    "plan": "planning",
     "playground": "explorer",
     "restore_params": "sweeping",
     "solve": "solving",

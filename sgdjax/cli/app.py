@@ -15,6 +15,7 @@ from sgdjax.cli import terminal
 from sgdjax.cli.options import (
     DataOptions,
     MethodOptions,
+    PlanOptions,
     ProblemOptions,
     ReportOptions,
     RunOptions,
@@ -65,6 +66,16 @@ def sweep(
     from sgdjax.cli.running import run_sweep
 
     run_sweep(data, problem, method, run, report)
+
+
+@app.command()
+@with_option_groups
+def plan(data: DataOptions, problem: ProblemOptions, options: PlanOptions) -> None:
+    """Find the sampling, batch size and step sizes that reach a tolerance with the least work."""
+    _keep_compiled_programs()
+    from sgdjax.cli.planning import run_plan
+
+    run_plan(data, problem, options)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """From the options about data to problems."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,22 @@ from sgdjax.problems import LinearProblem
 
 #: Whole-number labels with more distinct values than this are taken to be measurements.
 _MOST_CLASSES = 20
+# With these, the bundled data shows both the descent and the noise floors.
+_DEMO_DATA, _DEMO_L2 = "breast_cancer", 0.1
 _FILE_OPTIONS = (
     *("target", "n_features", "missing", "drop", "categorical"),
     *("separator", "decimal", "header", "skip_rows", "encoding"),
 )
+
+
+def or_demonstration(
+    data: DataOptions, problem: ProblemOptions
+) -> tuple[DataOptions, ProblemOptions]:
+    """The options as given or, with no file, those of the demonstration."""
+    if data.file is not None:
+        return data, problem
+    l2 = _DEMO_L2 if problem.l2 is None else problem.l2
+    return dataclasses.replace(data, file=_DEMO_DATA), dataclasses.replace(problem, l2=l2)
 
 
 def announced_problems(

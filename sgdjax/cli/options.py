@@ -42,6 +42,7 @@ def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
 _data, _problem, _method, _run, _report = (
     functools.partial(_option, panel) for panel in ("Data", "Problem", "Methods", "Runs", "Report")
 )
+_plan, _verify = (functools.partial(_option, panel) for panel in ("Plan", "Verify"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,3 +193,24 @@ class ReportOptions:
         str | None, _report("The method to compare others with.", show_default="the best")
     ] = None
     format: Annotated[Literal["png", "pdf", "svg"], _report("The plots' file type.")] = "png"
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanOptions:
+    tolerance: Annotated[float, _plan("The mean squared distance to reach, over the start's.")] = (
+        1e-3
+    )
+    minimize: Annotated[
+        Literal["gradient-evaluations", "seconds"],
+        _plan("What to save. Seconds are timed on this device."),
+    ] = "gradient-evaluations"
+    importance: Annotated[bool, _plan("Allow unequal probabilities for the rows.")] = True
+    schedule: Annotated[bool, _plan("Allow the step size to change.")] = True
+    effort: Annotated[float, _plan("Scales the work allowed for confirming.")] = 1.0
+    verify: Annotated[
+        bool, _verify("Run every method, and plot it with its prediction.", "--verify")
+    ] = False
+    seeds: Annotated[int, _verify("Runs for each method.")] = 32
+    seconds: Annotated[float, _verify("About the most time that a method may take.")] = 30
+    out: Annotated[Path, _verify("The folder for the plot.")] = Path("sgdjax-out")
+    format: Annotated[Literal["png", "pdf", "svg"], _verify("The plot's file type.")] = "png"

@@ -53,7 +53,7 @@ def report(result: xr.Dataset | xr.DataTree, path: Path, options: ReportOptions)
     prefix = "" if path.name == RESULT else f"{path.stem}-"
     files = {name: as_text(table).encode() for name, as_text in TABLES.items()}
     for name, ax in _plots(result, table, options.target_value):
-        files[f"{name}.{options.format}"] = _rendered(ax, options.format)
+        files[f"{name}.{options.format}"] = rendered(ax, options.format)
     for name, content in files.items():
         write_atomically(path.with_name(prefix + name), content)
     terminal.say("", f"In {path.parent}: {', '.join([path.name, *(prefix + n for n in files)])}")
@@ -72,7 +72,7 @@ def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str,
         yield "time", plots.batch_size(result, metric, target=target, y="seconds")
 
 
-def _rendered(ax: Axes, format: str) -> bytes:
+def rendered(ax: Axes, format: str) -> bytes:
     figure: Any = ax.figure
     figure.savefig(content := io.BytesIO(), format=format, dpi=_DOTS_PER_INCH)
     plt.close(figure)

@@ -19,9 +19,7 @@ from sgdjax.problems import LinearProblem
 from sgdjax.solving import has_optimum
 from sgdjax.sweeping.identity import fingerprint, problem_fingerprint
 
-_EPOCHS = 20
-# With these, the bundled data shows both the descent and the noise floors.
-_DEMO_DATA, _DEMO_L2, _DEMO_EPOCHS = "breast_cancer", 0.1, 50
+_EPOCHS, _DEMO_EPOCHS = 20, 50
 _MOST_PARAMETERS_KEPT = 10_000
 
 
@@ -36,10 +34,7 @@ def run_sweep(
         raise ValueError("Give either --epochs or --steps, not both.")
     if run.epochs is None and run.steps is None:
         run = dataclasses.replace(run, epochs=_EPOCHS if data_options.file else _DEMO_EPOCHS)
-    if data_options.file is None:
-        data_options = dataclasses.replace(data_options, file=_DEMO_DATA)
-        if problem_options.l2 is None:
-            problem_options = dataclasses.replace(problem_options, l2=_DEMO_L2)
+    data_options, problem_options = loading.or_demonstration(data_options, problem_options)
 
     with jax.enable_x64(True) if problem_options.float64 else contextlib.nullcontext():
         problem, test = loading.announced_problems(data_options, problem_options)

@@ -1,6 +1,7 @@
 """Exact curves, each by the cheapest of the methods that apply."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +28,9 @@ class Curves:
         self._sums = dynamics.sums[self._upper]
         self._start = dynamics.expansion.start[self._upper]
 
-    def at(self, steps: np.ndarray, rates: float | np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """`weights @ E e**2` after these numbers of steps, at one step size or one for each."""
+    def at(self, steps: np.ndarray, rates: Any, weights: Any = 1.0) -> np.ndarray:
+        """`E sum(weights * e**2)` after these steps, at one step size or at one for each step."""
+        weights = np.broadcast_to(weights, self._dynamics.size)
         last = int(steps.max(initial=0))
         with np.errstate(over="ignore", invalid="ignore"):
             if last > self._passes_to_jump and np.ptp(rates) == 0 and np.max(rates) > 0:

@@ -2,7 +2,8 @@
 
 from sgdjax.plots.contours import paths
 from sgdjax.plots.grids import heatmap
+from sgdjax.plots.predictions import prediction
 from sgdjax.plots.progress import convergence
 from sgdjax.plots.work import batch_size
 
-__all__ = ["batch_size", "convergence", "heatmap", "paths"]
+__all__ = ["batch_size", "convergence", "heatmap", "paths", "prediction"]

@@ -1,0 +1,149 @@
+"""`plan`: its arguments, and the order of its work."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+from sgdjax import samplers, solving, theory
+from sgdjax._arguments import number
+from sgdjax.planning.confirming import Confirmation
+from sgdjax.planning.costs import GRADIENT_EVALUATIONS, StepCost, step_cost
+from sgdjax.planning.local import local_model
+from sgdjax.planning.plans import Plan, checked_tolerance, recipe
+from sgdjax.planning.rounding import HARMLESS_SHARE, rounding_share
+from sgdjax.planning.sampling import Sampling
+from sgdjax.planning.search import Search
+from sgdjax.problems import FunctionProblem, LinearProblem, Problem
+from sgdjax.solving.design import blas_on_one_thread
+from sgdjax.sweeping.progress import Progress, reporter
+from sgdjax.theory.linear import LinearConstants
+from sgdjax.theory.quadratic import QuadraticConstants
+
+
+def plan(
+    problem: Problem,
+    tolerance: float = 1e-3,
+    *,
+    minimize: str | StepCost = "gradient_evaluations",
+    importance: bool = True,
+    schedule: bool = True,
+    effort: float = 1.0,
+    progress: Progress = None,
+) -> Plan:
+    """Finds how plain SGD reaches `E|x - x*|^2 <= tolerance * |x0 - x*|^2` at the least cost.
+
+    It solves for the optimum, searches a model of SGD near it, and confirms the result: exactly on
+    ridge and quadratics, otherwise by short sweeps. The plan is for JAX's present default float.
+
+    Args:
+        problem: A quadratic, a smooth linear model, or a smooth `from_loss` problem.
+        tolerance: The mean squared distance to reach, over the start's.
+        minimize: "gradient_evaluations"; "seconds", for which steps are timed on this device; or
+            a `StepCost` of your own, in seconds.
+        importance: Whether rows may be drawn with unequal probabilities.
+        schedule: Whether the step size may change during the run.
+        effort: Scales the work allowed for confirming, by default some tens of seconds of one core
+            at most. At 0 the model's answer is returned as it is.
+        progress: Whether to draw a bar, by default on a terminal; or a function of the fraction.
+
+    Example:
+        >>> import numpy as np, sgdjax as sj
+        >>> random = np.random.default_rng(0)
+        >>> X = random.normal(size=(500, 5))
+        >>> problem = sj.problems.ridge(X, X.sum(axis=1) + random.normal(size=500))
+        >>> plan = sj.plan(problem, tolerance=1e-2)
+        >>> plan.status, plan.work < sj.planning.recipe(problem, 1e-2).work / 10
+        ('exact', True)
+    """
+    tolerance, effort = checked_tolerance(tolerance), number("effort", effort, allow_zero=True)
+    _require_smooth(problem)
+    cost = _cost_of(problem, minimize)
+    with reporter(progress, "Planning") as report, blas_on_one_thread():
+        report(0.0)
+        constants = constants_for(problem)
+        report(0.1)
+        has_theory = isinstance(constants, LinearConstants | QuadraticConstants)
+        model = local_model(constants)
+        search = Search(model, tolerance, cost)
+        candidate = search.best(importance=importance and has_theory, schedule=schedule)
+        report(0.3)
+        confirmation = Confirmation(model, candidate, tolerance, lambda x: report(0.3 + 0.7 * x))
+        found = confirmation.plan(effort)
+        best = _cheapest([found, _proved(constants, tolerance) if has_theory else None], cost)
+        report(1.0)
+    if minimize == "gradient_evaluations":
+        return best
+    return dataclasses.replace(best, seconds=cost(best.sampling).of(best.batch_size, best.steps))
+
+
+def constants_for(problem: Problem) -> theory.Constants:
+    """The constants of a problem that has an optimum, away from its start."""
+    solution = solving.solve(problem)
+    if not solution.converged:
+        raise ValueError(f"A plan needs the optimum, and there is none. {solution.message}")
+    constants = theory.constants(problem, optimum=solution.params)
+    if constants.initial_squared_distance == 0:
+        raise ValueError("The start is the optimum, so there is nothing to plan. Change init=.")
+    return constants
+
+
+def _require_smooth(problem: Problem) -> None:
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            "plan takes a problem, such as sj.problems.logistic(X, y), but got a "
+            f"{type(problem).__name__}."
+        )
+    if isinstance(problem, LinearProblem) and (
+        problem.prediction_loss.curvature is None or problem.l1 is not None
+    ):
+        raise ValueError(
+            f"A plan needs a smooth objective, and this {problem.name} problem has kinks. Use the "
+            "squared hinge and no l1, or tune with sj.sweep."
+        )
+    if problem.mixes_examples or isinstance(problem, FunctionProblem):
+        raise ValueError(
+            "A plan needs a loss for each example on its own, which from_model and from_function "
+            "do not give. Use from_loss, or tune with sj.sweep."
+        )
+
+
+def _cost_of(problem: Problem, minimize: str | StepCost) -> Callable[[Sampling], StepCost]:
+    if isinstance(minimize, StepCost):
+        for name, value in minimize._asdict().items():
+            number(name, value, allow_zero=True)
+        number("The cost of a step with one example", minimize.of(1, 1))
+        return lambda sampling: minimize
+    if minimize == "gradient_evaluations":
+        return lambda sampling: GRADIENT_EVALUATIONS
+    if minimize != "seconds":
+        raise ValueError(
+            f"minimize must be 'gradient_evaluations', 'seconds' or a StepCost, not {minimize!r}."
+        )
+
+    @functools.cache
+    def timed(factory: str, is_weighted: bool) -> StepCost:
+        scores = {"importance": range(problem.n, 2 * problem.n)} if is_weighted else {}
+        return step_cost(problem, functools.partial(getattr(samplers, factory), **scores))
+
+    return lambda sampling: timed(sampling.factory, sampling.by is not None)
+
+
+def _proved(constants: theory.Constants, tolerance: float) -> Plan | None:
+    """The paper's recipe, where it applies and its steps do not round away."""
+    with contextlib.suppress(ValueError):  # The theorem needs strong convexity everywhere.
+        proved = recipe(constants, tolerance)
+        memory = proved.steps / math.log(2 / tolerance)  # The bound's time constant.
+        if rounding_share(constants, tolerance, memory) <= HARMLESS_SHARE:
+            return proved
+    return None
+
+
+def _cheapest(plans: list[Plan | None], cost: Callable[[Sampling], StepCost]) -> Plan:
+    if not any(plans):
+        raise ValueError(
+            "No run that was tried reached the tolerance, and no theorem applies. SGD may head for "
+            "another minimum than sj.solve's, or need float64. Tune with sj.sweep."
+        )
+    return min(filter(None, plans), key=lambda p: cost(p.sampling).of(p.batch_size, p.steps))
