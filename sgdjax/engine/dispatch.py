@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import jax
@@ -27,7 +27,7 @@ def run(
     ledgers: Sequence[Ledger],
     layout: str | None = None,
     memory: float | None = None,
-) -> Iterator[float]:
+) -> Generator[float, None, None]:
     """Fills the ledgers, yielding the fraction done. Closing the iterator stops the work.
 
     Args:
@@ -38,13 +38,16 @@ def run(
         memory: Bytes of working memory on each device; by default half of what it has.
     """
     placement = Placement.current()
-    shared = Shared(*placement.everywhere((problem.on_device(), metrics)), placement)
+    problem, metrics = placement.everywhere((problem.on_device(), metrics))
+    shared = Shared(problem, metrics, placement)
     machine = _machine(placement, layout, memory)
     tasks = _tasks(shared, ledgers, machine)
     total = sum(task.remaining for task in tasks)
     with ThreadPoolExecutor(machine.threads, "sgdjax") as pool:
         pending = {pool.submit(placement.in_thread, task.run) for task in tasks}
         try:
+            if tasks:
+                placement.in_thread(tasks[0].compile_metrics)
             while pending:
                 done, pending = wait(pending, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
                 for future in done:

@@ -81,11 +81,11 @@ def _lazy_results(closed: Any, inputs: Sequence[_Lazy]) -> list[_Lazy]:
     jaxpr = closed.jaxpr
     values: dict[Any, _Lazy] = dict(zip(jaxpr.invars, inputs, strict=True))
     for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-        values[variable] = functools.partial(_scalar, constant, variable.aval.dtype)
+        values[variable] = functools.partial(_scalar, constant, variable.aval)
 
     def read(atom: Any) -> _Lazy:
         if isinstance(atom, Literal):
-            return functools.partial(_scalar, atom.val, atom.aval.dtype)
+            return functools.partial(_scalar, atom.val, atom.aval)
         return values[atom]
 
     for equation in jaxpr.eqns:
@@ -121,7 +121,7 @@ def _operation(equation: Any) -> Callable[..., jax.Array]:
     raise MixesCoordinatesError(name)
 
 
-def _scalar(value: Any, dtype: Any) -> jax.Array:
+def _scalar(value: Any, like: Any) -> jax.Array:
     if np.ndim(value) or isinstance(value, jax.core.Tracer):
         raise MixesCoordinatesError("a constant array")
-    return jnp.asarray(np.asarray(value).item(), dtype)
+    return jnp.asarray(np.asarray(value).item(), like.dtype)

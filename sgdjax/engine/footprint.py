@@ -28,6 +28,7 @@ class Footprint(NamedTuple):
         snapshot: In one run's parameters and model state.
         updated: In those and the optimizer's state, which every step rewrites.
         table: In the estimator's state.
+        has_matrices: Whether any parameter has more than one axis.
         kernel_leaves: The arrays in a run's state if the GPU kernel can run it, else 0.
     """
 
@@ -36,6 +37,7 @@ class Footprint(NamedTuple):
     snapshot: int
     updated: int
     table: int
+    has_matrices: bool = False
     kernel_leaves: int = 0
 
     def step(self, capacity: int, points: int) -> int:
@@ -87,7 +89,9 @@ def footprint(problem: Problem, shapes: Carry) -> Footprint:
     activations = max(1, computed // _PROBE_ROWS - is_cast * example)
     snapshot = _size((shapes.params, shapes.model_state))
     updated = snapshot + _size(shapes.optimizer_state)
-    return Footprint(example, activations, snapshot, updated, _size(shapes.estimator_state))
+    has_matrices = any(leaf.ndim > 1 for leaf in jax.tree.leaves(shapes.params))
+    table = _size(shapes.estimator_state)
+    return Footprint(example, activations, snapshot, updated, table, has_matrices)
 
 
 def _size(tree: PyTree) -> int:

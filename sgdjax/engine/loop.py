@@ -77,7 +77,7 @@ def advance(
         count = jnp.minimum(layout.block, stop - runs.step)
         return _Runs(*take_steps(problem, tile, runs, batches, count, layout), runs.step + count)
 
-    def run_to(runs: _Runs, stop: jax.Array) -> tuple[_Runs, tuple[Snapshot, jax.Array]]:
+    def run_to(runs: _Runs, stop: jax.Array) -> tuple[_Runs, Any]:
         runs = jax.lax.while_loop(
             lambda now: now.step < stop, lambda now: run_block(now, stop), runs
         )
@@ -85,7 +85,8 @@ def advance(
 
     no_work = jnp.zeros((len(keys), layout.points))
     with full_precision(layout.precision):
-        runs, (snapshots, work) = jax.lax.scan(run_to, _Runs(carry, no_work, step), stops)
+        runs, at_stops = jax.lax.scan(run_to, _Runs(carry, no_work, step), stops)
+    snapshots, work = at_stops
     return runs.carry, snapshots, work
 
 

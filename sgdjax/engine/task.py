@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._pytree import PyTree
@@ -19,7 +20,7 @@ from sgdjax.engine.loop import Snapshot, Tile
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import Carry, is_key
+from sgdjax.engine.step import Carry, is_key, plain
 from sgdjax.problems import Problem
 
 
@@ -75,6 +76,17 @@ class Task:
             for ledger, step in zip(self.ledgers, self.steps, strict=True)
         )
 
+    def compile_metrics(self) -> None:
+        """Can be called beside `run`, which would otherwise wait for its loop to compile first."""
+        if runs := self.metric_layout.runs:
+            one = Snapshot(self.ledgers[0].shapes.params, self.ledgers[0].shapes.model_state)
+            pack = jax.tree.map(lambda x: jax.ShapeDtypeStruct((runs, *x.shape), x.dtype), one)
+            self._measurer.lower(self.shared.problem, self.shared.metrics, pack).compile()
+
+    @property
+    def _measurer(self) -> Any:
+        return programs.measurer(self.metric_layout, self.shared.placement.platform)
+
     def run(self) -> None:
         places = self._tile_places()
         tiles = [self._tile(rows, points) for rows, points in places]
@@ -126,8 +138,7 @@ class Task:
 
     def _measured(self, snapshots: list[Snapshot], stops: int) -> np.ndarray:
         """The metrics at the first `stops` stops, by lane, stop, seed and point."""
-        program = programs.measurer(self.metric_layout, self.shared.placement.platform)
-        measure = functools.partial(self.shared.call, program, self.shared.metrics)
+        measure = functools.partial(self.shared.call, self._measurer, self.shared.metrics)
         width = self.metric_layout.runs
         if width is None:
             parts = [measure(part, np.int32(stops)) for part in snapshots]
@@ -150,10 +161,7 @@ class Task:
 
     def _save(self, carries: list[Carry], work: np.ndarray) -> None:
         by_leaf = [*zip(*map(jax.tree.leaves, carries), strict=True)][: len(self.ledgers[0].carry)]
-        leaves = [
-            self._stitched([jax.random.key_data(x) if is_key(x) else x for x in parts], seed_axis=1)
-            for parts in by_leaf
-        ]
+        leaves = [self._stitched([*map(plain, parts)], seed_axis=1) for parts in by_leaf]
         for lane, ledger in enumerate(self.ledgers):
             ledger.save(self.rows, self.steps[lane], work[lane], [leaf[lane] for leaf in leaves])
 
@@ -184,7 +192,7 @@ class Task:
         leaves = []
         for index, shape in enumerate(shapes):
             leaf = np.stack([ledger.carry[index][np.ix_(rows, points)] for ledger in self.ledgers])
-            leaves.append(jax.random.wrap_key_data(leaf) if is_key(shape) else leaf)
+            leaves.append(jax.random.wrap_key_data(jnp.asarray(leaf)) if is_key(shape) else leaf)
         return self.shared.placement.by_seed(jax.tree.unflatten(structure, leaves))
 
     def _stitched(self, parts: Sequence[Any], seed_axis: int) -> np.ndarray:

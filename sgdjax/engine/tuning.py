@@ -18,9 +18,8 @@ SECONDS_PER_LEG = 0.7
 #: Copying the runs to the host is only worth it as often as a checkpoint could use it.
 SECONDS_BETWEEN_SAVES = 2.0
 
-# From 0.12, XLA compiles a small CPU loop into one kernel. Before, each operation of each step
-# is dispatched on its own, and only a wide tile pays for that.
-_CPU_STEP_SIZE, _CPU_SEEDS = (2**14, 8) if jax.__version_info__ >= (0, 12) else (2**17, 64)
+# From 0.12, XLA compiles a small CPU loop into one kernel, unless it multiplies matrices.
+_FUSES_LOOPS = jax.__version_info__ >= (0, 12)
 # Padding that costs less than this costs less than compiling a better-fitting program.
 _CHEAP_PADDING = 2e8
 # Below this size an accelerator's step waits on launches, so more lanes come free.
@@ -155,18 +154,23 @@ def layout(machine: Machine, load: Load) -> tuple[Layout, int]:
 def _cpu_layout(
     machine: Machine, load: Load, points: int, stops: int, fitting: int
 ) -> tuple[Layout, int]:
-    # A tile's step should stay in the core's cache; several seeds hide each other's latency.
+    # XLA's matrix products are slow at the smallest sizes; with copies, they are vector products.
+    copies = _FUSES_LOOPS and 1 < load.capacity <= 4 and 1 < points <= 6 - load.capacity
+    by_vectors = not load.size.has_matrices and (copies or 1 in (points, load.capacity))
+    # A fused step should stay in the first-level cache, with a few seeds to hide latency.
+    # Otherwise each operation is dispatched on its own, and only a wide tile pays for that.
+    numbers, most = (2**14, 8) if _FUSES_LOOPS and by_vectors else (2**17, 64)
     step = load.step(points)
-    seeds = min(_power_of_two(_clip(_CPU_STEP_SIZE / step, 1, _CPU_SEEDS)), fitting)
+    seeds = min(_power_of_two(_clip(numbers / step, 1, most)), fitting)
     share = math.ceil(load.seeds / machine.threads)
-    if (-share % seeds) * step * load.steps > _CHEAP_PADDING:
+    if (-share % seeds) * (step * load.steps) > _CHEAP_PADDING:
         seeds = _even(share, seeds)
     # Draws vectorise over a block, which should still fit in the first-level cache.
     block = _clip(2048 / (seeds * load.capacity), 1, 256)
+    tile = Layout(machine.precision, seeds, points, block, stops, copies_batches=copies)
     # A task's snapshots are packed together, so more seeds fill the packs better, up to a point.
-    most = min(fitting, 2**24 / load.kept(stops), 1024)
-    tiles = _clip(most / seeds, 1, math.ceil(share / seeds))
-    return Layout(machine.precision, seeds, points, block, stops), tiles * seeds
+    held = min(fitting, 2**24 / load.kept(stops), 1024)
+    return tile, seeds * _clip(held / seeds, 1, math.ceil(share / seeds))
 
 
 def _accelerator_layout(

@@ -130,7 +130,7 @@ def compare(
         except ValueError as error:
             raise ValueError(f"Method {name!r}: {error}") from error
 
-    results = {}
+    results: dict[str, xr.Dataset] = {}
     with reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
         for name, one in sweeps.items():
             results[name] = one.run(lambda part: report((len(results) + part) / len(sweeps)))

@@ -74,7 +74,7 @@ def test_every_layout_fits_its_memory_and_the_kernels_registers():
         is_cpu = bool(random.integers(2))
         leaves = 0 if is_cpu else int(random.integers(4))
         machine = tuning.Machine(is_cpu, 1, 10 ** random.uniform(7, 11), 4, leaves > 0)
-        size = Footprint(width + 1, 4, width, 2 * width, 0, leaves)
+        size = Footprint(width + 1, 4, width, 2 * width, 0, kernel_leaves=leaves)
         load = tuning.Load(size, capacity, 1, seeds, points, steps, 51)
         try:
             layout, held = tuning.layout(machine, load)
