@@ -46,18 +46,20 @@ def sgdjax(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
         problem = sj.problems.from_loss(_mlp_loss, (X, y), mlp_start(X.shape[1], y.max() + 1))
     else:
         problem = getattr(sj.problems, case.model)(X, y)
-    return lambda: sj.sweep(
-        problem,
-        optimizer=getattr(sj.optim, case.optimizer),
-        batch_size=case.batch_sizes,
-        learning_rate=case.learning_rates,
-        seeds=case.seeds,
-        epochs=case.epochs,
-        records=case.records,
-        metrics=["loss"],
-        keep_params=False,
-        progress=False,
-    )["loss"].values
+    return lambda: (
+        sj.sweep(
+            problem,
+            optimizer=getattr(sj.optim, case.optimizer),
+            batch_size=case.batch_sizes,
+            learning_rate=case.learning_rates,
+            seeds=case.seeds,
+            epochs=case.epochs,
+            records=case.records,
+            metrics=["loss"],
+            keep_params=False,
+            progress=False,
+        )["loss"].values
+    )
 
 
 def tuned_jax(case: Case, X: np.ndarray, y: np.ndarray, *, distinct: bool = False) -> Run:

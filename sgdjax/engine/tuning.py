@@ -157,9 +157,9 @@ def _cpu_layout(
     # XLA's matrix products are slow at the smallest sizes; with copies, they are vector products.
     copies = _FUSES_LOOPS and 1 < load.capacity <= 4 and 1 < points <= 6 - load.capacity
     by_vectors = not load.size.has_matrices and (copies or 1 in (points, load.capacity))
-    # A fused step should stay in the first-level cache, with a few seeds to hide latency.
+    # A fused step should stay in the first-level cache, with enough seeds to hide latency.
     # Otherwise each operation is dispatched on its own, and only a wide tile pays for that.
-    numbers, most = (2**14, 8) if _FUSES_LOOPS and by_vectors else (2**17, 64)
+    numbers, most = (2**14, 32) if _FUSES_LOOPS and by_vectors else (2**17, 64)
     step = load.step(points)
     seeds = min(_power_of_two(_clip(numbers / step, 1, most)), fitting)
     share = math.ceil(load.seeds / machine.threads)
