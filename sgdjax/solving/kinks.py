@@ -26,6 +26,8 @@ _TOLERANCE, _TOLERANCE_WHEN_SLOW = 1e-12, 1e-6
 _MAX_ROUNDS = 100
 #: Stiffer kinks would magnify the rounding of the margins beyond the tolerance.
 _MAX_STIFFNESS = 1e6
+#: In units of a weight's own curvature. Each round then gains about three digits.
+_MAX_L1_STIFFNESS = 1e3
 
 
 def minimise(
@@ -42,17 +44,21 @@ def minimise(
     if problem.l1 is not None:
         penalty = dataclasses.replace(penalty, l1=np.asarray(problem.l1, np.float64))
 
-    stiffness, gap = 0.5, 1.0
+    stiffness, gap, units = 0.5, 1.0, column_squares(flats, params) + penalty.l2
     for _ in range(_MAX_ROUNDS):
         if margins is not None:
             arguments = (y, hinge_slopes, stiffness)
             losses = dataclasses.replace(losses, loss=_rounded(margins), arguments=arguments)
-        penalty = dataclasses.replace(penalty, stiffness=stiffness * column_squares(flats, params))
+        penalty = dataclasses.replace(penalty, stiffness=min(stiffness, _MAX_L1_STIFFNESS) * units)
         rounded = dataclasses.replace(exact, losses=losses, penalty=penalty)
         tolerance = _TOLERANCE_WHEN_SLOW if newton.is_slow else _TOLERANCE
         is_final = gap <= 1e3 * tolerance
-        for step in newton.steps(rounded.at(params), tolerance=1e-18 if is_final else 1e-5 * gap):
-            if step.converged:
+        goal = 1e-6 * tolerance if is_final else 1e-5 * gap
+        for step in newton.steps(rounded.at(params), tolerance=goal):
+            # A step can be short merely because it meets a kink, so the gradient is asked too.
+            steepness = np.sum(step.point.gradient**2 / units)
+            is_solved = step.converged and steepness <= 100 * goal * start.value
+            if is_solved:
                 break
         params = candidate = step.point.params
 
@@ -72,11 +78,11 @@ def minimise(
             candidate = np.where(np.abs(pull) < penalty.l1, 0, params)
         upper = max(exact_value(problem, exact, each) for each in (params, candidate))
         gap = max(upper - lower, 0) / (upper + 1e-3 * start.value or 1)
-        if step.converged and is_final and gap <= tolerance:
+        if is_solved and is_final and gap <= tolerance:
             return candidate, True
         if newton.is_spent:
             break
-        stiffness = min(4 * stiffness, _MAX_STIFFNESS) if step.converged else stiffness
+        stiffness = min(4 * stiffness, _MAX_STIFFNESS) if is_solved else stiffness
     return candidate, False
 
 

@@ -19,7 +19,9 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
     terms = example_losses(problem, 1 / problem.n)
     flats = Flats.of(problem, design, terms.weights)
     has_flat_stretches = loss.margins is not None and not loss.saturates
-    damping = 1e-12 * kinks.column_squares(flats, start) if has_flat_stretches else 0.0
+    # Dependent columns also make flat stretches, between the kinks of L1.
+    needs_damping = has_flat_stretches or problem.l1 is not None
+    damping = 1e-12 * kinks.column_squares(flats, start) if needs_damping else 0.0
     objective = Objective(design, terms, Penalty(np.asarray(problem.l2, np.float64)), damping)
     point = objective.at(np.zeros_like(start))
     newton = Newton(flats, point.value, progress)

@@ -71,6 +71,15 @@ def test_l1_matches_scikit_learn_with_exact_zeros(model, ratio):
     assert (found == 0).any()
 
 
+def test_l1_on_features_that_l2_dwarfs_is_soft_thresholding():
+    X, y = data("ridge")
+    X = 1e-3 * np.linalg.qr(X).Q * np.sqrt(60)
+    pulls = X.T @ y / 60
+    l1 = np.abs(pulls).mean()
+    expected = np.sign(pulls) * np.maximum(np.abs(pulls) - l1, 0) / (1 + 1e-6)
+    np.testing.assert_allclose(minimiser(ridge(X, y, l2=1, l1=l1)), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("seed", "l1"), [(0, 0), (1, 0.001), (2, 0.1)])
 def test_the_hinge_without_l2_matches_a_linear_program(seed, l1):
     X, y = data("hinge", seed)
@@ -217,6 +226,7 @@ def test_on_random_problems_no_nearby_point_is_lower(model):
         random = np.random.default_rng(seed)
         X, y = data(model, seed)
         X = X * 10 ** random.uniform(-2, 3, 5) + random.choice([0, 5])
+        X[:, 4] = X[:, random.choice([3, 4])]
         options = dict(l2=10 ** random.uniform(-8, 1), l1=random.choice([0, 0.01]))
         options |= dict(intercept=seed % 2 == 0, sample_weight=WEIGHTS)
         best = minimiser(build(model, X, y, **options))
