@@ -151,11 +151,10 @@ def _linear_map(
     `custom_vjp` would rule out forward mode, and `linear_call` would rule out `vmap`. A linear
     solve takes a transpose and allows both; it must be square, so it acts on (input, output).
     """
-    zeros, output = jax.lax.custom_linear_solve(
+    return jax.lax.custom_linear_solve(
         lambda pair: pair,
-        (x, zero_output),
+        # JAX 0.10 needs both operands to depend on `x`.
+        (x, zero_output * x.ravel()[0]),
         solve=lambda _, pair: (jnp.zeros_like(x), forward(pair[0])),
         transpose_solve=lambda _, pair: (transpose(pair[1]), jnp.zeros_like(zero_output)),
-    )
-    # JAX 0.10 cannot transpose a solve of which a part goes unused.
-    return output + zeros.ravel()[0]
+    )[1]
