@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from sgdjax.engine import kernel, tuning
+from sgdjax.engine.chunks import is_plain_linear
 from sgdjax.engine.footprint import footprint
 from sgdjax.engine.ledger import NOT_STARTED, Ledger
 from sgdjax.engine.metrics import Metrics
@@ -100,6 +101,7 @@ def _lanes(
     groups: list[tuple[list[Ledger], tuning.Load]] = []
     for ledger in sorted(ledgers, key=lambda ledger: ledger.job.recipe.sampler.capacity):
         job, size = ledger.job, footprint(problem, ledger.shapes)
+        size = size._replace(is_divisible=is_plain_linear(problem, job.recipe.estimator))
         if machine.is_hopper and kernel.applies(problem, job.recipe, job.point(0), ledger.shapes):
             size = size._replace(kernel_leaves=len(jax.tree.leaves(ledger.shapes)))
         capacity, steps = job.recipe.sampler.capacity, int(job.stops[-1])

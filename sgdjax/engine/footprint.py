@@ -29,6 +29,7 @@ class Footprint(NamedTuple):
         updated: In those and the optimizer's state, which every step rewrites.
         table: In the estimator's state.
         has_matrices: Whether any parameter has more than one axis.
+        is_divisible: Whether a batch can be taken in chunks.
         kernel_leaves: The arrays in a run's state if the GPU kernel can run it, else 0.
     """
 
@@ -38,6 +39,7 @@ class Footprint(NamedTuple):
     updated: int
     table: int
     has_matrices: bool = False
+    is_divisible: bool = False
     kernel_leaves: int = 0
 
     def step(self, capacity: int, points: int) -> int:

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from sgdjax._pytree import PyTree, pytree
+from sgdjax.engine.chunks import is_plain_linear
 from sgdjax.engine.elementwise import Elementwise, MixesCoordinatesError
 from sgdjax.engine.footprint import cached_by_shape
 from sgdjax.engine.layout import KernelLayout
 from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry, State
-from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch
-from sgdjax.problems import LinearProblem, Problem, SparseMatrix
+from sgdjax.estimators import BatchObjective, Estimate, Estimator
+from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
 
 
@@ -26,9 +27,7 @@ from sgdjax.samplers import Batch
 def applies(problem: Problem, recipe: Recipe, point: dict[str, Any], shapes: Carry) -> bool:
     """Whether the kernel can run this method."""
     if not (
-        type(problem) is LinearProblem
-        and not isinstance(problem.X, SparseMatrix)
-        and type(recipe.estimator) is Minibatch
+        is_plain_linear(problem, recipe.estimator)
         and (shapes.params.ndim, shapes.params.dtype) == (1, jnp.float32)
         and all(leaf.dtype in (jnp.float32, jnp.int32) for leaf in jax.tree.leaves(shapes))
     ):

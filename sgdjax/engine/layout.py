@@ -34,6 +34,7 @@ class Layout:
             steps past a stop are masked.
         kernel: If not None, a block runs in the GPU kernel.
         copies_batches: Whether each point gathers its own copy of the seed's batch.
+        chunk: If not 0, a batch's gradient is summed this many rows at a time.
     """
 
     precision: str | None
@@ -44,6 +45,7 @@ class Layout:
     unroll: int = 0
     kernel: KernelLayout | None = None
     copies_batches: bool = False
+    chunk: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

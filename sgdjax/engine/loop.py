@@ -1,5 +1,6 @@
 """The loop over one tile of runs: `Method.step_on`, vmapped over seeds and grid points."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine import kernel
+from sgdjax.engine.chunks import Chunked
 from sgdjax.engine.layout import Layout
 from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry, State
@@ -154,6 +156,8 @@ def _step(
 
     def one_run(key: jax.Array, point: dict[str, Any], carry: Carry, batch: Batch) -> Any:
         method = tile.recipe.method(problem, point)
+        if layout.chunk:
+            method = dataclasses.replace(method, estimator=Chunked(layout.chunk))
         state, info = method.step_on(State(*carry, key, step), batch)
         return Carry.of(state), info.gradient_evaluations
 

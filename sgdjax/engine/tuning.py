@@ -167,7 +167,10 @@ def _cpu_layout(
         seeds = _even(share, seeds)
     # Draws vectorise over a block, which should still fit in the first-level cache.
     block = _clip(2048 / (seeds * load.capacity), 1, 256)
-    tile = Layout(machine.precision, seeds, points, block, stops, copies_batches=copies)
+    # A batch is read twice, so it should stay in cache; a matrix product wants many rows, though.
+    rows = _clip(2**15 / load.size.example, 32 if by_vectors else 256, 256)
+    chunk = _even(load.capacity, rows) if load.size.is_divisible and load.capacity > 2 * rows else 0
+    tile = Layout(machine.precision, seeds, points, block, stops, 0, None, copies, chunk)
     # A task's snapshots are packed together, so more seeds fill the packs better, up to a point.
     held = min(fitting, 2**24 / load.kept(stops), 1024)
     return tile, seeds * _clip(held / seeds, 1, math.ceil(share / seeds))
