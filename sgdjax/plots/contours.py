@@ -56,34 +56,24 @@ def paths(
         >>> len(ax.lines[0].get_xdata())
         61
     """
-    if not isinstance(problem, Problem):
-        raise ValueError(
-            f"paths needs a problem, but got a {type(problem).__name__}. "
-            "Make one of a function with sj.problems.from_function(fn, start)."
-        )
-    key = jax.random.key(whole_number("seed", seed, minimum=0))
-    steps, sampler = whole_number("steps", steps), sampler or samplers.full(problem.n)
-    if (size := len(ravel_pytree(problem.initial(key)[0])[0])) != 2:
+    _require_problem(problem)
+    if (size := len(ravel_pytree(problem.initial(jax.random.key(0))[0])[0])) != 2:
         raise ValueError(f"paths needs a problem with two parameters, but this one has {size}.")
     if isinstance(runs, xr.Dataset | xr.DataTree):
         runs = _recorded(runs)
-    if not isinstance(runs, Mapping):
-        raise ValueError("runs must be a dict by name, such as {'SGD': sj.optim.sgd(0.1)}.")
-    tracks = {
-        str(name): np.asarray(_track(method(problem, run, sampler), key, steps))
-        if isinstance(run, optax.GradientTransformation)
-        else _checked_points(name, run)
-        for name, run in runs.items()
-    }
-    window = window or getattr(problem, "window", None) or _around(list(tracks.values()))
+    _require_names("runs", runs)
+    built = {n: run for n, run in runs.items() if isinstance(run, optax.GradientTransformation)}
+    ran = tracks(problem, built, steps=steps, seed=seed, sampler=sampler)
+    drawn = {str(name): _checked_points(name, run) for name, run in {**runs, **ran}.items()}
+    window = window or getattr(problem, "window", None) or _around(list(drawn.values()))
 
     ax = style.axes(ax)
     _draw_map(ax, problem, window)
-    looks = style.method_styles(tracks)
-    for name, points in tracks.items():
+    looks = style.method_styles(drawn)
+    for name, points in drawn.items():
         _draw_track(ax, name, points, looks[name], window)
     mark: dict[str, Any] = {"linestyle": "none", "color": "black", "markerfacecolor": "white"}
-    starts = np.reshape([points[0] for points in tracks.values()], (-1, 2))
+    starts = np.reshape([points[0] for points in drawn.values()], (-1, 2))
     ax.plot(*starts.T, marker="s", label="start", **mark)
     ax.plot([], [], marker="o", linestyle="none", color=style.KEY_COLOR, label="end")
     if minima := getattr(problem, "minima", ()):
@@ -92,6 +82,48 @@ def paths(
     ax.spines[:].set_visible(True)
     style.legend(ax)
     return ax
+
+
+def tracks(
+    problem: Problem,
+    optimizers: Mapping[str, optax.GradientTransformation],
+    *,
+    steps: int = 100,
+    seed: int = 0,
+    sampler: samplers.Sampler | None = None,
+) -> dict[str, np.ndarray]:
+    """The points that `paths` draws: for each built optimizer, the start and a row for each step.
+
+    The problem may have any number of parameters, which come flat. The other arguments are those
+    of `paths`.
+
+    Examples:
+        >>> import sgdjax as sj
+        >>> bowl = sj.problems.from_function(lambda w: w @ w, [8.0])
+        >>> sj.plots.tracks(bowl, {"SGD": sj.optim.sgd(0.25)}, steps=3)["SGD"].tolist()
+        [[8.0], [4.0], [2.0], [1.0]]
+    """
+    _require_problem(problem)
+    _require_names("optimizers", optimizers)
+    key = jax.random.key(whole_number("seed", seed, minimum=0))
+    steps, sampler = whole_number("steps", steps), sampler or samplers.full(problem.n)
+    runners = {name: method(problem, rule, sampler) for name, rule in optimizers.items()}
+    return {name: np.asarray(_track(runner, key, steps)) for name, runner in runners.items()}
+
+
+def _require_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            f"A path needs a problem, but got a {type(problem).__name__}. "
+            "Make one of a function with sj.problems.from_function(fn, start)."
+        )
+
+
+def _require_names(argument: str, given: Any) -> None:
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"{argument} must be a dict by name, such as {{'SGD': sj.optim.sgd(0.1)}}."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -124,11 +156,11 @@ def _checked_points(name: Any, points: Any) -> np.ndarray:
     return np.asarray(points, float)
 
 
-def _around(tracks: list[np.ndarray]) -> Window:
+def _around(lines: list[np.ndarray]) -> Window:
     """A window on the starts, and on the paths that did not stray."""
-    points = [track[:1] for track in tracks] or [np.zeros((1, 2))]
+    points = [track[:1] for track in lines] or [np.zeros((1, 2))]
     reach = _STRAY * max(np.abs(points).max(), 1)
-    points += [track for track in tracks if (np.abs(track) < reach).all()]
+    points += [track for track in lines if (np.abs(track) < reach).all()]
     low, high = np.vstack(points).min(axis=0), np.vstack(points).max(axis=0)
     room = 0.25 * (high - low).max() or 1
     return (low[0] - room, high[0] + room), (low[1] - room, high[1] + room)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from sgdjax._text import in_words, measured, shown
+from sgdjax._text import in_words, shown
 from sgdjax.plots import style
 from sgdjax.results.curves import Curve, curves, grouped, rivals
 from sgdjax.results.intervals import CONFIDENCE, margin
@@ -78,7 +78,7 @@ def batch_size(
     _scale_work(ax)
     goal = in_words(found[0].metric)
     if len(targets) == 1 and not math.isnan(only := next(iter(targets.values()))):
-        goal += f" {measured(only)[0]}"
+        goal += f" {shown(only)}"
     else:
         goal = f"the target {goal}"
     ax.set(xlabel="batch size", ylabel=f"{y_label}\nto reach {style.literal(goal)}")

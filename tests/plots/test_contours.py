@@ -14,6 +14,16 @@ def test_a_path_is_the_optimizers_own():
     assert (ax.get_xlim(), ax.get_ylim()) == VALLEY.window
 
 
+def test_tracks_are_flat_for_any_number_of_parameters():
+    bowl = sj.problems.from_function(
+        lambda p: p["a"] ** 2 + p["b"] @ p["b"], {"a": 4.0, "b": np.ones(2)}
+    )
+    found = sj.plots.tracks(bowl, {"SGD": sj.optim.sgd(0.25)}, steps=2)
+    np.testing.assert_allclose(found["SGD"], [[4, 1, 1], [2, 0.5, 0.5], [1, 0.25, 0.25]])
+    with pytest.raises(ValueError, match="dict by name"):
+        sj.plots.tracks(bowl, sj.optim.sgd(0.25))
+
+
 def test_paths_that_leave_say_so_and_do_not_stretch_the_map():
     problem = sj.problems.from_function(lambda p: p["a"] ** 2 + p["b"] ** 2, {"a": 1.0, "b": 1.0})
     runs = {"$near$": [[1, 1], [0, 0]], "far": [[1, 1], [500, 0]], "lost": [[1, 1], [np.nan, 0]]}
