@@ -151,10 +151,12 @@ def _linear_map(
     `custom_vjp` would rule out forward mode, and `linear_call` would rule out `vmap`. A linear
     solve takes a transpose and allows both; it must be square, so it acts on (input, output).
     """
-    return jax.lax.custom_linear_solve(
+    # JAX 0.10 needs a tangent for each half of the pair, also in the transposed solve. Mixing the
+    # halves, on the way in and on the way out, gives them one and changes no value.
+    zeros, output = jax.lax.custom_linear_solve(
         lambda pair: pair,
-        # JAX 0.10 needs both operands to depend on `x`.
         (x, zero_output * x.ravel()[0]),
         solve=lambda _, pair: (jnp.zeros_like(x), forward(pair[0])),
         transpose_solve=lambda _, pair: (transpose(pair[1]), jnp.zeros_like(zero_output)),
-    )[1]
+    )
+    return output + zeros.ravel()[0]
