@@ -32,6 +32,10 @@ class Case:
     dtype: str = "float32"
 
     @property
+    def is_file(self) -> bool:
+        return self.data != "digits" and not self.data[0].isdigit()
+
+    @property
     def label(self) -> str:
         first, *_, last = self.batch_sizes * 2
         parts = [
@@ -47,7 +51,7 @@ class Case:
 
     @property
     def learning_rates(self) -> np.ndarray:
-        largest = {"sgd": 0.03, "momentum": 0.003, "adam": 0.001}[self.optimizer]
+        largest = {"sgd": 0.03, "momentum": 0.003, "adagrad": 0.1}.get(self.optimizer, 0.001)
         return largest * 0.7 ** np.arange(self.step_sizes)
 
     def steps(self, n: int, batch_size: int) -> int:
@@ -74,13 +78,15 @@ SUITES = {
         Case("10000x1000", (512,), 8, 2),
     ],
     "wide": [
-        Case("30000x50", (4,), 4, 12, model="ridge"),
+        Case("30000x50", (4,), 4, 6, model="ridge"),
         Case("30000x200", (32,), 3, 4, model="svm"),
-        Case("20000x40", (16,), 4, 6, model="softmax"),
+        Case("20000x40", (16,), 4, 3, model="softmax"),
         Case("20000x60", (1,), 4, 5, optimizer="momentum"),
         Case("20000x250", (128,), 6, 6, optimizer="momentum"),
         Case("20000x60", (2,), 4, 5, optimizer="adam"),
         Case("20000x250", (32,), 6, 4, optimizer="adam"),
+        Case("20000x40", (8,), 5, 12, optimizer="adagrad"),
+        Case("20000x120", (1,), 3, 4, optimizer="rmsprop"),
         Case("digits", (32,), 4, 40, seeds=8, model="mlp"),
         Case("20000x80", (16,), 4, 6, dtype="float64"),
         Case("20000x80", (1,), 1, 500, seeds=1),
@@ -89,7 +95,15 @@ SUITES = {
         Case("100x10", (10,), 4, 5000),
         Case("1000000x100", (32,), 4, 0.5, seeds=16, records=2),
         Case("20000x150", (16,), 4, 5, records=50),
-        Case("5000x500", (3,), 2, 10),
+        Case("5000x500", (3,), 2, 6),
+    ],
+    "scikit-learn": [
+        Case("10000x20", (1,), 1, 100, seeds=16, records=1),
+        Case("10000x100", (1,), 1, 60, seeds=16, records=1),
+        Case("5000x1000", (1,), 1, 20, seeds=16, records=1),
+        Case("a9a", (1,), 1, 30, seeds=16, records=1),
+        Case("w8a", (1,), 1, 20, seeds=16, records=1),
+        Case("news20.bz2", (1,), 1, 1, seeds=16, records=1),
     ],
     "large-batches": [Case("500000x1000", (512, 2048), 8, 1, seeds=256)],
     "accelerator": [
@@ -108,7 +122,7 @@ def arrays(data: str, model: str, folder: Path | None) -> tuple[np.ndarray, np.n
         return digits.X / 16, digits.y.astype(int)
     if not data[0].isdigit():
         loaded = sj.datasets.load(Path(folder or ".", data))
-        return loaded.X, loaded.y
+        return loaded.X, np.where(loaded.y > np.unique(loaded.y).mean(), 1.0, -1.0)
     n, width = map(int, data.split("x"))
     random = np.random.default_rng(0)
     X = random.standard_normal((n, width), np.float32) / np.float32(math.sqrt(width))

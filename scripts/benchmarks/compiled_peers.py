@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
+import scipy.sparse
 import threadpoolctl
 from sklearn.linear_model import SGDClassifier
 
@@ -29,13 +30,14 @@ def numba_loop(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
 
 
 def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
-    """`SGDClassifier` at batch size 1, its runs spread over the cores; only the last loss."""
+    """`SGDClassifier` at batch size 1, spread over the cores, sparse for the files; the last loss."""
     X, y = X.astype(np.float32), y.astype(np.float32)
+    rows = scipy.sparse.csr_matrix(X) if case.is_file else X
 
     def fit(rate: float, seed: int) -> np.ndarray:
         model = SGDClassifier(
             "log_loss",
-            alpha=1 / len(X),
+            alpha=1 / len(y),
             fit_intercept=False,
             learning_rate="constant",
             eta0=rate,
@@ -43,7 +45,7 @@ def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
             tol=None,
             random_state=seed,
         )
-        return model.fit(X, y).coef_
+        return model.fit(rows, y).coef_
 
     def run() -> np.ndarray:
         runs = [(rate, seed) for rate in case.learning_rates for seed in range(case.seeds)]
@@ -99,5 +101,5 @@ def _recorded_losses(X: np.ndarray, y: np.ndarray, params: np.ndarray) -> np.nda
         return np.log1p(np.exp(margins, out=margins), out=margins).sum(axis=0)
 
     with threadpoolctl.threadpool_limits(1), ThreadPoolExecutor(core_count()) as pool:
-        total = sum(pool.map(chunk_sum, range(0, len(X), rows)))
-    return ((total + (flat**2).sum(axis=1) / 2) / len(X)).reshape(params.shape[:-1])
+        total = sum(pool.map(chunk_sum, range(0, len(y), rows)))
+    return ((total + (flat**2).sum(axis=1) / 2) / len(y)).reshape(params.shape[:-1])

@@ -19,6 +19,8 @@ Run = Callable[[], np.ndarray]
 _OPTAX = {
     "sgd": optax.sgd,
     "momentum": functools.partial(optax.sgd, momentum=0.9),
+    "adagrad": functools.partial(optax.adagrad, initial_accumulator_value=0.0, eps=1e-14),
+    "rmsprop": functools.partial(optax.rmsprop, eps=1e-7, eps_in_sqrt=False),
     "adam": functools.partial(optax.adam, eps=1e-7),
 }
 

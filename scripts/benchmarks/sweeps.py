@@ -33,7 +33,7 @@ _BUILDERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="main")
-    parser.add_argument("--data", type=Path, help="holds a9a and w8a; without it they are skipped")
+    parser.add_argument("--data", type=Path, help="holds the files; without it they are skipped")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--jax-only", action="store_true", help="only the tuned JAX peer")
     parser.add_argument("--cases", type=int, nargs="*", help="positions in the suite")
@@ -42,7 +42,7 @@ def main() -> None:
 
     rows, suite = {}, SUITES[options.suite]
     for case in [suite[index] for index in options.cases] if options.cases else suite:
-        if options.data or case.data not in ("a9a", "w8a"):
+        if options.data or not case.is_file:
             machine, rows[case.label] = race(case, options)
             figures = (f"| {key} {value:.2f}" for key, value in rows[case.label].items())
             print(case.label, *figures, file=sys.stderr, flush=True)
@@ -51,7 +51,7 @@ def main() -> None:
 
 def race(case: Case, options: argparse.Namespace) -> tuple[str, dict[str, float]]:
     """The machine, then sgdjax's seconds and how many times longer each peer takes."""
-    names = [OURS, TUNED] if options.jax_only else contenders_for(case)
+    names = [OURS, TUNED] if options.jax_only else contenders_for(case, options.suite)
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
@@ -67,18 +67,20 @@ def race(case: Case, options: argparse.Namespace) -> tuple[str, dict[str, float]
         "warm (s)": ours,
         **{name: seconds / ours for name, seconds in zip(names[1:], others, strict=True)},
         "first call (s)": first[OURS][0],
-        f"{TUNED}, first call": first[TUNED][0] / first[OURS][0],
+        f"{names[1]}, first call": first[names[1]][0] / first[OURS][0],
     }
 
 
-def contenders_for(case: Case) -> list[str]:
+def contenders_for(case: Case, suite: str) -> list[str]:
+    if suite == "scikit-learn":
+        return [OURS, "scikit-learn"]
     is_plain = (case.model, case.optimizer, case.dtype) == ("logistic", "sgd", "float32")
     has_one_rate = is_plain and case.step_sizes == 1
     return [
         OURS,
         TUNED,
         *["Numba"] * is_plain,
-        *["scikit-learn"] * (has_one_rate and case.batch_sizes == (1,)),
+        *["scikit-learn"] * (has_one_rate and case.batch_sizes == (1,) and case.seeds > 1),
         *["everyday Optax"] * (has_one_rate and case.batch_sizes == (64,)),
     ]
 
