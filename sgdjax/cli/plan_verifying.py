@@ -41,6 +41,11 @@ def verify(
     for name, one in measured.items():
         if one.crossing is None and most_steps[name] < rivals[name].steps:
             terminal.say(f"Time ran out for {name}. A larger --seconds runs it further.")
+        elif one.crossing is None and name == "plan":
+            terminal.say(
+                "A plan ends at the tolerance, so the mean of a few seeds can end just above it. "
+                "Read its error with the 95% interval, which more --seeds narrow."
+            )
 
     predicted = {name: (r.forecast[0], start * r.forecast[1]) for name, r in rivals.items()}
     results = {name: one.result for name, one in measured.items()}

@@ -67,7 +67,9 @@ def plan(
         has_theory = isinstance(constants, LinearConstants | QuadraticConstants)
         model = local_model(constants)
         search = Search(model, tolerance, cost)
-        candidate = search.best(importance=importance and has_theory, schedule=schedule)
+        candidate = search.best(
+            lambda x: report(0.1 + 0.2 * x), importance=importance and has_theory, schedule=schedule
+        )
         report(0.3)
         confirmation = Confirmation(model, candidate, tolerance, lambda x: report(0.3 + 0.7 * x))
         found = confirmation.plan(effort)

@@ -21,6 +21,8 @@ from sgdjax.samplers import Sampler
 from sgdjax.theory.base import flatten
 from sgdjax.theory.spectrum import largest_eigenvalue
 
+#: The most n d^2 for which the search reads the whole Hessian, some dozens of times.
+_MOST_PASS_OPERATIONS = 5e9
 _LANCZOS_STEPS = 64
 #: With few parameters, one random vector says too little of the noise.
 _PROBES, _FEW_PARAMETERS = 6, 5000
@@ -111,7 +113,9 @@ class Probed(LocalModel):
 
 def local_model(constants: theory.Constants) -> LocalModel:
     """The better model of those that the problem's kind and size allow."""
-    return (Expanded if expansion.can_expand(constants.problem) else Probed)(constants)
+    operations = constants.n * flatten(constants.optimum).size ** 2
+    is_small = expansion.can_expand(constants.problem) and operations <= _MOST_PASS_OPERATIONS
+    return Expanded(constants) if is_small else Probed(constants)
 
 
 @jax.jit

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from sgdjax.planning.schedules import CONSTANT, Course
 
 #: Of the choices within this factor of the least cost, the simplest is taken.
 _AS_GOOD = 1.03
+_COST = operator.attrgetter("cost")
 
 
 class Candidate(NamedTuple):
@@ -38,18 +40,21 @@ class Search:
         self._tolerance, self._cost = tolerance, cost
         self._modes_of = functools.cache(self._built_modes)
 
-    def best(self, *, importance: bool, schedule: bool) -> Candidate:
+    def best(
+        self, report: Callable[[float], None], *, importance: bool, schedule: bool
+    ) -> Candidate:
         """The cheapest candidate that holds in JAX's default float."""
         n, full = self._constants.n, self._full_batch(schedule)
         allowed, found = max(HARMLESS_SHARE, min(2 * full.rounding, 1)), [full]
         fewest_steps = math.exp(full.course.log_steps)
-        for sampling, size in self._choices(importance and n > 1, schedule):
-            least = min(candidate.cost for candidate in found)
-            if self._cost(sampling).of(size, fewest_steps) <= _AS_GOOD * least:
+        choices = self._choices(importance and n > 1, schedule)
+        for count, (sampling, size) in enumerate(choices):
+            report(count / len(choices))
+            if self._cost(sampling).of(size, fewest_steps) <= _AS_GOOD * min(found, key=_COST).cost:
                 candidate = self._candidate(sampling, size, schedule)
                 if candidate and candidate.rounding <= allowed:
                     found.append(candidate)
-        good = _AS_GOOD * min(candidate.cost for candidate in found)
+        good = _AS_GOOD * min(found, key=_COST).cost
         best = min(
             (candidate for candidate in found if candidate.cost <= good),
             key=lambda candidate: (candidate.sampling.by is not None, -candidate.batch_size),
@@ -83,7 +88,7 @@ class Search:
         for sampling in rivals if importance else ():
             with contextlib.suppress(ValueError):  # A row of zeros can have no score.
                 singles.append(self._candidate(sampling, 1, schedule))
-        if best := min(filter(None, singles), key=lambda single: single.cost, default=None):
+        if best := min(filter(None, singles), key=_COST, default=None):
             samplings.append(best.sampling)
         choices = [(sampling, size) for size in _ladder(n) for sampling in samplings]
         if best and isinstance(self._model, Expanded):
