@@ -23,9 +23,9 @@ class Consecutive(Sampler):
     block_size: Any
     n: int = static()
     capacity: int = static()
-    name: str = static(default="partition")
 
     can_pad = True
+    name = "partition"
 
     @property
     def batch_size(self) -> Any:  # type: ignore[override]
@@ -208,6 +208,8 @@ def _inclusion(members: np.ndarray, edges: np.ndarray, probabilities: np.ndarray
 
 def _flattened(name: str, sets: Iterable[Any], n: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows of all the sets, and where each set starts."""
+    if not isinstance(sets, Iterable):
+        raise ValueError(f"{name} must be lists of rows, such as [[0, 1], [2]], but got {sets!r}.")
     arrays = []
     for place, rows in enumerate(sets):
         array = np.asarray(sorted(rows) if isinstance(rows, set | frozenset) else rows)

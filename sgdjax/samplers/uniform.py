@@ -20,8 +20,6 @@ class Nice(FixedSize):
     batch_size: Any
     n: int = static()
     capacity: int = static()
-    # A field, since JAX can mistake dataclasses whose fields are alike for one another.
-    name: str = static(default="nice")
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         positions = jnp.arange(self.capacity, dtype=jnp.int32) % self.n
@@ -38,8 +36,6 @@ class Nice(FixedSize):
 class Full(Nice):
     """See `full`."""
 
-    name: str = static(default="full")
-
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         indices = jnp.arange(self.capacity, dtype=jnp.int32) % self.n
         return Batch(indices, uniform_weights(self.batch_size, self.capacity))
@@ -52,7 +48,6 @@ class Shuffle(FixedSize):
     batch_size: Any
     n: int = static()
     capacity: int = static()
-    name: str = static(default="shuffle")
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         n = np.uint32(self.n)

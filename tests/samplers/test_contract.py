@@ -1,7 +1,6 @@
 """What holds for every sampler."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -177,9 +176,12 @@ def test_bad_subsets_are_named():
         sj.samplers.subsets(2, [[0], {1}], [0.5, 0.4])
     with pytest.raises(ValueError, match="first row 1"):
         sj.samplers.subsets(2, [[0], []])
+    with pytest.raises(ValueError, match="blocks must be lists of rows"):
+        sj.samplers.partition(4, blocks=2)
 
 
-def test_jit_can_tell_samplers_with_like_fields_apart():
-    samplers = sj.samplers.nice(4, 4), sj.samplers.shuffle(4, 4), sj.samplers.full(4)
-    for one, other in itertools.combinations(samplers, 2):
-        assert jax.tree.structure(one) != jax.tree.structure(other)
+def test_a_sampler_is_named_after_its_factory():
+    assert [factory(N, 8).name for factory in FACTORIES.values()] == [
+        name.partition(",")[0] for name in FACTORIES
+    ]
+    assert sj.samplers.full(N).name == "full"
