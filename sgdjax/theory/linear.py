@@ -1,12 +1,16 @@
 """The constants of a linear model with a smooth loss and an l2 penalty."""
 
+import hashlib
+import weakref
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sgdjax import solving
+from sgdjax.problems import Problem
 from sgdjax.samplers import SecondMoments
+from sgdjax.solving.design import blas_on_one_thread
 from sgdjax.theory.base import Constants
 from sgdjax.theory.spectrum import (
     MOST_DENSE_COLUMNS,
@@ -16,6 +20,9 @@ from sgdjax.theory.spectrum import (
     scale_rows,
     squared_row_norms,
 )
+
+# By problem rather than by constants, which each sweep makes anew.
+_GROUP_EIGENVALUES: weakref.WeakKeyDictionary[Problem, dict] = weakref.WeakKeyDictionary()
 
 
 class LinearConstants(Constants):
@@ -68,13 +75,12 @@ class LinearConstants(Constants):
         return np.maximum(own + 2 * cross + np.sum(np.square(self._pull)), 0)
 
     def group_smoothness(self, groups: Any) -> np.ndarray:
-        smoothness = super().group_smoothness(groups)  # Exact for a group of one row.
-        ridge = np.full_like(self._l2, np.max(self._l2))  # An even one needs no d-by-d matrix.
-        for group, members, factors in _groups_of_several(groups):
-            weights = factors * self._row_weights[members]
-            part = Curvature(self._rows[members], weights, factors.sum() * ridge)
-            smoothness[group] = min(smoothness[group], part.largest)
-        return smoothness
+        known = _GROUP_EIGENVALUES.setdefault(self.problem, {})
+        arrays = (groups.indptr, groups.indices, groups.data)
+        key = tuple(hashlib.sha256(array.tobytes()).digest() for array in arrays)
+        if key not in known:
+            known[key] = self._group_eigenvalues(groups)
+        return np.minimum(super().group_smoothness(groups), known[key])
 
     def group_gradient_norms(self, groups: Any) -> np.ndarray:
         if "gradients" in vars(self):
@@ -111,6 +117,17 @@ class LinearConstants(Constants):
             product += factors.sum() * ridge
             total += moments.weights[group] * product.T @ product
         return largest_eigenvalue(total)
+
+    def _group_eigenvalues(self, groups: Any) -> np.ndarray:
+        """The largest of each group's curvature; infinite for one row, whose L_i is exact."""
+        largest = np.full(groups.shape[0], np.inf)
+        ridge = np.full_like(self._l2, np.max(self._l2))  # An even one needs no d-by-d matrix.
+        with blas_on_one_thread():
+            for group, members, factors in _groups_of_several(groups):
+                weights = factors * self._row_weights[members]
+                part = Curvature(self._rows[members], weights, factors.sum() * ridge)
+                largest[group] = part.largest
+        return largest
 
     @cached_property
     def _rows(self) -> Any:

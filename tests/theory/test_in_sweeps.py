@@ -47,3 +47,19 @@ def test_the_mean_error_stays_under_the_bound(sampler, learning_rate):
     assert bound[-1] < bound[0] / 5
     cost = result["gradient_evaluations"].isel(record=-1).mean()
     assert cost == pytest.approx(400 * sampler.batch_size, rel=0.02)
+
+
+def test_the_eigenvalues_of_blocks_are_found_once_for_a_problem(monkeypatch):
+    def smoothness(problem, size):
+        return theory.expected_smoothness(theory.constants(problem), partition(100, size))
+
+    partition, found = sj.samplers.partition, []
+    eigvalsh = np.linalg.eigvalsh
+    monkeypatch.setattr(np.linalg, "eigvalsh", lambda A: found.append(A) or eigvalsh(A))
+    problems = [sj.problems.ridge(scale * X, X[:, 0], l2=0) for scale in (1, 2)]
+    for _ in range(2):
+        for scale, size in [(1, 50), (1, 25), (2, 25)]:
+            blocks = scale * X.reshape(-1, size, 3)
+            expected = np.linalg.norm(blocks, 2, axis=(1, 2)).max() ** 2 / size
+            assert smoothness(problems[scale - 1], size) == pytest.approx(expected)
+    assert len(found) == 2 + 4 + 4
