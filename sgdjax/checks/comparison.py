@@ -45,6 +45,8 @@ def gradcheck(
     The gradient is wrong at:
       params['w'][1]: 6, against 12 +- 0.001 measured
     """
+    if not (grad is None or callable(grad)):
+        raise ValueError("grad must be a function of params. For a value g, pass lambda _: g.")
     return _check("gradient", fn, params, grad, rtol)
 
 

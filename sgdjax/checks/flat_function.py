@@ -40,7 +40,13 @@ class FlatFunction:
         self.point = self.flatten(params)
         self.batch_size = int(np.clip(_MAX_NUMBERS // self.point.size, 1, _MAX_COPIES))
 
-        program, output = jax.make_jaxpr(self, return_shape=True)(self.point)
+        try:
+            program, output = jax.make_jaxpr(self, return_shape=True)(self.point)
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ValueError(
+                "fn is run under jit and vmap, but needs concrete values. Write it with jax.numpy "
+                "in place of numpy, and jnp.where in place of if."
+            ) from error
         if getattr(output, "shape", None) != () or not _is_float(output.dtype):
             raise ValueError(
                 f"fn must return one real float, but returns {output}. "

@@ -18,7 +18,7 @@ def standardize(data: Dataset) -> Dataset:
     """
     from sklearn.preprocessing import StandardScaler
 
-    is_dense = not sparse.issparse(data.X)
+    is_dense = not sparse.issparse(_checked(data).X)
     scaler = StandardScaler(with_mean=is_dense).fit(data.X)
     how = "mean 0 and variance 1" if is_dense else "variance 1, without centring the sparse data"
     return data.mapped(scaler.transform).noting(f"Standardised the features to {how}.")
@@ -28,7 +28,7 @@ def normalize_rows(data: Dataset) -> Dataset:
     """Scales each row to a Euclidean norm of 1. A row of zeros stays as it is."""
     from sklearn.preprocessing import normalize
 
-    return data.mapped(normalize).noting("Scaled each row to norm 1.")
+    return _checked(data).mapped(normalize).noting("Scaled each row to norm 1.")
 
 
 def add_intercept(data: Dataset) -> Dataset:
@@ -38,5 +38,14 @@ def add_intercept(data: Dataset) -> Dataset:
         blocks = [X, np.ones((X.shape[0], 1))]
         return sparse.hstack(blocks, format="csr") if sparse.issparse(X) else np.hstack(blocks)
 
-    names = (*data.named_features, "intercept")
+    names = (*_checked(data).named_features, "intercept")
     return data.mapped(with_ones, named_features=names).noting("Added an intercept column.")
+
+
+def _checked(data: Any) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise ValueError(
+            f"Expected a data set, but got a {type(data).__name__}. Make one of arrays with "
+            "sj.datasets.load((X, y))."
+        )
+    return data

@@ -48,6 +48,10 @@ def optimal_batch_size(
             "optimal_batch_size needs a sampler's factory, such as sj.samplers.nice, but got a "
             f"{type(sampler).__name__}."
         )
+    if sampler in (samplers.single, samplers.full):
+        raise ValueError(
+            f"{sampler.__name__} has no batch size to choose. Use nice or independent."
+        )
     n = constants.n
 
     def cost(batch_size: int) -> float:

@@ -37,3 +37,9 @@ def test_a_change_keeps_the_form_spares_the_original_and_says_so(kind, change):
     data = change(original)
     assert type(data.X) is type(data.test.X) is type(original.X)
     assert np.array_equal(dense(original.X), X) and len(data.notes) == 1
+
+
+@pytest.mark.parametrize("prepare", [standardize, normalize_rows, add_intercept])
+def test_an_array_is_pointed_to_load(prepare):
+    with pytest.raises(ValueError, match=r"load\(\(X, y\)\)"):
+        prepare(X)

@@ -131,6 +131,7 @@ def test_importance_keeps_its_guarantees(seed):
         (lambda c: theory.importance(c, mix=1), "row 1 has a score of 0"),
         (lambda c: theory.optimal_batch_size(c, nice(3, 1), 0.1), "needs a sampler's factory"),
         (lambda c: theory.optimal_batch_size(c, sj.samplers.shuffle, 0.1), "do not cover shuffle"),
+        (lambda c: theory.optimal_batch_size(c, single, 0.1), "single has no batch size"),
         (lambda c: theory.optimal_batch_size(c, nice, None), "tolerance must be"),
     ],
 )
