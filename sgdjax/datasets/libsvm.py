@@ -14,12 +14,16 @@ from sgdjax.datasets.messages import option, quoted
 
 MAX_FEATURES = 2**31 - 1
 _LABEL_AND_ENTRY = re.compile(r"([\d,]+|[-+]?[\w.]+([eE][-+]\d+)?)\s+(qid|-?\d+):[^:\s]*(\s|$)")
+# Rows with no label, or with commas between their entries, which are no table either.
+_MISSHAPEN = re.compile(r"([-+\d.]+, ?)?(\d+:[-+\d.eE]+(,? |,|$))+")
 
 
 def recognises(file: TextFile) -> bool:
     """Whether the first lines hold labels and `index:value` entries."""
     lines = [tokens for tokens in map(_tokens, file.head()) if tokens]
     rows = [tokens for tokens in lines if _LABEL_AND_ENTRY.match(" ".join(tokens[:2]))]
+    if lines and all(_MISSHAPEN.fullmatch(" ".join(tokens)) for tokens in lines):
+        return True
     if file.suffix in (".csv", ".tsv"):  # Times of day in a second column look like entries.
         return 2 * sum(":" in tokens[-1] for tokens in rows) > len(lines)
     return bool(rows)

@@ -95,3 +95,12 @@ def test_n_features_widens_but_never_cuts(tmp_path):
 def test_a_held_out_file_shares_width_and_index_base(tmp_path, train, test, X, test_X):
     data = loaded(tmp_path, train, "train", test=saved(tmp_path, test, "test"))
     assert data.X.tolist() == [X] and data.test.X.tolist() == [test_X]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("1:1 2:1\n2:3\n", "has no label"), ("1, 1:1, 2:1\n-1, 2:3\n", "label '1,'")],
+)
+def test_misshapen_rows_are_not_read_as_a_table(tmp_path, text, cause):
+    with pytest.raises(ValueError, match=f"line 1: .*{cause}"):
+        loaded(tmp_path, text, "data")
