@@ -8,7 +8,7 @@ import pandas as pd
 
 from sgdjax.results.curves import Curve, curves, grouped, rivals
 from sgdjax.results.intervals import Estimate, final_value, paired_difference
-from sgdjax.results.sweeps import Results, notes, sweeps
+from sgdjax.results.sweeps import HELD_OUT, Results, metric_names, notes, sweeps
 from sgdjax.results.targets import checked_target, fastest
 from sgdjax.results.tuning import edges, winner
 
@@ -59,6 +59,11 @@ def summary(
         _require_among("baseline", [baseline], list(grouped(found, lambda c: c.sweep.method)))
     tuned = [name for name in settings if name not in by]
     swept = [name for name in tuned if any(name in curve.swept for curve in found)]
+    held_out = {
+        name: dict(zip(found, curves(results, name), strict=True))
+        for name in metric_names(sweeps(results))
+        if name in HELD_OUT and name != found[0].metric
+    }
 
     rows = []
     for data, members in grouped(found, lambda curve: curve.sweep.data).items():
@@ -72,6 +77,7 @@ def summary(
                 | {name: group[0].settings.get(name) for name in by}
                 | {name: curve.settings.get(name) if curve else None for name in tuned}
                 | _final_columns(group, curve)
+                | {name: of[curve].mean[-1] if curve else math.nan for name, of in held_out.items()}
                 | _paired_columns(curve, baselines, by)
                 | _target_columns(group, goal, swept)
                 | _failure_columns(group)

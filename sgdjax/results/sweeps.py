@@ -7,6 +7,7 @@ import xarray as xr
 
 #: A sweep, a comparison, or a dict of either by name.
 Results: TypeAlias = xr.Dataset | xr.DataTree | Mapping[str, xr.Dataset | xr.DataTree]
+HELD_OUT = ("test_loss", "test_accuracy")
 
 
 class Sweep(NamedTuple):

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sgdjax._text import in_words, measured, printable, shown
 from sgdjax.results.intervals import CONFIDENCE
+from sgdjax.results.sweeps import HELD_OUT
 
 _COSTS = ("steps", "epochs", "passes", "seconds")
 # Other brackets stay bare: notebooks would typeset an escaped pair as mathematics.
@@ -19,6 +20,7 @@ _LATEX_SYMBOLS = str.maketrans({"<": "$<$", ">": "$>$", "|": "$|$", "≤": r"$\l
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
     """The main columns of `sj.summary`'s table as rounded, flagged text, less the empty ones."""
+    _require_summary(table)
     rows = table.to_dict("records")
     names = list(table.columns)
     labels = [name for name in ("data", "method") if name in names and table[name].nunique() > 1]
@@ -48,7 +50,7 @@ def caption(table: pd.DataFrame) -> list[str]:
         else f"Final {metric} is the mean over {seeds} seeds, at the best settings."
     ]
     if len(targets):
-        target = f"of {measured(targets[0])[0]}" if len(targets) == 1 else "shown"
+        target = f"of {_in_full(targets[0])}" if len(targets) == 1 else "shown"
         sentences.append(
             f"Work is counted until the mean first reaches the target {metric} {target}, "
             "at the settings that are fastest for that."
@@ -94,6 +96,19 @@ def to_csv(table: pd.DataFrame) -> str:
     return table.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
 
 
+def _require_summary(table: Any) -> None:
+    if not isinstance(table, pd.DataFrame) or table.empty or {"method", "runs"} - set(table):
+        raise ValueError(
+            "Expected the table of sj.summary(results), with all its columns and at least one "
+            f"row, but got a {type(table).__name__} that is not."
+        )
+
+
+def _in_full(target: float) -> str:
+    """Unrounded, since a curve may only just reach it."""
+    return "" if math.isnan(target) else repr(float(target)).removesuffix(".0")
+
+
 def _setting(row: dict, name: str, prefix: str) -> str:
     is_edge = name in row[f"{prefix}at_edge"].split(", ")
     return shown(row[prefix + name]) + (" (edge)" if is_edge else "")
@@ -112,11 +127,11 @@ def _final_cells(row: dict) -> dict[str, str]:
         paired = measured(row["difference"], row["difference_low"], row["difference_high"])
         is_baseline = row["method"] == row["baseline"]
         cells["paired difference"] = "baseline" if is_baseline else " ".join(paired).strip()
-    return cells
+    return cells | {in_words(name): measured(row[name])[0] for name in HELD_OUT if name in row}
 
 
 def _target_cells(row: dict, settings: list[str]) -> dict[str, str]:
-    cells = {"target": measured(row["target"])[0]}
+    cells = {"target": _in_full(row["target"])}
     for name in settings:
         if f"fastest_{name}" in row:
             cells[f"fastest {in_words(name)}"] = _setting(row, name, "fastest_")

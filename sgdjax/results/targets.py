@@ -1,5 +1,6 @@
 """How much work it takes for the mean over seeds to reach a target."""
 
+import decimal
 import math
 from typing import NamedTuple
 
@@ -27,18 +28,30 @@ class Crossing(NamedTuple):
 def checked_target(groups: list[list[Curve]], target: float | None) -> float:
     """`target`, or by default the tightest one that every group reaches at some setting.
 
-    Groups that never improve on their start have no say. If none does, the target is NaN.
+    Groups that never improve on their start have no say. If none does, the target is NaN. The
+    default is cut to as few digits as change no crossing, so that it can be printed in full.
     """
     if target is not None:
         if not isinstance(target, int | float | np.number) or not math.isfinite(target):
             raise ValueError(f"target must be a finite number, but got {target!r}.")
         return float(target)
-    reached = []
+    reached, seen = [], []
     for group in groups:
         scores = [curve.sign * curve.mean for curve in group if not curve.diverged.any()]
+        seen += scores
         if gains := [score.min() for score in scores if score.min() < score[0]]:
             reached.append(min(gains))
-    return groups[0][0].sign * float(max(reached, default=math.nan))
+    if not reached:
+        return math.nan
+    tightest, values = float(max(reached)), np.concatenate(seen)
+    return groups[0][0].sign * _rounded_up(tightest, below=values[values > tightest].min())
+
+
+def _rounded_up(value: float, below: float) -> float:
+    """`value` with the fewest digits, but at least three, that keep it `below`."""
+    contexts = (decimal.Context(digits, decimal.ROUND_CEILING) for digits in range(3, 18))
+    candidates = (float(context.create_decimal(repr(value))) for context in contexts)
+    return next(candidate for candidate in candidates if candidate < below)
 
 
 def fastest(group: list[Curve], target: float) -> Crossing | None:

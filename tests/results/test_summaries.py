@@ -52,9 +52,34 @@ def test_the_default_target_is_the_tightest_that_every_batch_size_reaches(seed):
     table = sj.summary(result)
     target = table["target"][0]
     assert table["steps_to_target"].notna().all()
-    assert sj.summary(result, target=np.nextafter(target, 0))["steps_to_target"].isna().any()
-    first = (values.mean(axis=2) <= target).any(axis=1).argmax(axis=1)
+    tightest = values.mean(axis=2).min(axis=(1, 2)).max()
+    assert tightest <= target < 1.01 * tightest
+    first = (values.mean(axis=2) <= tightest).any(axis=1).argmax(axis=1)
     assert table["epochs_to_target"].tolist() == list(first)
+
+
+@pytest.mark.parametrize(
+    ("metric", "course", "printed"),
+    [
+        ("loss", [9, 1, 0.21184], "0.212"),
+        ("loss", [9, 0.3245129, 0.3245112], "0.324512"),
+        ("accuracy", [0.5, 0.9, 37 / 38], "0.973"),
+    ],
+)
+def test_the_printed_target_gives_the_same_table(metric, course, printed):
+    result = from_values([course], metric=metric)
+    table = sj.summary(result)
+    assert f"{metric} of {printed}," in sj.results.to_markdown(table)
+    assert table["epochs_to_target"][0] == 2
+    assert sj.summary(result, target=float(printed)).equals(table)
+
+
+def test_held_out_metrics_are_given_at_the_winning_settings():
+    result = from_values([[[9, 2], [9, 2]], [[9, 1], [9, 1]]], learning_rate=[0.1, 1.0])
+    held_out = [[[0.5, 0.9], [0.5, 0.9]], [[0.5, 0.6], [0.5, 0.8]]]
+    result["test_accuracy"] = result["suboptimality"].copy(data=held_out)
+    assert sj.results.readable(sj.summary(result))["test accuracy"][0] == "0.7000"
+    assert "test_accuracy" not in sj.summary(result, "test_accuracy")
 
 
 def test_the_fastest_step_size_need_not_be_the_best():

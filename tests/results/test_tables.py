@@ -68,3 +68,10 @@ def test_names_stay_text_in_latex():
     for cell in (r"a\&b\_c", r"{[}red] 5\%", r"\$x\$$<$1", r"\textbackslash input\{x\}"):
         assert f"\n{cell} &" in text
     assert to_latex(sj.summary(from_values([[8, 1, 1]]))).isascii()
+
+
+def test_only_a_summary_can_be_formatted():
+    table = sj.summary(result := lifelike())
+    for other in (result, table[["mean"]], table[:0]):
+        with pytest.raises(ValueError, match=r"the table of sj\.summary"):
+            to_markdown(other)
