@@ -46,6 +46,8 @@ def heatmap(
     for argument, name in (("x", x), ("y", y)):
         if name not in known:
             raise ValueError(f"{argument} must be one of {', '.join(known)}, but got {name!r}.")
+    if x == y:
+        raise ValueError(f"x and y are both {x!r}. Name another setting as y.")
 
     def column(curve: Curve) -> Any:
         return stated_settings(curve).get(x, "its own")
@@ -63,8 +65,13 @@ def heatmap(
     norm, overflows = _norm(found, values[np.isfinite(values)])
     image = ax.imshow(np.ma.masked_invalid(values), cmap=colors, norm=norm, aspect="auto")
     if np.isfinite(values).any():
-        label = f"final {style.metric_label(found[0].metric)}, mean over seeds"
-        ax.figure.colorbar(image, ax=ax, label=label, extend="max" if overflows else "neither")
+        seeds = "mean over seeds" if any(len(c.seeds) > 1 for c in found) else "one seed"
+        label = f"final {style.metric_label(found[0].metric)}, {seeds}"
+        bar = ax.figure.colorbar(
+            image, ax=ax, label=label, extend="max" if overflows else "neither"
+        )
+        if isinstance(norm, LogNorm):
+            style.plain_ticks(bar.ax)
     is_numbered = len(columns) <= _MOST_NUMBERED_COLUMNS and len(rows) <= _MOST_NUMBERED_ROWS
     for (row, place), value in np.ndenumerate(values):
         if value == math.inf:
@@ -112,7 +119,7 @@ def _norm(found: list[Curve], values: np.ndarray) -> tuple[Normalize, bool]:
 def _brief(value: float, norm: Normalize) -> str:
     if isinstance(norm, LogNorm) or not 0.01 <= abs(value) < 1000:
         mantissa, exponent = f"{value:.1e}".split("e")
-        return f"{mantissa}e{int(exponent)}"
+        return f"{mantissa}e{int(exponent)}".removesuffix("e0")
     return f"{value:#.4g}"
 
 

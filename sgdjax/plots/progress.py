@@ -16,6 +16,7 @@ _MOST_LABELS = 12
 _MOST_IN_ONE_SCALE = 10
 #: Values this many times above the start and the best end leave the plot, to keep the rest legible.
 _HEADROOM = 30
+_THIN_BOUND: dict[str, Any] = {"linewidth": 0.8, "marker": "v", "markersize": 3, "markevery": 0.12}
 
 
 class _Line(NamedTuple):
@@ -76,9 +77,7 @@ def convergence(
     style.band_key(ax, [ln.curve for ln in labelled], "{:.0%} to {:.0%} of seeds".format(*_BAND))
     if len(labelled) < len(drawn):
         ax.plot([], [], color=style.KEY_COLOR, linewidth=0.7, alpha=0.5, label="other settings")
-    for curve, look, *_ in bounded:
-        ax.plot(getattr(curve, x), curve.bound, color=look["color"], linestyle=":")
-        ax.plot([], [], color=style.KEY_COLOR, linestyle=":", label="bound on the mean")
+    _draw_bounds(ax, bounded, x)
     if floors := [line.curve.floor for line in labelled if line.curve.at_floor]:
         ax.axhline(max(floors), color="0.6", linestyle="--", linewidth=1, label="rounding floor")
     for line in lines:
@@ -209,6 +208,15 @@ def _draw(ax: Axes, line: _Line, x: np.ndarray, far_above: float) -> None:
 def _draw_band(ax: Axes, curve: Curve, x: np.ndarray, color: Any, *, faint: bool) -> None:
     if len(curve.seeds) > 1:
         ax.fill_between(x, *_band(curve), color=color, alpha=0.08 if faint else 0.2, linewidth=0)
+
+
+def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
+    """Dotted if colours say whose they are, and otherwise thin, with their curves' dashes."""
+    shares_colors = len({line.look["color"] for line in lines}) < len(lines)
+    kind = _THIN_BOUND if shares_colors else {"linestyle": ":"}
+    for curve, look, *_ in lines:
+        ax.plot(getattr(curve, x), curve.bound, **look | {"marker": ""} | kind)
+        ax.plot([], [], color=style.KEY_COLOR, label="bound on the mean", **kind)
 
 
 def _mark_divergence(ax: Axes, line: _Line, x: np.ndarray) -> None:

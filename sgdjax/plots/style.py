@@ -101,9 +101,15 @@ def mark_top(ax: Axes, x: float, color: Any, label: str, *, faint: bool = False)
 
 
 def log_scale(ax: Axes, low: float, high: float) -> None:
-    """Makes the vertical axis logarithmic, with plain numbers if it spans few powers of ten."""
+    """Makes the vertical axis logarithmic."""
     ax.set_ylim(low, high)
     ax.set_yscale("log")
+    plain_ticks(ax)
+
+
+def plain_ticks(ax: Axes) -> None:
+    """Labels a vertical log axis with plain numbers, if it spans few powers of ten."""
+    low, high = ax.get_ylim()
     if high < 100 * low:
         ticks = ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.AutoLocator()
         ax.yaxis.set_major_locator(ticks)

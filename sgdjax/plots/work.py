@@ -15,6 +15,7 @@ from sgdjax.results.sweeps import Results
 from sgdjax.results.targets import Crossing, checked_target, fastest
 
 _MOST_TICKS = 13
+_MARGIN, _SIDE_BY_SIDE = 1.4, 1.3
 _HOLLOW: dict[str, Any] = {"marker": "v", "ms": 9, "markerfacecolor": "white", "linestyle": "none"}
 
 
@@ -53,14 +54,19 @@ def batch_size(
     looks = style.method_styles(curve.sweep.method for curve in found)
 
     ax = style.axes(ax)
+    owners = grouped(found, style.owner)
+    sizes = {curve.settings["batch_size"] for curve in found}
+    # At a single batch size, methods would hide one another.
+    spread = _SIDE_BY_SIDE if len(sizes) == 1 and optimal is None else 1
+    shifts = np.geomspace(1 / spread, spread, len(owners) + 2)[1:-1]
     marks = []
-    for index, members in enumerate(grouped(found, style.owner).values()):
+    for index, (members, shift) in enumerate(zip(owners.values(), shifts, strict=True)):
         data, method, _ = members[0].sweep
         look = {
             "marker": style.cycled(style.MARKERS, index),
             "linestyle": style.cycled(style.DASHES, list(targets).index(data)),
         } | looks[method]
-        crossings = _draw(ax, members, targets[data], y, look)
+        crossings = _draw(ax, members, targets[data], y, look, shift)
         marks += [(size, crossing, look["color"]) for size, crossing in crossings.items()]
     style.band_key(ax, found, f"{CONFIDENCE:.0%} interval")
     for size, crossing, color in marks:
@@ -69,7 +75,6 @@ def batch_size(
         elif crossing.is_upper_bound:
             ax.plot(size, crossing.cost(y), color=color, **_HOLLOW)
             ax.plot([], [], color=style.KEY_COLOR, label="at most: by the first record", **_HOLLOW)
-    sizes = {size for size, *_ in marks}
     if optimal is not None:
         sizes.add(optimal)
         ax.axvline(optimal, color=style.KEY_COLOR, linestyle=":", label=f"predicted: {optimal:,}")
@@ -78,7 +83,7 @@ def batch_size(
     _scale_work(ax)
     goal = in_words(found[0].metric)
     if len(targets) == 1 and not math.isnan(only := next(iter(targets.values()))):
-        goal += f" {shown(only)}"
+        goal += f" {only:.7g}"
     else:
         goal = f"the target {goal}"
     ax.set(xlabel="batch size", ylabel=f"{y_label}\nto reach {style.literal(goal)}")
@@ -88,10 +93,10 @@ def batch_size(
 
 
 def _draw(
-    ax: Axes, members: list[Curve], target: float, unit: str, look: dict[str, Any]
+    ax: Axes, members: list[Curve], target: float, unit: str, look: dict[str, Any], shift: float
 ) -> dict[float, Crossing | None]:
-    """Draws one method's line and band, and gives its crossing at each batch size."""
-    by_size = grouped(members, lambda curve: curve.settings["batch_size"])
+    """Draws one method's line and band, and gives its crossing at each place on the axis."""
+    by_size = grouped(members, lambda curve: shift * curve.settings["batch_size"])
     sizes = sorted(by_size)
     crossings = {size: fastest(by_size[size], target) for size in sizes}
     mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
@@ -116,7 +121,7 @@ def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, 
 def _scale_sizes(ax: Axes, sizes: list[float]) -> None:
     """Ticks the batch sizes themselves, unless their labels would collide."""
     ax.set_xscale("log")
-    ax.set_xlim(sizes[0] / 1.4, sizes[-1] * 1.4)
+    ax.set_xlim(sizes[0] / _MARGIN, sizes[-1] * _MARGIN)
     if (np.diff(np.log(sizes)) > np.log(sizes[-1] / sizes[0]) / _MOST_TICKS).all():
         ax.set_xticks(sizes, [shown(size) for size in sizes])
         ax.set_xticks([], minor=True)

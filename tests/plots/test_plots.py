@@ -107,6 +107,13 @@ class TestConvergence:
         assert ax.get_ylim()[1] > 50
         assert "bound on the mean" not in legend(sj.plots.convergence(result, "suboptimality"))
 
+    def test_bounds_of_one_colour_have_their_curves_dashes(self):
+        result = lifelike(batch_size=[1, 10]).assign(bound=50.0)
+        result = result.rename(suboptimality="squared_distance")
+        ax = sj.plots.convergence(comparison(a=result, b=result), "squared_distance")
+        bounds = [line for line in ax.lines if 50 in line.get_ydata()]
+        assert [line.get_linestyle() for line in bounds] == ["-", "--"] * 2
+
     def test_extra_work_is_on_the_axis(self):
         costly = lifelike()
         costly["gradient_evaluations"] = 30 * costly["gradient_evaluations"]
@@ -139,6 +146,12 @@ class TestBatchSize:
         assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
         assert "predicted: 20" in legend(ax)
 
+    def test_methods_at_one_batch_size_stand_side_by_side(self):
+        ax = sj.plots.batch_size(comparison(**dict.fromkeys("abc", lifelike(batch_size=10))))
+        a, b, c = (labelled(ax)[name].get_xdata()[0] for name in "abc")
+        assert ax.get_xlim()[0] < a < b < c < ax.get_xlim()[1]
+        assert list(ax.get_xticks()) == [10]
+
     def test_misses_and_upper_bounds_are_marked(self):
         ax = sj.plots.batch_size(
             from_values([[[9, 1, 1]], [[9, 8, 7]]], batch_size=[1, 2]), target=2
@@ -156,6 +169,13 @@ class TestHeatmap:
         outlined = [patch.get_x() + 0.5 for patch in ax.patches if not patch.get_fill()]
         assert outlined == list(expected.argmin("learning_rate"))
 
+    def test_one_seed_is_no_mean_and_a_short_scale_has_plain_numbers(self):
+        ax = sj.plots.heatmap(from_values([[[9, 0.3]], [[9, 5.7]]], learning_rate=[0.1, 1.0]))
+        bar = ax.images[0].colorbar.ax
+        assert bar.get_ylabel().endswith("one seed")
+        assert {"0.5", "1", "2", "5"} <= {label.get_text() for label in bar.get_yticklabels()}
+        assert [text.get_text() for text in ax.texts] == ["3.0e-1", "5.7"]
+
     def test_any_two_settings_can_be_its_axes(self):
         ax = sj.plots.heatmap(lifelike(**GRID, rho=[0.5, 0.9]), x="rho", y="learning_rate")
         assert [label.get_text() for label in ax.get_xticklabels()] == ["0.5", "0.9"]
@@ -167,6 +187,7 @@ class TestHeatmap:
     [
         (sj.plots.convergence, {"x": "days"}, "x must be one of epoch"),
         (sj.plots.batch_size, {"y": "seconds"}, "seconds_per_step"),
+        (sj.plots.heatmap, {"x": "batch_size"}, "both 'batch_size'"),
         (sj.plots.heatmap, {"y": "rho"}, "y must be one of batch_size, learning_rate"),
     ],
 )
