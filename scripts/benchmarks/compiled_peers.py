@@ -30,9 +30,12 @@ def numba_loop(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
 
 
 def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
-    """`SGDClassifier` at batch size 1, spread over the cores, sparse for the files; the last loss."""
+    """`SGDClassifier` at batch size 1, on all cores, sparse for the files; the last loss."""
     X, y = X.astype(np.float32), y.astype(np.float32)
-    rows = scipy.sparse.csr_matrix(X) if case.is_file else X
+    rows = X
+    if case.is_file:
+        rows = scipy.sparse.csr_array(X)
+        rows.indices, rows.indptr = scipy.sparse.safely_cast_index_arrays(rows)
 
     def fit(rate: float, seed: int) -> np.ndarray:
         model = SGDClassifier(
@@ -50,8 +53,9 @@ def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
     def run() -> np.ndarray:
         runs = [(rate, seed) for rate in case.learning_rates for seed in range(case.seeds)]
         with ThreadPoolExecutor(core_count()) as pool:
-            params = np.array(list(pool.map(fit, *zip(*runs, strict=True))))
-        return _recorded_losses(X, y, params.reshape(case.step_sizes, case.seeds, 1, -1))[None]
+            params = np.vstack(list(pool.map(fit, *zip(*runs, strict=True))))
+        total = np.logaddexp(0, -y[:, None] * (rows @ params.T)).sum(0) + (params**2).sum(1) / 2
+        return (total / len(y)).reshape(1, case.step_sizes, case.seeds, 1)
 
     return run
 

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import sgdjax as sj
+from sgdjax._precision import full_precision
 from sgdjax.engine.step import _Stream
 
 STEPS = 12
@@ -73,7 +74,14 @@ def evaluate(params, stats, data):
     return losses.mean(), accuracy(params, stats, data).mean()
 
 
-def test_a_sweep_matches_a_plain_flax_loop(digits):
+@pytest.fixture
+def full_float32():
+    """The plain loop needs what the sweep asks of an accelerator."""
+    with full_precision():
+        yield
+
+
+def test_a_sweep_matches_a_plain_flax_loop(digits, full_float32):
     X, y = digits
     batch_sizes, peaks, momenta, seeds = [24, 32], [0.1, 0.3], [0.5, 0.9], [0, 1]
     result = sj.sweep(
