@@ -17,7 +17,7 @@ TINY = "sweep tiny --batch-size 4 --learning-rate 0.1,1 --seeds 2 --epochs 2 --r
 
 
 def python(*arguments, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(Path(sj.__file__).parents[1]), **environment}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
     return subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True
     )
@@ -56,7 +56,7 @@ def test_the_demonstration(sgdjax):
     np.testing.assert_allclose(table["mean"], sj.summary(result)["mean"])
     assert table["mean"][0] < 1e-3
     assert table["at_edge"].isna().all()
-    assert f"target suboptimality of {table['target'][0]:.3e}" in out
+    assert f"target suboptimality of {table['target'][0]}," in out
     for plot in ("convergence", "batch_size", "heatmap"):
         assert (folder / f"{plot}.png").read_bytes().startswith(b"\x89PNG")
 
@@ -98,7 +98,7 @@ def test_optimizers_side_by_side_on_a_table_with_held_out_rows(sgdjax, without_p
     status, _, err = sgdjax(line)
     assert status == 1
     assert "[bold]" in err
-    assert "--missing" in err
+    assert "with --missing drop, or" in err
     status, out, _ = sgdjax(line + " --missing drop")
     assert status == 0
     assert "[red]t.csv, 18 rows" in out
@@ -167,12 +167,12 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("sweep tiny --batch-size 21", "21 is larger than the data"),
+        ("sweep tiny --batch-size 21", "--batch-size 21 is larger than the data"),
         ("sweep tiny --batch-size 0", "at least 1"),
         ("sweep tiny --batch-size 1.5", "whole numbers"),
         ("sweep tiny --batch-size 1,,2", "empty item"),
         ("sweep tiny --batch-size optimal", "--tolerance"),
-        ("sweep tiny --learning-rate -0.1", "positive"),
+        ("sweep tiny --learning-rate -0.1", "--learning-rate must be a positive"),
         ("sweep tiny --learning-rate nan", "positive"),
         ("sweep tiny --learning-rate fast", "'fast'"),
         ("sweep tiny --learning-rate adam=0.1", "--optimizer lacks"),
@@ -190,6 +190,7 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
         ("sweep tiny --epochs 1 --steps 1", "not both"),
         ("sweep tiny --l2 -1", "l2"),
         ("sweep tiny --metric acuracy", "'acuracy'"),
+        ("sweep iris --l2 0 --metric suboptimality", "No finite minimiser"),
         ("sweep tiny --baseline adam", "--baseline"),
         ("sweep tiny --target-value nan", "--target-value"),
         ("sweep tiny --out tiny", "is a file"),
