@@ -11,7 +11,7 @@ import platformdirs
 import typer
 
 import sgdjax
-from sgdjax.cli import terminal
+from sgdjax.cli import spelling, terminal
 from sgdjax.cli.options import (
     DataOptions,
     MethodOptions,
@@ -33,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="sgdjax")
     except (ValueError, OSError, MemoryError) as error:
-        terminal.error(str(error) or "Out of memory. Use fewer seeds, settings or rows.")
+        message = str(error) or "Out of memory. Use fewer seeds, settings or rows."
+        terminal.error(spelling.with_options(message))
         sys.exit(1)
 
 

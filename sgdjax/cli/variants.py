@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import optax
 
 from sgdjax import estimators, optim, samplers, theory
-from sgdjax._text import in_words, shown
+from sgdjax._text import in_words
 from sgdjax.cli import lists
 from sgdjax.cli.options import MethodOptions
 from sgdjax.problems import LinearProblem
@@ -63,7 +63,7 @@ class Variant(NamedTuple):
         weighting = "" if self.importance == "uniform" else f" weighted by {self.importance}"
         settings = {"batch_size": self.batch_size, "learning_rate": self.learning_rate}
         grids = [
-            f"{in_words(name)} {', '.join(map(shown, grid if isinstance(grid, list) else [grid]))}"
+            f"{in_words(name)} {_as_typed(grid)}"
             for name, grid in (settings | self.hyperparameters).items()
             if grid is not None
         ]
@@ -112,6 +112,11 @@ def arguments(variant: Variant, options: MethodOptions, problem: LinearProblem) 
         "bounds": True if options.bounds and variant.is_plain_sgd else None,
     }
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _as_typed(grid: Any) -> str:
+    values = grid if isinstance(grid, list) else [grid]
+    return ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
 
 
 def _uses_tolerance(variant: Variant) -> bool:
