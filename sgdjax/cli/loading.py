@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from sgdjax import datasets, problems
 from sgdjax._text import counted
-from sgdjax.cli import terminal
+from sgdjax.cli import spelling, terminal
 from sgdjax.cli.options import DataOptions, ProblemOptions
 from sgdjax.datasets import Dataset
 from sgdjax.problems import LinearProblem
 
 #: Whole-number labels with more distinct values than this are taken to be measurements.
 _MOST_CLASSES = 20
+_WIDEST_SCALES = 1000
 # With these, the bundled data shows both the descent and the noise floors.
 _DEMO_DATA, _DEMO_L2 = "breast_cancer", 0.1
 _FILE_OPTIONS = (
@@ -40,7 +42,8 @@ def announced_problems(
     data = _prepared(data_options)
     rows, width = data.X.shape
     size = f"{counted(rows, 'row')} and {counted(width, 'feature')}"
-    terminal.say(f"Data: {data.name}, {size}.", *(f"  {note}" for note in data.notes))
+    terminal.say(f"Data: {data.name}, {size}.")
+    terminal.say(*(f"  {spelling.with_options(note)}" for note in data.notes))
     loss, reason = (options.loss, "") if options.loss else pick_loss(data)
     problem = _problem(data, loss, options)
     picked = f", picked because {reason} (--loss changes that)" if reason else ""
@@ -62,7 +65,18 @@ def _prepared(options: DataOptions) -> Dataset:
         data = datasets.add_intercept(data)
     if data.is_table and options.standardize is None and options.intercept is None:
         data = data.noting("--no-standardize and --no-intercept leave a table as it is.")
+    if not data.is_table and options.standardize is None and _is_unscaled(data):
+        data = data.noting(
+            f"Some features are over {_WIDEST_SCALES:,} times larger than others, which slows "
+            "gradient methods. --standardize evens them out."
+        )
     return data
+
+
+def _is_unscaled(data: Dataset) -> bool:
+    largest = abs(data.X).max(axis=0)
+    scales = largest.data if sparse.issparse(largest) else largest[largest > 0]
+    return scales.max(initial=0) > _WIDEST_SCALES * scales.min(initial=np.inf)
 
 
 def pick_loss(data: Dataset) -> tuple[str, str]:

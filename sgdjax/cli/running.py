@@ -16,7 +16,7 @@ from sgdjax.cli import folder, lists, loading, reporting, terminal, variants
 from sgdjax.cli.options import DataOptions, MethodOptions, ProblemOptions, ReportOptions, RunOptions
 from sgdjax.engine.placement import Placement
 from sgdjax.problems import LinearProblem
-from sgdjax.solving import has_optimum
+from sgdjax.solving import has_optimum, solve
 from sgdjax.sweeping.identity import fingerprint, problem_fingerprint
 
 _EPOCHS, _DEMO_EPOCHS = 20, 50
@@ -77,6 +77,8 @@ def _metrics(
     """The metrics to keep, or None for the sweep's defaults, if they hold the one to report."""
     held_out = ["test_loss", *["test_accuracy"] * bool(problem.classes)] if test else []
     solved = ["suboptimality", "squared_distance"] if has_optimum(problem) else []
+    if report.metric in solved and not (solution := solve(problem)).converged:
+        raise ValueError(f"--metric {report.metric} needs the optimum. {solution.message}")
     listed = lists.words("--metrics", run.metrics)
     if not listed and report.metric in (None, "loss", *solved, *held_out):
         return None

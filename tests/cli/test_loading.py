@@ -57,3 +57,10 @@ def test_a_held_out_file_gets_the_training_scale_and_classes(table, tmp_path):
     problem, test = announced_problems(options, ProblemOptions())
     np.testing.assert_array_equal(test.matrix, problem.matrix[1:2])
     assert list(test.y) == [1]
+
+
+@pytest.mark.parametrize(("entry", "is_said"), [("3:-5e3", True), ("3:5", False)])
+def test_unscaled_features_are_pointed_out(tmp_path, capsys, entry, is_said):
+    (tmp_path / "data").write_text(f"1 1:1\n-1 {entry}\n")
+    announced_problems(DataOptions(str(tmp_path / "data")), ProblemOptions())
+    assert ("--standardize evens" in capsys.readouterr().out) == is_said
