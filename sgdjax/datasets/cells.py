@@ -44,7 +44,8 @@ def number(text: str, decimal: str, *, grouped: bool = True) -> float | None:
 
 def is_number(text: str) -> bool:
     """Whether `text` spells a number with either decimal mark."""
-    return any(number(text, mark) is not None for mark in ".,")
+    is_plain = _PLAIN_NUMBER.fullmatch(text.replace(",", "."))  # The usual case, and quicker.
+    return bool(is_plain) or any(number(text, mark) is not None for mark in ".,")
 
 
 def values(column: pd.Series, decimal: str | None, fallback: str = ".") -> Values:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -174,8 +175,10 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
         raise refuse(column.values[is_infinite][0], "is infinite", "Correct it or remove the row")
     if column.is_declared or not column.is_categorical:
         return
-    counts = pd.Series(column.values).value_counts(sort=False)
-    words = [value for value in counts.index if isinstance(value, str)]
+    categories, codes = column.values.categories.tolist(), column.values.codes
+    counts = np.bincount(codes[codes >= 0], minlength=len(categories))
+    is_word = [isinstance(value, str) for value in categories]
+    words = list(compress(categories, is_word))
     give_up = f"pick another {option('target')}"
     if not is_target:
         give_up = f"leave the column out with {option('drop', column.name)}"
@@ -186,7 +189,7 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
         raise refuse(words[0], "has a decimal or thousands mark that does not fit", fix)
     with_digits = [word for word in words if re.match(r"\W{0,3}\d", word)]
     numbers = len(counts) - len(words)
-    if 2 * counts[words].sum() <= counts.sum() or numbers + len(with_digits) > 10:
+    if 2 * counts[is_word].sum() <= counts.sum() or numbers + len(with_digits) > 10:
         value = (with_digits or words)[0]
         raise refuse(value, "is not a plain number", f"Correct it, {give_up}, or {keep}")
     if len(counts) > min(max(counts.sum() / 2, 4), MOST_CATEGORIES):
@@ -264,9 +267,8 @@ def _matrix(
     if stays_sparse(shape, size * len(entries)):
         indices = np.column_stack([np.broadcast_to(where, size) for where, _ in entries]).ravel()
         data = np.column_stack([values for _, values in entries]).ravel()
-        return sparse.csr_array((data, indices, np.arange(size + 1) * len(entries)), shape), (
-            *names,
-        )
+        starts = np.arange(size + 1) * len(entries)
+        return sparse.csr_array((data, indices, starts), shape), tuple(names)
     X = np.zeros(shape, order="F")
     for where, values in entries:
         X[slice(None) if np.isscalar(where) else np.arange(size), where] = values
