@@ -8,6 +8,22 @@ import xarray as xr
 from sgdjax.results.curves import Curve, curves, rivals
 from sgdjax.results.sweeps import Results
 
+_DEFAULT_PARTS = {"optimizer": "sgd", "sampler": "nice", "estimator": "minibatch"}
+
+
+class Winner(dict[str, Any]):
+    """A method's best settings. `own_parts` names what it ran with in place of a default."""
+
+    own_parts: tuple[str, ...] = ()
+
+    def require_whole(self, shared: Mapping[str, Any]) -> None:
+        """Keeps a winner from being run again, under its name, as plain SGD."""
+        if missing := [name for name in self.own_parts if name not in self and name not in shared]:
+            raise ValueError(
+                f"These settings from sj.best lack the {' and '.join(missing)} that they were "
+                "tuned with. Use sj.best(results, arguments=methods), and repeat any shared ones."
+            )
+
 
 def best(
     results: Results,
@@ -95,7 +111,10 @@ def _for(name: str, result: Any, arguments: Mapping[str, Any] | None) -> Mapping
 
 def _narrowed(arguments: Mapping[str, Any], curve: Curve) -> dict[str, Any]:
     settings = stated_settings(curve)
-    narrowed = dict(arguments)
+    narrowed, ran = Winner(arguments), curve.sweep.result.attrs
+    narrowed.own_parts = tuple(
+        name for name, default in _DEFAULT_PARTS.items() if ran.get(name, default) != default
+    )
     for name in ("batch_size", "learning_rate"):
         if name in settings:
             narrowed[name] = settings.pop(name)

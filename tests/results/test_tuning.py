@@ -77,3 +77,11 @@ def test_winners_run_again():
     again = sj.compare(problem, sj.best(tuned, arguments=methods), **shared)
     assert dict(again["heavy"]["loss"].sizes) == {"seed": 2, "record": 3}
     np.testing.assert_allclose(sj.summary(again)["mean"], sj.summary(tuned)["mean"], rtol=1e-5)
+
+
+def test_a_winner_knows_what_it_lacks_to_run_again():
+    results = comparison(Adam=lifelike(attrs={"optimizer": "adam", "sampler": "shuffle"}))
+    with pytest.raises(ValueError, match="lack the optimizer and sampler"):
+        sj.best(results)["Adam"].require_whole({})
+    winners = sj.best(results, arguments={"Adam": {"optimizer": sj.optim.adam}})
+    winners["Adam"].require_whole({"sampler": sj.samplers.shuffle})
