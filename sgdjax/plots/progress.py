@@ -16,7 +16,7 @@ _MOST_LABELS = 12
 _MOST_IN_ONE_SCALE = 10
 #: Values this many times above the start and the best end leave the plot, to keep the rest legible.
 _HEADROOM = 30
-_THIN_BOUND: dict[str, Any] = {"linewidth": 0.8, "marker": "v", "markersize": 3, "markevery": 0.12}
+_THIN_BOUND = {"linewidth": 0.8, "marker": "v", "markersize": 3, "markevery": 0.12}
 
 
 class _Line(NamedTuple):
@@ -213,7 +213,7 @@ def _draw_band(ax: Axes, curve: Curve, x: np.ndarray, color: Any, *, faint: bool
 def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
     """Dotted if colours say whose they are, and otherwise thin, with their curves' dashes."""
     shares_colors = len({line.look["color"] for line in lines}) < len(lines)
-    kind = _THIN_BOUND if shares_colors else {"linestyle": ":"}
+    kind: dict[str, Any] = _THIN_BOUND if shares_colors else {"linestyle": ":"}
     for curve, look, *_ in lines:
         ax.plot(getattr(curve, x), curve.bound, **look | {"marker": ""} | kind)
         ax.plot([], [], color=style.KEY_COLOR, label="bound on the mean", **kind)
