@@ -213,9 +213,9 @@ def _draw_band(ax: Axes, curve: Curve, x: np.ndarray, color: Any, *, faint: bool
 def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
     """Dotted if colours say whose they are, and otherwise thin, with their curves' dashes."""
     shares_colors = len({line.look["color"] for line in lines}) < len(lines)
-    kind: dict[str, Any] = _THIN_BOUND if shares_colors else {"linestyle": ":"}
+    kind: dict[str, Any] = _THIN_BOUND if shares_colors else {"linestyle": ":", "marker": ""}
     for curve, look, *_ in lines:
-        ax.plot(getattr(curve, x), curve.bound, **look | {"marker": ""} | kind)
+        ax.plot(getattr(curve, x), curve.bound, **look | kind)
         ax.plot([], [], color=style.KEY_COLOR, label="bound on the mean", **kind)
 
 
