@@ -111,10 +111,8 @@ def _for(name: str, result: Any, arguments: Mapping[str, Any] | None) -> Mapping
 
 def _narrowed(arguments: Mapping[str, Any], curve: Curve) -> dict[str, Any]:
     settings = stated_settings(curve)
-    narrowed, ran = Winner(arguments), curve.sweep.result.attrs
-    narrowed.own_parts = tuple(
-        name for name, default in _DEFAULT_PARTS.items() if ran.get(name, default) != default
-    )
+    narrowed = Winner(arguments)
+    narrowed.own_parts = _own_parts(curve)
     for name in ("batch_size", "learning_rate"):
         if name in settings:
             narrowed[name] = settings.pop(name)
@@ -125,6 +123,14 @@ def _narrowed(arguments: Mapping[str, Any], curve: Curve) -> dict[str, Any]:
             for name, value in settings.items()
         }
     return narrowed
+
+
+def _own_parts(curve: Curve) -> tuple[str, ...]:
+    ran = curve.sweep.result.attrs
+    parts = [name for name, default in _DEFAULT_PARTS.items() if ran.get(name, default) != default]
+    if ran.get("step_size_rule") == "schedule":
+        parts.append("schedule" if "learning_rate" in curve.settings else "learning_rate")
+    return tuple(parts)
 
 
 def _original(value: Any, given: Any, curve: Curve, name: str) -> Any:

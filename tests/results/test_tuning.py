@@ -85,3 +85,5 @@ def test_a_winner_knows_what_it_lacks_to_run_again():
         sj.best(results)["Adam"].require_whole({})
     winners = sj.best(results, arguments={"Adam": {"optimizer": sj.optim.adam}})
     winners["Adam"].require_whole({"sampler": sj.samplers.shuffle})
+    with pytest.raises(ValueError, match="lack the schedule"):
+        sj.best(lifelike(attrs={"step_size_rule": "schedule"})).require_whole({})
