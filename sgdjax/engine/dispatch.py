@@ -12,10 +12,11 @@ import numpy as np
 from sgdjax.engine import kernel, tuning
 from sgdjax.engine.chunks import is_plain_linear
 from sgdjax.engine.footprint import footprint
-from sgdjax.engine.ledger import NOT_STARTED, Ledger
+from sgdjax.engine.ledger import NOT_STARTED, Job, Ledger
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement, rows_of_this_host, share_between_hosts
 from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.step import Carry
 from sgdjax.engine.task import Shared, Task
 from sgdjax.problems import Problem
 
@@ -59,6 +60,15 @@ def run(
             shared.cancelled.set()
             pool.shutdown(cancel_futures=True)
     share_between_hosts([array for ledger in ledgers for array in ledger.arrays])
+
+
+def check_fits(
+    problem: Problem, job: Job, shapes: Carry, layout: str | None, memory: float | None
+) -> None:
+    """Refuses a job that `run` would refuse, without first waiting for a solve or other jobs."""
+    size, capacity = footprint(problem.on_device(), shapes), job.recipe.sampler.capacity
+    load = tuning.Load(size, capacity, 1, 1, job.point_count, int(job.stops[-1]), len(job.stops))
+    tuning.layout(_machine(Placement.current(), layout, memory), load)
 
 
 def _machine(placement: Placement, layout: str | None, memory: float | None) -> tuning.Machine:

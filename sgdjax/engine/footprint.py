@@ -11,8 +11,9 @@ import numpy as np
 
 from sgdjax._pytree import PyTree
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import Carry
-from sgdjax.problems import Problem
+from sgdjax.engine.step import Carry, key_of
+from sgdjax.optim import batch_passes
+from sgdjax.problems import LinearProblem, Problem
 
 _Result = TypeVar("_Result")
 # An unlikely length, so that an array with an axis of this length has a part for each example.
@@ -31,6 +32,7 @@ class Footprint(NamedTuple):
         has_matrices: Whether any parameter has more than one axis.
         is_divisible: Whether a batch can be taken in chunks.
         kernel_leaves: The arrays in a run's state if the GPU kernel can run it, else 0.
+        is_opaque: Whether a step can take far longer than these counts suggest.
     """
 
     example: int
@@ -41,6 +43,7 @@ class Footprint(NamedTuple):
     has_matrices: bool = False
     is_divisible: bool = False
     kernel_leaves: int = 0
+    is_opaque: bool = False
 
     def step(self, capacity: int, points: int) -> int:
         """Touched by one step of one seed."""
@@ -51,14 +54,14 @@ def cached_by_shape(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Calls `function` with the shapes of its pytrees, once for each structure and shapes."""
 
     @functools.lru_cache(maxsize=256)
-    def on_shapes(structure: Any, types: tuple[Any, ...], _x64: bool) -> _Result:
+    def on_shapes(structure: Any, types: tuple[Any, ...], *_settings: Any) -> _Result:
         return function(*structure.unflatten(jax.ShapeDtypeStruct(*pair) for pair in types))
 
     @functools.wraps(function)
     def cached(*arguments: PyTree) -> _Result:
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple((np.shape(leaf), jax.dtypes.result_type(leaf)) for leaf in leaves)
-        return on_shapes(structure, types, jax.config.jax_enable_x64)
+        return on_shapes(structure, types, jax.enable_x64.value, jax.default_prng_impl.value)
 
     return cached
 
@@ -68,7 +71,7 @@ def carry_shapes(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Car
     """The shapes and types of one run."""
 
     def start(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Carry:
-        return Carry.of(recipe.method(problem, point).init(jax.random.key(0)))
+        return Carry.of(recipe.method(problem, point).init(key_of(0)))
 
     return jax.eval_shape(start, problem, recipe, point)
 
@@ -93,7 +96,15 @@ def footprint(problem: Problem, shapes: Carry) -> Footprint:
     updated = snapshot + _size(shapes.optimizer_state)
     has_matrices = any(leaf.ndim > 1 for leaf in jax.tree.leaves(shapes.params))
     table = _size(shapes.estimator_state)
-    return Footprint(example, activations, snapshot, updated, table, has_matrices)
+    is_opaque = not isinstance(problem, LinearProblem) or _makes_passes(shapes.optimizer_state)
+    return Footprint(
+        example, activations, snapshot, updated, table, has_matrices, is_opaque=is_opaque
+    )
+
+
+def _makes_passes(optimizer_state: PyTree) -> bool:
+    """Whether the rule evaluates the objective itself. If not, its count is a Python number."""
+    return not jax.eval_shape(batch_passes, optimizer_state).weak_type
 
 
 def _size(tree: PyTree) -> int:

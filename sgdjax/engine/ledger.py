@@ -101,6 +101,11 @@ class Ledger:
         # A longer horizon can repeat the last record, where a batch size has no step to add.
         repeats = np.count_nonzero(self.job.stops[known:] == self.job.stops[known - 1])
         self.values[rows, :, known : known + repeats] = values[:, :, -1:]
+        # NumPy's files hold types that it does not know, such as bfloat16, as bare bytes.
+        carry = [
+            leaf.view(kept.dtype) if leaf.dtype.kind == "V" else leaf
+            for leaf, kept in zip(carry, self.carry, strict=True)
+        ]
         self.save(rows, step[places], work, carry)
 
 

@@ -13,7 +13,7 @@ from sgdjax.engine import kernel
 from sgdjax.engine.chunks import Chunked
 from sgdjax.engine.layout import Layout
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import Carry, State
+from sgdjax.engine.step import Carry, State, key_of
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
 
@@ -41,7 +41,7 @@ class Tile:
 
     @property
     def keys(self) -> jax.Array:
-        return jax.vmap(jax.random.key)(self.seeds)
+        return jax.vmap(key_of)(self.seeds)
 
 
 def start(problem: Problem, tile: Tile, layout: Layout) -> Carry:

@@ -25,12 +25,14 @@ class Metrics:
         optimum: The parameters that `squared_distance` is taken from, or None.
         names: Some of loss, accuracy, test_loss, test_accuracy and squared_distance.
         functions: The user's functions of the parameters, as (name, function) pairs.
+        edition: As in `Recipe`.
     """
 
     test: Problem | None
     optimum: PyTree
     names: tuple[str, ...] = static()
     functions: tuple[tuple[str, Callable[[PyTree], Any]], ...] = static(default=())
+    edition: str = static(default="")
 
     @property
     def all_names(self) -> tuple[str, ...]:

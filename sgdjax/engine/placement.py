@@ -13,13 +13,26 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sgdjax._machine import host_memory
 from sgdjax._pytree import PyTree
 
+# What a `with` block sets holds only in its own thread.
+_INHERITED_SETTINGS: list[Any] = [
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.debug_nans,
+    jax.debug_infs,
+    jax.log_compiles,
+]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Placement:
     """This host's devices, side by side along the seed axis."""
 
     mesh: Mesh
-    x64: bool
+    settings: list[Any]
     _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @classmethod
@@ -30,7 +43,7 @@ class Placement:
             devices = jax.local_devices(backend=chosen)
         else:
             devices = [chosen]
-        return cls(Mesh(np.array(devices), ("seed",)), jax.config.jax_enable_x64)
+        return cls(Mesh(np.array(devices), ("seed",)), [x.value for x in _INHERITED_SETTINGS])
 
     @property
     def platform(self) -> str:
@@ -59,7 +72,9 @@ class Placement:
 
     def in_thread(self, function: Callable[[], None]) -> None:
         """Calls `function` under the caller's JAX settings, which new threads do not inherit."""
-        with jax.enable_x64(self.x64), jax.default_device(self.mesh.devices[0]):
+        with jax.default_device(self.mesh.devices[0]), contextlib.ExitStack() as stack:
+            for setting, value in zip(_INHERITED_SETTINGS, self.settings, strict=True):
+                stack.enter_context(setting(value))
             function()
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
@@ -75,6 +90,11 @@ class Placement:
 def rows_of_this_host(count: int) -> np.ndarray:
     """The places of the seeds that this process runs."""
     return np.arange(jax.process_index(), count, jax.process_count())
+
+
+def wait_for_other_hosts() -> None:
+    """Returns once every process has called it."""
+    share_between_hosts([np.zeros(1)])
 
 
 def share_between_hosts(arrays: list[np.ndarray]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from sgdjax._pytree import pytree, static
-from sgdjax.engine.step import Method
+from sgdjax.engine.step import Method, as_transform
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
@@ -22,6 +22,7 @@ class Recipe:
         schedule: None, or a callable pytree of the step that multiplies a point's learning rate.
         optimizer: A factory, or a built transform.
         fixed: The factory's arguments that cannot be traced, as (name, value) pairs.
+        edition: Changes with the values that the user's functions read, which `jit` cannot see.
     """
 
     sampler: Sampler
@@ -29,6 +30,7 @@ class Recipe:
     schedule: Any
     optimizer: Any = static()
     fixed: tuple[tuple[str, Any], ...] = static(default=())
+    edition: str = static(default="")
 
     def transform(self, point: Mapping[str, Any]) -> optax.GradientTransformation:
         """The optimizer with the arguments in `point`."""
@@ -38,7 +40,7 @@ class Recipe:
         if self.schedule is not None:
             scale = point.get("learning_rate", 1.0)
             arguments["learning_rate"] = lambda step: scale * self.schedule(step)
-        return self.optimizer(**arguments)
+        return as_transform(self.optimizer(**arguments))
 
     def method(self, problem: Problem, point: Mapping[str, Any]) -> Method:
         """The method with the arguments in `point`."""

@@ -151,6 +151,7 @@ def method(
         (10, 20.0)
     """
     check_sampler(problem, sampler)
+    optimizer = as_transform(optimizer)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
             f"optimizer must be a built Optax transform, such as sj.optim.sgd(0.1), "
@@ -179,6 +180,18 @@ def check_sampler(problem: Problem, sampler: Sampler) -> None:
         )
 
 
+def key_of(seed: Any) -> jax.Array:
+    """A sweep's key for a seed. Under `vmap`, JAX's other generators mix the runs' streams."""
+    return jax.random.key(seed, impl="threefry2x32")
+
+
+def as_transform(optimizer: Any) -> Any:
+    """`optax.MultiSteps` only acts like a transform, so this makes it one. The rest pass as is."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optimizer
+
+
 def is_key(leaf: Any) -> bool:
     """Whether an array, or the shape of one, holds typed random keys."""
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
@@ -187,6 +200,11 @@ def is_key(leaf: Any) -> bool:
 def plain(leaf: Any) -> Any:
     """An array that NumPy can hold: typed random keys become their bits."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def typed_like(shape: Any, leaf: Any) -> Any:
+    """Undoes `plain`."""
+    return jax.random.wrap_key_data(leaf, dtype=shape.dtype) if is_key(shape) else leaf
 
 
 def _reseeded(optimizer_state: PyTree, key: jax.Array) -> PyTree:

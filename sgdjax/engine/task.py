@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._pytree import PyTree
@@ -20,7 +20,7 @@ from sgdjax.engine.loop import Snapshot, Tile
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import Carry, is_key, plain
+from sgdjax.engine.step import Carry, plain, typed_like
 from sgdjax.problems import Problem
 
 
@@ -79,9 +79,13 @@ class Task:
     def compile_metrics(self) -> None:
         """Can be called beside `run`, which would otherwise wait for its loop to compile first."""
         if runs := self.metric_layout.runs:
-            one = Snapshot(self.ledgers[0].shapes.params, self.ledgers[0].shapes.model_state)
+            one = self._snapshot_shapes
             pack = jax.tree.map(lambda x: jax.ShapeDtypeStruct((runs, *x.shape), x.dtype), one)
             self._measurer.lower(self.shared.problem, self.shared.metrics, pack).compile()
+
+    @property
+    def _snapshot_shapes(self) -> Snapshot:
+        return Snapshot(self.ledgers[0].shapes.params, self.ledgers[0].shapes.model_state)
 
     @property
     def _measurer(self) -> Any:
@@ -94,13 +98,15 @@ class Task:
         work = np.stack([ledger.work[self.rows] for ledger in self.ledgers])
         saved_at = time.monotonic()
         while self.remaining:
-            began = time.monotonic()
+            began, begin = time.monotonic(), np.maximum(self.steps, 0)
             carries, work = self._leg(tiles, carries, work)
             now = time.monotonic()
             if not self.remaining or now - saved_at > tuning.SECONDS_BETWEEN_SAVES:
                 self._save(carries, work)
                 saved_at = now
-            self.stride = tuning.next_stride(self.stride, now - began, self.recipe.sampler.capacity)
+            # A leg also ends at its last stop, so its time is that of the steps really taken.
+            if taken := int((self.steps - begin).max()):
+                self.stride = tuning.next_stride(taken, now - began, self.recipe.sampler.capacity)
 
     def _leg(
         self, tiles: list[Tile], carries: list[Carry], work: np.ndarray
@@ -144,11 +150,11 @@ class Task:
             parts = [measure(part, np.int32(stops)) for part in snapshots]
             return self._stitched(parts, seed_axis=2)[:, :stops]
         joined = jax.tree.map(
-            lambda *parts: self._stitched([np.asarray(x)[:, :stops] for x in parts], seed_axis=2),
+            lambda *parts: self._stitched([np.asarray(plain(x))[:, :stops] for x in parts], 2),
             *snapshots,
         )
         leading = jax.tree.leaves(joined)[0].shape[:4]
-        flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[4:]), joined)
+        flat = jax.tree.map(lambda leaf: leaf.reshape(math.prod(leading), *leaf.shape[4:]), joined)
         # Runs that start from one point need one measurement between them.
         is_new = _differs_from_previous(flat)
         distinct = np.flatnonzero(is_new)
@@ -156,7 +162,8 @@ class Task:
             _rows_of(flat, distinct[_padded_range(first, width, len(distinct))])
             for first in range(0, len(distinct), width)
         )
-        values = np.concatenate([measure(pack) for pack in packs])
+        typed = (jax.tree.map(typed_like, self._snapshot_shapes, pack) for pack in packs)
+        values = np.concatenate([measure(pack) for pack in typed])
         return values[np.cumsum(is_new) - 1].reshape(*leading, -1)
 
     def _save(self, carries: list[Carry], work: np.ndarray) -> None:
@@ -192,7 +199,7 @@ class Task:
         leaves = []
         for index, shape in enumerate(shapes):
             leaf = np.stack([ledger.carry[index][np.ix_(rows, points)] for ledger in self.ledgers])
-            leaves.append(jax.random.wrap_key_data(jnp.asarray(leaf)) if is_key(shape) else leaf)
+            leaves.append(typed_like(shape, leaf))
         return self.shared.placement.by_seed(jax.tree.unflatten(structure, leaves))
 
     def _stitched(self, parts: Sequence[Any], seed_axis: int) -> np.ndarray:

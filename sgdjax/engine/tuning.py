@@ -230,7 +230,9 @@ def metric_layout(machine: Machine, load: Load, tile: Layout, n: int) -> MetricL
 
 
 def first_stride(machine: Machine, load: Load, seeds: int) -> int:
-    """Steps in the first leg of a task of `seeds`: few enough to be short even for Newton."""
+    """Steps in the first leg of a task of `seeds`: few enough to be short."""
+    if load.size.is_opaque:
+        return 1
     cost = seeds * load.lanes * load.points * step_cost(load.capacity) * load.size.updated
     stride = 1e8 / cost if machine.is_cpu else min(1e11 / cost, 4096)
     return _clip(stride, 1, _longest_stride(load.capacity))

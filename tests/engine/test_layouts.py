@@ -64,6 +64,21 @@ def test_short_legs_change_no_bit(monkeypatch):
     xr.testing.assert_identical(sj.sweep(small_problem(), layout="cpu", **SETTINGS), expected)
 
 
+@pytest.mark.parametrize(
+    ("problem", "optimizer"),
+    [
+        (sj.problems.from_function(lambda w: w @ w, [1.0]), sj.optim.sgd),
+        (small_problem(), sj.optim.random_search),
+    ],
+)
+def test_steps_of_unknown_cost_are_timed_before_a_long_leg(problem, optimizer, monkeypatch):
+    timed = []
+    monkeypatch.setattr(tuning, "next_stride", lambda taken, *_: timed.append(taken) or 1000)
+    settings = dict(batch_size=1, learning_rate=0.1, seeds=1, steps=50, records=1, metrics=[])
+    sj.sweep(problem, optimizer=optimizer, **settings)
+    assert timed == [1, 49]
+
+
 def test_a_budget_too_small_for_one_seed_is_refused():
     with pytest.raises(ValueError, match=r"runs of one seed need about .* memory="):
         sj.sweep(small_problem(), memory=100, **SETTINGS)
