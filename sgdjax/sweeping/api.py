@@ -10,9 +10,11 @@ from urllib.parse import quote
 import optax
 import xarray as xr
 
+from sgdjax.engine.step import as_transform
 from sgdjax.estimators import minibatch
 from sgdjax.optim import sgd
 from sgdjax.problems import Problem
+from sgdjax.results.tuning import Winner
 from sgdjax.samplers import nice
 from sgdjax.sweeping.progress import Progress, reporter
 from sgdjax.sweeping.running import Sweep
@@ -154,8 +156,10 @@ def _arguments_of(name: Any, own: Any, shared: dict[str, Any]) -> dict[str, Any]
         raise ValueError(f"Its settings must be a dict of sj.sweep's arguments, not {own!r}.")
     if "seeds" in own:
         raise ValueError("All methods run on the same seeds, so pass seeds= to sj.compare itself.")
+    if isinstance(own, Winner):
+        own.require_whole(shared)
     ignored = set()
-    if isinstance(own.get("optimizer"), optax.GradientTransformation):
+    if isinstance(as_transform(own.get("optimizer")), optax.GradientTransformation):
         ignored |= {"learning_rate", "schedule", "hyperparameters"}
     if not takes_batch_size(own.get("sampler", nice)):
         ignored |= {"batch_size"}

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 
 from sgdjax._arguments import whole_number
+from sgdjax.sweeping.identity import name_of
 
 _MOST_SEEDS = 10**8
-_TAKEN_NAMES = {"batch_size", "learning_rate", "seed", "record", "step", "epoch", "parameter"}
+#: What a result calls its own coordinates and variables, metrics aside.
+TAKEN_NAMES = {
+    *("batch_size", "learning_rate", "seed", "record", "step", "epoch", "parameter"),
+    *("gradient_evaluations", "diverged", "params", "bound"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +50,18 @@ class Axis:
         return all(map(_is_number, self.values)) and any(isinstance(x, float) for x in self.values)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the values are their own labels."""
+        return all(map(_is_number, self.values)) or {*map(type, self.values)} in ({bool}, {str})
+
+    @property
     def labels(self) -> np.ndarray:
-        """The values in a form that netCDF holds."""
-        is_plain = all(map(_is_number, self.values)) or {*map(type, self.values)} == {bool}
+        """The values in a form that netCDF holds. Those that share a name are numbered."""
+        if self.is_plain:
+            return np.array(self.values)
+        names = [name_of(x) if callable(x) else str(x) for x in self.values]
         return np.array(
-            [x if is_plain else getattr(x, "__name__", None) or str(x) for x in self.values]
+            [f"{name} {i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         )
 
 
@@ -59,7 +71,7 @@ def hyperparameter_axes(hyperparameters: Mapping[str, Any] | None) -> list[Axis]
         raise ValueError(
             f"hyperparameters must be a dict such as {{'b1': [0.5, 0.9]}}, not {hyperparameters!r}."
         )
-    for name in _TAKEN_NAMES.intersection(hyperparameters or ()):
+    for name in TAKEN_NAMES.intersection(hyperparameters or ()):
         raise ValueError(f"{name!r} cannot be a hyperparameter: the sweep itself uses that name.")
     return [Axis.of(name, given) for name, given in (hyperparameters or {}).items()]
 

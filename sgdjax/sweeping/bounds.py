@@ -27,7 +27,7 @@ def notes_on(grid: Grid, stops: np.ndarray, bound: xr.Variable | None) -> list[s
     sizes = grid.batch_sizes.labels
     if bound is not None:
         by_size = bound.values.reshape(len(sizes), -1, stops.shape[1])
-        is_useless = ~(by_size[..., -1] < by_size[..., 0] - by_size[..., -1]).any(axis=1)
+        is_useless = ~(by_size[..., -1] < grid.constants().initial_squared_distance).any(axis=1)
         if is_useless.any():
             notes.append(
                 f"At batch size {_listed(sizes[is_useless])} the bound ends above the starting "

@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 from sgdjax.engine.ledger import Ledger
+from sgdjax.engine.placement import wait_for_other_hosts
 from sgdjax.results.storage import write_atomically
 from sgdjax.sweeping.grid import Grid
 from sgdjax.sweeping.horizon import Horizon
@@ -32,6 +33,8 @@ FORMAT_VERSION = 1
 _SECONDS_BETWEEN_WRITES = 5.0
 _MOST_TIME_SPENT_WRITING = 0.04
 _NOTHING_LOST = "Nothing there was changed."
+# What `write_atomically` leaves when it is killed.
+_PARTIAL_FILES = f".{'[0-9a-f]' * 32}.partial"
 
 
 @contextlib.contextmanager
@@ -59,15 +62,22 @@ class Checkpoint:
     _written: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     _claimed: dict[str, Any] = dataclasses.field(default_factory=dict)
     _next_write: float = 0.0
+    _is_solved: bool = False
 
     def claim(self, grid: Grid, settings: dict[str, Any]) -> np.ndarray:
         """Checks that the folder holds this sweep or a part of it, and gives the records' steps."""
         path, stops = self.folder / "sweep.json", grid.stops()
+        has_runs = any(self.folder.glob("runs-*.npz"))
         if path.exists():
             stored = self._manifest(path)
-            self._check_same(stored, grid, settings)
-            stops = self._extended(stored, grid)
-        elif any(self.folder.glob("runs-*.npz")):
+            # An attempt that failed before it stored a run must not block the corrected call.
+            if has_runs:
+                self._check_same(stored, grid, settings)
+                stops = self._extended(stored, grid)
+            self._is_solved = all(
+                stored["settings"][name] == settings[name] for name in ("problem", "metrics")
+            )
+        elif has_runs:
             raise self._damaged(path, "it is missing")
         self._claimed = {
             "format_version": FORMAT_VERSION,
@@ -81,7 +91,7 @@ class Checkpoint:
     def optimum(self, grid: Grid) -> Optimum | None:
         """The stored solve, if there is one."""
         path = self.folder / "optimum.npz"
-        if not path.exists() or not (self.folder / "sweep.json").exists():
+        if not (self._is_solved and path.exists()):
             return None
         flat, loss, note = self._arrays(path)
         params = restore_params(grid.problem, flat) if flat.size else None
@@ -93,12 +103,20 @@ class Checkpoint:
             for path in sorted(self.folder.glob(f"runs-{index}-*.npz")):
                 self._merge(path, ledger)
             self._written[index] = ledger.step.copy()
+        # Every host has read the folder before it changes, and none adds runs until it has.
+        wait_for_other_hosts()
         if jax.process_index() == 0:
+            for path in self.folder.glob(_PARTIAL_FILES):
+                path.unlink()
+            if not self._is_solved:
+                # Or a crash could leave the new optimum beside another problem's settings.
+                (self.folder / "sweep.json").unlink(missing_ok=True)
             leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(optimum.params)]
             flat = np.concatenate([np.empty(0), *leaves])
             self._write("optimum.npz", [flat, optimum.loss, optimum.note])
             manifest = {**self._claimed, "checksum": _checksum(self._claimed)}
             write_atomically(self.folder / "sweep.json", json.dumps(manifest).encode())
+        wait_for_other_hosts()
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def save_when_due(self, ledgers: Sequence[Ledger]) -> None:

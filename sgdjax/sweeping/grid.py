@@ -1,5 +1,6 @@
 """A sweep's settings, checked and laid out as the engine's jobs."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,14 +18,17 @@ from sgdjax._arguments import number
 from sgdjax.engine.footprint import carry_shapes
 from sgdjax.engine.ledger import Job
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import Carry
+from sgdjax.engine.step import Carry, as_transform
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis, hyperparameter_axes, seed_list
 from sgdjax.sweeping.horizon import Horizon
+from sgdjax.sweeping.identity import edition_of
 from sgdjax.sweeping.sampling import samplers_for
 from sgdjax.sweeping.step_sizes import StepSizeRule, StepSizes, is_plain_sgd
+
+_partial = functools.lru_cache(maxsize=256, typed=True)(lambda *a, **k: functools.partial(*a, **k))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Grid:
         tolerance = None if given.tolerance is None else number("tolerance", given.tolerance)
         horizon = Horizon.of(given.epochs, given.steps, given.records, given.spacing)
         seeds = seed_list(given.seeds)
-        optimizer, estimator = given.optimizer, _built_estimator(given.estimator)
+        optimizer, estimator = _reusable(given.optimizer), _built_estimator(given.estimator)
         axes = hyperparameter_axes(given.hyperparameters)
         _check_optimizer(optimizer, axes)
         is_sgd = is_plain_sgd(optimizer, axes)
@@ -110,7 +114,9 @@ class Grid:
             mesh = np.meshgrid(*axes.values(), indexing="ij")
             points = {name: x.ravel().astype(float) for name, x in zip(axes, mesh, strict=True)}
             for fixed in itertools.product(*others):
-                recipe = Recipe(sampler, self.estimator, sizes.schedule, self.optimizer, fixed)
+                parts = sizes.schedule, self.optimizer
+                edition = edition_of(self.problem, *parts, *dict(fixed).values())
+                recipe = Recipe(sampler, self.estimator, *parts, fixed, edition)
                 jobs.append(Job(recipe, points, self.seeds, job_stops))
         return jobs
 
@@ -125,6 +131,14 @@ def _optimal_batch_size(
     if tolerance is None:
         raise ValueError("batch_size='optimal' needs a tolerance, such as tolerance=1e-3.")
     return estimator.optimal_batch_size(constants(), factory, tolerance)
+
+
+def _reusable(optimizer: Any) -> Any:
+    """One object for all partials that are alike, since a new one would compile a new program."""
+    if type(optimizer) is functools.partial:
+        with contextlib.suppress(TypeError):  # An argument cannot be hashed.
+            return _partial(optimizer.func, *optimizer.args, **optimizer.keywords)
+    return as_transform(optimizer)
 
 
 def _built_estimator(estimator: Estimator | Callable[[], Estimator]) -> Estimator:
@@ -149,8 +163,9 @@ def _check_optimizer(optimizer: Any, hyperparameters: list[Axis]) -> None:
 
 
 def checked_shapes(problem: Problem, job: Job) -> Carry:
-    """The shapes of one of the job's runs, once the optimizer has accepted every point."""
-    for index in range(job.point_count):
+    """The shapes of one of the job's runs, once the optimizer has accepted every value."""
+    firsts = (np.unique(values, return_index=True)[1] for values in job.points.values())
+    for index in sorted({0, *itertools.chain(*firsts)}):
         # Inside the program the factory sees tracers, whose values it cannot check.
         try:
             transform = job.recipe.transform(job.point(index))

@@ -50,6 +50,11 @@ class Horizon:
             raise ValueError(f"records holds {max(points):g}, past the end at {length:g} {unit}.")
         return cls(unit, length, tuple(sorted((points | {length}) - {0})), spacing)
 
+    @property
+    def record_count(self) -> int:
+        """The start included."""
+        return 1 + (len(self.records) if isinstance(self.records, tuple) else self.records)
+
     def steps(self, n: int, batch_size: float) -> int:
         """The length in steps."""
         steps = self._steps_to(self.length, n, batch_size)

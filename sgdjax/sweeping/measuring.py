@@ -14,14 +14,12 @@ from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.problems.starts import is_function
+from sgdjax.sweeping.axes import TAKEN_NAMES
+from sgdjax.sweeping.identity import edition_of
 
 _FROM_OPTIMUM = ("suboptimality", "squared_distance")
 _HELD_OUT = ("test_loss", "test_accuracy")
 _BUILT_IN = ("loss", *_FROM_OPTIMUM, "accuracy", *_HELD_OUT)
-_TAKEN_NAMES = {
-    *(FINITE, "gradient_evaluations", "diverged", "params", "bound"),
-    *("batch_size", "learning_rate", "seed", "record", "step", "epoch", "parameter"),
-}
 
 
 class Optimum(NamedTuple):
@@ -75,7 +73,7 @@ class Request:
             else:
                 names[_built_in(item, test)] = None
         for name, function in functions.items():
-            _check_function(name, function, _TAKEN_NAMES | {*names, "loss", *_FROM_OPTIMUM})
+            _check_function(name, function, TAKEN_NAMES | {*names, FINITE, "loss", *_FROM_OPTIMUM})
         return cls(tuple(names), functions, test, False)
 
     @property
@@ -93,13 +91,14 @@ class Request:
             raise ValueError(f"{optimum.note} Use metrics={list(names) or ['loss']}.")
         return dataclasses.replace(self, names=names)
 
-    def for_engine(self, optimum: Optimum) -> Metrics:
+    def for_engine(self, problem: Problem, optimum: Optimum) -> Metrics:
         names = dict.fromkeys("loss" if name == "suboptimality" else name for name in self.names)
         return Metrics(
             self.test and self.test.on_device(),
             optimum.params if "squared_distance" in names else None,
             tuple(names),
             tuple(self.functions.items()),
+            edition_of(problem, self.test, *self.functions.values()),
         )
 
     def check(self, problem: Problem, shapes: Carry) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import sgdjax
 from sgdjax.engine.placement import Placement
 from sgdjax.results.storage import FORMAT_VERSION
+from sgdjax.sweeping.axes import Axis
 from sgdjax.sweeping.grid import Grid
 from sgdjax.sweeping.identity import fingerprint, name_of, problem_fingerprint
 from sgdjax.sweeping.measuring import Request
@@ -28,13 +29,17 @@ def settings_of(grid: Grid, request: Request, dtype: np.dtype) -> dict[str, Any]
         "optimizer": f"{name_of(grid.optimizer)} {fingerprint(grid.optimizer)}",
         "learning_rate": rule.axis.labels.tolist() if rule.axis else [rule.name, *rates],
         "schedule": fingerprint([rule.given_schedule, rule.shape]),
-        "hyperparameters": [[axis.name, axis.labels.tolist()] for axis in grid.hyperparameters],
+        "hyperparameters": [_described(axis) for axis in grid.hyperparameters],
         "tolerance": grid.tolerance,
         "metrics": [
             *request.names,
             *(f"{name} {fingerprint(function)}" for name, function in request.functions.items()),
         ],
     }
+
+
+def _described(axis: Axis) -> list[Any]:
+    return [axis.name, axis.labels.tolist() if axis.is_plain else fingerprint(axis.values)]
 
 
 def attributes(grid: Grid, settings: dict[str, Any], notes: list[str]) -> dict[str, Any]:

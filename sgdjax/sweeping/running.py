@@ -49,10 +49,17 @@ class Sweep:
         _check_options(problem, given)
         request = Request.of(problem, given.metrics, given.test)
         grid = Grid.of(problem, given)
-        shapes = [checked_shapes(problem, job) for job in grid.jobs(grid.stops())]
+        for name in {*request.names, *request.functions} & {axis.name for axis in grid.axes}:
+            raise ValueError(f"{name!r} names both a metric and a hyperparameter. Rename one.")
+        # Once before the grid is laid out, which could itself exhaust the memory.
+        _check_results_fit(grid, request, kept=[])
+        jobs = grid.jobs(grid.stops())
+        shapes = [checked_shapes(problem, job) for job in jobs]
         request.check(problem, shapes[0])
         checked = cls(grid, request, shapes, given)
-        checked._check_fits()
+        for job, one in zip(jobs, shapes, strict=True):
+            _check_results_fit(grid, request, checked._kept(one))
+            dispatch.check_fits(problem, job, one, given.layout, given.memory)
         return checked
 
     def run(self, report: Callable[[float], None]) -> xr.Dataset:
@@ -73,7 +80,7 @@ class Sweep:
             request = self.request.given(optimum)
             has_distance = "squared_distance" in request.names
             bound = bound_for(grid, stops, given.bounds if has_distance else bool(given.bounds))
-            metrics = request.for_engine(optimum)
+            metrics = request.for_engine(grid.problem, optimum)
 
             ledgers = [
                 Ledger.blank(job, shapes, len(metrics.all_names), len(self._kept(shapes)))
@@ -104,18 +111,17 @@ class Sweep:
             return jax.tree.leaves(shapes)
         return jax.tree.leaves(shapes.params) if self.given.keep_params else []
 
-    def _check_fits(self) -> None:
-        runs, request = self.grid.run_count, self.request
-        records = self.grid.stops().shape[1]
-        recorded = 8 * records * (len(request.names) + len(request.functions) + 2)
-        kept = sum(math.prod(x.shape) * x.dtype.itemsize for x in self._kept(self.shapes[-1]))
-        needed = _COPIES_OF_RESULT * runs * (recorded + kept)
-        if needed > host_memory():
-            raise ValueError(
-                f"The results of {runs:,} runs need {readable_bytes(needed)}, but this machine "
-                f"has {readable_bytes(host_memory())}. Use fewer seeds, grid points or records, "
-                "or keep_params=False and no checkpoint."
-            )
+
+def _check_results_fit(grid: Grid, request: Request, kept: list[Any]) -> None:
+    recorded = 8 * grid.horizon.record_count * (len(request.names) + len(request.functions) + 2)
+    held = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in kept)
+    needed = _COPIES_OF_RESULT * grid.run_count * (recorded + held)
+    if needed > host_memory():
+        raise ValueError(
+            f"The results of {grid.run_count:,} runs need {readable_bytes(needed)}, but this "
+            f"machine has {readable_bytes(host_memory())}. Use fewer seeds, grid points or "
+            "records, or keep_params=False and no checkpoint."
+        )
 
 
 def _check_options(problem: Problem, given: SimpleNamespace) -> None:

@@ -15,6 +15,7 @@ from sgdjax.estimators import Estimator, Minibatch
 from sgdjax.optim import sgd
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis
+from sgdjax.sweeping.identity import fingerprint
 
 _FROM_THEORY = ("theory", "switching")
 
@@ -94,7 +95,9 @@ class StepSizeRule:
         tolerance: float | None,
     ) -> StepSizes:
         """The step sizes for runs of this sampler and length."""
-        shape = None if self.shape is None else _shape_for(self.shape, steps)
+        shape = (
+            None if self.shape is None else _shape_for(self.shape, steps, fingerprint(self.shape))
+        )
         if not self.is_from_theory:
             return StepSizes(self.axis.values if self.axis else (), shape or self.given_schedule)
         try:
@@ -132,7 +135,7 @@ def _numbers(learning_rate: Any) -> Axis:
 
 # Cached, because a new function would compile a new program.
 @functools.lru_cache(maxsize=256)
-def _shape_for(shape: Callable[[int], optax.Schedule], steps: int) -> Any:
+def _shape_for(shape: Callable[[int], optax.Schedule], steps: int, _edition: str) -> Any:
     schedule = shape(steps)
     if not callable(schedule):
         raise ValueError(

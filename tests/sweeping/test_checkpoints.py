@@ -15,8 +15,8 @@ import xarray as xr
 
 import sgdjax as sj
 from sgdjax.engine import dispatch, task, tuning
+from sgdjax.results.storage import write_atomically
 from sgdjax.sweeping import checkpoints
-from sgdjax.sweeping.identity import fingerprint
 from tests.support.replay import small_problem
 
 USUAL = dict(batch_size=[4, 40], learning_rate=[0.1, 0.3], seeds=3, epochs=4, records=4)
@@ -164,14 +164,52 @@ def test_a_checkpoint_of_format_1_is_extended(tmp_path, steps_taken):
     xr.testing.assert_allclose(longer, sweep(None, problem, epochs=8, records=8), atol=1e-5)
 
 
-def test_functions_differ_by_their_code_and_by_what_they_close_over():
-    def with_momentum(value):
-        return lambda learning_rate: optax.sgd(learning_rate, momentum=value)
+def test_an_attempt_that_stored_no_run_does_not_block_the_corrected_call(tmp_path):
+    def failing(learning_rate):
+        return optax.stateless(lambda *_: 1 / 0)
 
-    assert fingerprint(with_momentum(0.5)) == fingerprint(with_momentum(0.5))
-    assert fingerprint(optax.adam(0.1)) == fingerprint(optax.adam(0.1))
-    different = [with_momentum(0.5), with_momentum(0.9), optax.adam(0.1), optax.adam(0.2)]
-    different += [lambda w: w + 1, lambda w: w - 1, lambda w: w - 2, jnp.sum, jnp.max]
-    different += [optax.sgd(optax.linear_schedule(1, 0, steps)) for steps in (5, 6)]
-    different += [jax.random.key(0), jax.random.key(1), [[1], 2], [1, [2]]]
-    assert len(set(map(fingerprint, different))) == len(different)
+    with pytest.raises(ZeroDivisionError):
+        sweep(tmp_path, small_problem(seed=1), optimizer=failing, seeds=9)
+    xr.testing.assert_identical(sweep(tmp_path), sweep())
+
+
+def test_what_a_killed_write_left_is_cleared_away(tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "replace", lambda *_: None)
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        write_atomically(tmp_path / "runs-0-0.npz", b"half")
+    (tmp_path / ".mine.partial").touch()
+    sweep(tmp_path)
+    assert [path.name for path in tmp_path.glob(".*.partial")] == [".mine.partial"]
+
+
+def test_hyperparameters_that_share_a_name_are_told_apart(tmp_path):
+    def rule(learning_rate, shapes):
+        return optax.identity()
+
+    def settings(*values):
+        shapes = [optax.constant_schedule(value) for value in values]
+        return dict(optimizer=rule, hyperparameters={"shapes": shapes}, batch_size=4, metrics=[])
+
+    labels = sweep(tmp_path, **settings(1, 2))["shapes"].values.tolist()
+    assert labels == ["custom 0", "custom 1"]
+    with pytest.raises(ValueError, match="hyperparameters"):
+        sweep(tmp_path, **settings(1, 3))
+
+
+def test_a_state_of_keys_counters_and_bfloat16_resumes(tmp_path):
+    def loss(params, state, batch, key, train):
+        key, count = state
+        noise = jax.random.normal(key) if train else 0
+        return (params - batch + noise) ** 2, (jax.random.fold_in(key, count), count + 1)
+
+    def accumulated(learning_rate):
+        return optax.MultiSteps(optax.adam(learning_rate, mu_dtype=jnp.bfloat16), 2)
+
+    problem = sj.problems.from_model(loss, np.arange(8.0), lambda key: (0.0, (key, 0)))
+    settings = dict(optimizer=accumulated, batch_size=4, learning_rate=0.1, records=[2])
+    sweep(tmp_path, problem, **settings, epochs=2)
+    longer = sweep(tmp_path, problem, **settings)
+    xr.testing.assert_identical(longer, sweep(None, problem, **settings))
+    # Adam moves by about its rate, and here on every second step.
+    np.testing.assert_allclose(longer["params"], 0.4, atol=0.05)

@@ -82,6 +82,21 @@ def test_float64_takes_the_same_batches_to_more_digits():
     np.testing.assert_allclose(result["params"][0], expected, atol=2e-8)
 
 
+def test_the_callers_jax_settings_reach_the_runs_but_change_no_seed():
+    seen = set()
+
+    def start(key):
+        seen.add(jax.config.jax_default_matmul_precision)
+        return jax.random.normal(key, (5,))
+
+    problem = small_problem(init=start)
+    seen.clear()
+    with jax.default_prng_impl("rbg"), jax.default_matmul_precision("float32"):
+        result = sweep(problem, metrics=[])
+    assert seen == {"float32"}
+    xr.testing.assert_allclose(result, sweep(problem, metrics=[]), atol=1e-6)
+
+
 def test_other_step_sizes_seeds_lengths_and_data_compile_nothing():
     sweep()
     with compilations() as compiled:
@@ -126,6 +141,13 @@ def test_the_theory_step_is_half_the_inverse_expected_smoothness():
 def test_bounds_for_given_step_sizes_are_missing_where_the_theorem_is_silent():
     bound = sweep(learning_rate=[0.03, 10], bounds=True)["bound"]
     assert bound.notnull().all("record").values.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("rate", [0.002, 0.03, 0.3])
+def test_a_bound_is_called_useless_only_if_it_ends_above_the_start(rate):
+    result = sweep(learning_rate=rate, bounds=True)
+    is_useful = result["bound"][-1] < result["squared_distance"][0, 0]
+    assert ("promises nothing" not in result.attrs["notes"]) == is_useful
 
 
 def test_a_switch_that_comes_too_late_is_pointed_out():
@@ -232,6 +254,13 @@ def test_a_comparison_holds_each_methods_own_sweep():
     results = sj.compare(small_problem(), methods, **shared)
     xr.testing.assert_identical(results["SGD"].to_dataset(), sweep())
     np.testing.assert_allclose(results["built"]["loss"], sweep()["loss"][1, :, :3], rtol=1e-6)
+
+
+def test_a_winner_is_not_run_again_without_its_optimizer():
+    shared = dict(batch_size=7, learning_rate=[0.03, 0.1], seeds=3, steps=9, records=3)
+    winners = sj.best({"heavy ball": sweep(optimizer=sj.optim.momentum)})
+    with pytest.raises(ValueError, match="lack the optimizer"):
+        sj.compare(small_problem(), winners, **shared)
 
 
 def test_seconds_per_step_has_a_positive_value_for_each_batch_size():
