@@ -28,8 +28,6 @@ from sgdjax.sweeping.identity import edition_of
 from sgdjax.sweeping.sampling import samplers_for
 from sgdjax.sweeping.step_sizes import StepSizeRule, StepSizes, is_plain_sgd
 
-_partial = functools.lru_cache(maxsize=256, typed=True)(lambda *a, **k: functools.partial(*a, **k))
-
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
@@ -141,6 +139,11 @@ def _reusable(optimizer: Any) -> Any:
     return as_transform(optimizer)
 
 
+@functools.lru_cache(maxsize=256, typed=True)
+def _partial(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    return functools.partial(function, *arguments, **keywords)
+
+
 def _built_estimator(estimator: Estimator | Callable[[], Estimator]) -> Estimator:
     built = estimator() if callable(estimator) else estimator
     if not isinstance(built, Estimator):
@@ -174,9 +177,15 @@ def checked_shapes(problem: Problem, job: Job) -> Carry:
         if not isinstance(transform, optax.GradientTransformation):
             raise ValueError(f"The optimizer gave {transform!r}, not an Optax transform.")
     try:
-        return carry_shapes(problem, job.recipe, job.point(0))
+        shapes = carry_shapes(problem, job.recipe, job.point(0))
     except jax.errors.ConcretizationTypeError as error:
         raise ValueError(
             f"The sweep traces {', '.join(job.points) or 'its settings'}, but the optimizer or the "
             "problem's init needs a concrete value. Fix that setting with functools.partial."
         ) from error
+    if isinstance(shapes.optimizer_state, optax.LookaheadState):
+        raise ValueError(
+            "optax.lookahead needs its parameters as a fast and a slow copy, and a sweep keeps "
+            "one. Write it as a rule that holds the slow copy in its own state."
+        )
+    return shapes

@@ -33,6 +33,7 @@ def needs_a_concrete_value(learning_rate, decay):
         (dict(learning_rate="theory", optimizer=optax.adam), "plain SGD only"),
         (dict(learning_rate="theory", sampler=sj.samplers.shuffle), "does not apply"),
         (dict(optimizer=optax.sgd(0.1)), "already built"),
+        (dict(optimizer=optax.lookahead(optax.sgd(1), 2, 0.5), learning_rate=None), "slow copy"),
         (dict(optimizer="adam"), "optimizer must be an Optax transform"),
         (dict(optimizer=sj.optim.adam, hyperparameters={"b1": [0.9, 9.9]}), "b1.*9.9"),
         (dict(hyperparameters={"b1": 0.9}), "does not take these settings.*b1"),
