@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         samplers,
         theory,
     )
+    from sgdjax._pytree import pytree, static
     from sgdjax.engine import method
     from sgdjax.explorer import playground
     from sgdjax.planning import plan
@@ -47,10 +48,12 @@ __all__ = [
     "playground",
     "plots",
     "problems",
+    "pytree",
     "restore_params",
     "results",
     "samplers",
     "solve",
+    "static",
     "summary",
     "sweep",
     "theory",
@@ -62,8 +65,10 @@ _HOME_OF_FUNCTION = {
     "method": "engine",
     "plan": "planning",
     "playground": "explorer",
+    "pytree": "_pytree",
     "restore_params": "sweeping",
     "solve": "solving",
+    "static": "_pytree",
     "summary": "results",
     "sweep": "sweeping",
 }

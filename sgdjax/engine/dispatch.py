@@ -18,6 +18,7 @@ from sgdjax.engine.placement import Placement, rows_of_this_host, share_between_
 from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry
 from sgdjax.engine.task import Shared, Task
+from sgdjax.engine.turns import Turns
 from sgdjax.problems import Problem
 
 _SECONDS_BETWEEN_REPORTS = 0.1
@@ -41,7 +42,7 @@ def run(
     """
     placement = Placement.current()
     problem, metrics = placement.everywhere((problem.on_device(), metrics))
-    shared = Shared(problem, metrics, placement)
+    shared = Shared(problem, metrics, placement, Turns(placement.platform, placement.mesh.size))
     machine = _machine(placement, layout, memory)
     tasks = _tasks(shared, ledgers, machine)
     total = sum(task.remaining for task in tasks)
@@ -91,7 +92,7 @@ def _tasks(shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine) -
     for lanes, load in _lanes(problem, ledgers, machine, math.ceil(len(rows) / machine.devices)):
         layout, seeds = tuning.layout(machine, load)
         metric_layout = tuning.metric_layout(machine, load, layout, problem.n)
-        stride = tuning.first_stride(machine, load, seeds)
+        stride = tuning.first_stride(machine, load, layout, seeds)
         recipe = shared.placement.everywhere(_stacked([ledger.job.recipe for ledger in lanes]))
         most = seeds * machine.devices
         queues.append(

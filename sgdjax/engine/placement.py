@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +32,6 @@ class Placement:
 
     mesh: Mesh
     settings: list[Any]
-    _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @classmethod
     def current(cls) -> "Placement":
@@ -76,10 +74,6 @@ class Placement:
             for setting, value in zip(_INHERITED_SETTINGS, self.settings, strict=True):
                 stack.enter_context(setting(value))
             function()
-
-    def turn(self) -> contextlib.AbstractContextManager[Any]:
-        """Programs that span devices must reach them all in one order, so they take turns."""
-        return self._lock if self.mesh.size > 1 else contextlib.nullcontext()
 
     def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         if self.mesh.size == 1:

@@ -21,6 +21,7 @@ from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.placement import Placement
 from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry, plain, typed_like
+from sgdjax.engine.turns import Turns
 from sgdjax.problems import Problem
 
 
@@ -31,13 +32,14 @@ class Shared:
     problem: Problem
     metrics: Metrics
     placement: Placement
+    turns: Turns
     cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def call(self, program: Any, *arguments: Any) -> Any:
         """Runs a program to its end, so that a cancelled sweep leaves no queue behind."""
         if self.cancelled.is_set():
             raise CancelledError
-        with self.placement.turn():
+        with self.turns.of(program, self.problem, *arguments):
             return jax.block_until_ready(program(self.problem, *arguments))
 
 

@@ -185,7 +185,9 @@ def _accelerator_layout(
     gap = math.ceil(load.steps / (load.records - 1))
     # Unrolled steps are launched as one graph, but each takes time to compile.
     unroll = min(gap, 4) if seeds * load.step(points) <= _LAUNCH_BOUND_STEP else 1
-    block = unroll * _even(math.ceil(gap / unroll), min(64, 2**22 / (seeds * load.capacity)))
+    # It is also short enough to draw in one go, and to be a leg of its own.
+    longest = min(64, 2**22 / (seeds * load.capacity), 2**32 / (seeds * load.step(points)))
+    block = unroll * _even(math.ceil(gap / unroll), longest)
     # Masking a step would copy an estimator's whole table.
     masked = 0 if load.size.table else unroll
     # Sharing a batch makes XLA transpose the parameters, which costs more than a small gather.
@@ -229,10 +231,11 @@ def metric_layout(machine: Machine, load: Load, tile: Layout, n: int) -> MetricL
     return MetricLayout(machine.precision, rows, runs)
 
 
-def first_stride(machine: Machine, load: Load, seeds: int) -> int:
+def first_stride(machine: Machine, load: Load, tile: Layout, seeds: int) -> int:
     """Steps in the first leg of a task of `seeds`: few enough to be short."""
     if load.size.is_opaque:
-        return 1
+        # A masked block costs the same however few of its steps are taken.
+        return tile.block if tile.unroll else 1
     cost = seeds * load.lanes * load.points * step_cost(load.capacity) * load.size.updated
     stride = 1e8 / cost if machine.is_cpu else min(1e11 / cost, 4096)
     return _clip(stride, 1, _longest_stride(load.capacity))

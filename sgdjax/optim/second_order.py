@@ -16,6 +16,8 @@ from sgdjax.optim.work import ExtraPasses
 
 #: The most parameters for which `newton` forms the Hessian, unless it is told otherwise.
 DENSE_LIMIT = 500
+#: The most for which it does so when told to.
+MOST_DENSE = 20_000
 
 
 def newton_step(fn: Objective, params: PyTree) -> PyTree:
@@ -55,7 +57,7 @@ def newton(
             is none, and shorten the step until the loss falls. If the Hessian is positive definite
             and the full step lowers the loss enough, it changes nothing.
         dense: Whether to form the Hessian, or to run conjugate gradients on Hessian-vector
-            products. None forms it for up to 500 parameters.
+            products. None forms it for up to 500 parameters, and True for up to 20,000.
         cg_tolerance: Conjugate gradients stop at this residual, relative to the gradient.
         cg_steps: The most products that they take in one step.
 
@@ -71,6 +73,11 @@ def newton(
     check_count(cg_steps=cg_steps)
 
     def init(params: PyTree) -> ExtraPasses:
+        if dense and (size := optax.tree.size(params)) > MOST_DENSE:
+            raise ValueError(
+                f"A dense Hessian of {size:,} parameters takes {4 * size**2 / 1e9:,.1f} GB, and "
+                f"the limit is {MOST_DENSE:,} parameters. Use dense=False."
+            )
         return ExtraPasses.of(0)
 
     def precondition(

@@ -4,6 +4,7 @@ from sgdjax.problems.base import Problem
 from sgdjax.problems.custom import LossProblem, ModelProblem, from_loss, from_model
 from sgdjax.problems.functions import FunctionProblem, from_function
 from sgdjax.problems.linear import LinearProblem
+from sgdjax.problems.losses import Loss
 from sgdjax.problems.models import logistic, ridge, softmax, svm
 from sgdjax.problems.quadratics import QuadraticProblem, quadratic
 from sgdjax.problems.sparse import SparseMatrix
@@ -11,6 +12,7 @@ from sgdjax.problems.sparse import SparseMatrix
 __all__ = [
     "FunctionProblem",
     "LinearProblem",
+    "Loss",
     "LossProblem",
     "ModelProblem",
     "Problem",

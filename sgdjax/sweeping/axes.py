@@ -29,10 +29,10 @@ class Axis:
     @classmethod
     def of(cls, name: str, given: Any) -> "Axis":
         if hasattr(given, "__array__"):
-            given = np.asarray(given).tolist()
+            given = _as_typed(given)
         if isinstance(given, str) or not isinstance(given, Sequence):
             return cls(name, (given,), False)
-        values = tuple(np.asarray(x).tolist() if hasattr(x, "__array__") else x for x in given)
+        values = tuple(_as_typed(x) if hasattr(x, "__array__") else x for x in given)
         if not values:
             raise ValueError(f"{name} is empty. Give at least one value.")
         counts = collections.Counter(x if _is_number(x) else repr(x) for x in values)
@@ -87,6 +87,12 @@ def seed_list(seeds: Any) -> np.ndarray:
     if max(values) >= 2**32:
         raise ValueError(f"A seed must be below 2**32, but got {max(values)}.")
     return np.array(values, np.uint32)
+
+
+def _as_typed(array: Any) -> Any:
+    """Python values. A float32 of 0.1 becomes 0.1, so that `sel(learning_rate=0.1)` finds it."""
+    array = np.asarray(array)
+    return (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
 
 
 def _is_number(value: Any) -> bool:

@@ -154,13 +154,15 @@ def _definitions(cls: type) -> dict[str, Any]:
 
 def _function_members(function: types.FunctionType) -> list[Any]:
     code, read = function.__code__, []
-    for cell in function.__closure__ or ():
+    written = _written_by(code)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable was never assigned.
-            read.append(cell.cell_contents)
+            read += [] if name in written else [cell.cell_contents]
     # A decorator copies `__module__`, so only the globals say whose code this is.
     if _is_library(function.__globals__.get("__name__", "")):
         return [code.co_names if function.__name__ == "<lambda>" else function.__name__, *read]
-    read += [function.__globals__.get(name) for name in _names_in(code, ("LOAD_GLOBAL",))]
+    names = [name for name in _names_in(code, ("LOAD_GLOBAL",)) if name not in written]
+    read += [function.__globals__.get(name) for name in names]
     modules = [x for x in read if isinstance(x, types.ModuleType) and _is_users(x.__name__)]
     attributes = _names_in(code, ("LOAD_ATTR", "LOAD_METHOD"))
     read += [vars(module).get(name) for module in modules for name in attributes]
@@ -174,6 +176,21 @@ def _names_in(code: types.CodeType, operations: tuple[str, ...]) -> list[str]:
         if isinstance(constant, types.CodeType):
             names += _names_in(constant, operations)
     return list(dict.fromkeys(names))
+
+
+@functools.lru_cache(maxsize=1024)
+def _written_by(code: types.CodeType) -> set[str]:
+    """Counters and logs, which change at each call: `x += 1`, `x[key] += 1` and `x.append`."""
+    steps, names = list(dis.get_instructions(code)), set()
+    for at, step in enumerate(steps):
+        following = steps[at + 1 : at + 4]
+        is_updated = [later.opname for later in following[1:]] == ["COPY", "COPY"]
+        is_appended_to = [later.argval for later in following[:1]] == ["append"]
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (
+            step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (is_updated or is_appended_to)
+        ):
+            names.add(step.argval)
+    return names
 
 
 def _is_users(module: str) -> bool:

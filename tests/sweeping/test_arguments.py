@@ -70,6 +70,12 @@ def test_a_bad_argument_is_named(change, message):
     assert not compiled
 
 
+def test_a_dense_hessian_of_a_million_parameters_is_refused():
+    problem = sj.problems.from_function(lambda x: x @ x, np.zeros(10**6))
+    with pytest.raises(ValueError, match=r"4,000\.0 GB.*dense=False"):
+        sj.sweep(problem, optimizer=sj.optim.newton(dense=True), seeds=1, steps=1)
+
+
 def test_regression_has_no_accuracy():
     with pytest.raises(ValueError, match="no accuracy"):
         sj.sweep(small_problem("ridge"), **{**USUAL, "metrics": ["accuracy"]})

@@ -122,3 +122,20 @@ def test_a_fresh_partial_compiles_nothing():
     with compilations() as compiled:
         sweep()
     assert not compiled
+
+
+def test_a_function_that_counts_its_calls_stays_the_same():
+    calls, log, counts, scale = 0, [], {"n": 0}, [2.0]
+
+    def counted(w):
+        nonlocal calls
+        calls += 1
+        log.append(w)
+        counts["n"] += 1
+        return scale[0] * w
+
+    before = fingerprint(counted)
+    counted(1.0)
+    assert fingerprint(counted) == before
+    scale[0] = 3.0
+    assert fingerprint(counted) != before

@@ -66,6 +66,11 @@ def test_records_can_be_logarithmic_or_listed(settings, steps):
     assert sweep(**settings)["step"].values.tolist() == steps
 
 
+def test_float32_step_sizes_are_labelled_as_they_were_typed():
+    result = sweep(learning_rate=jnp.array([0.03, 0.1]))
+    assert result["learning_rate"].values.tolist() == [0.03, 0.1]
+
+
 def test_a_run_alone_equals_that_run_in_a_grid():
     alone = sweep(learning_rate=0.1, seeds=[5], steps=None, epochs=1.5, records=12)
     assert alone["loss"].dims == ("seed", "record")
