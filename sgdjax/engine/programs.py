@@ -36,11 +36,11 @@ def advancer(layout: Layout, mesh: Mesh) -> Any:
     advance = _over_lanes(functools.partial(loop.advance, layout=layout))
     outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
     spread = _over_devices(advance, mesh, (_BY_SEED, P(), P()), outputs)
-    return jax.jit(spread, compiler_options=tuning.compiler_options(mesh.devices[0].platform))
+    return jax.jit(spread, compiler_options=tuning.compiler_options(mesh.devices[0]))
 
 
 @functools.cache
-def measurer(layout: MetricLayout, platform: str) -> Any:
+def measurer(layout: MetricLayout, mesh: Mesh) -> Any:
     """`measure` for packed snapshots, or for the first `count` stops of those `advancer` gives."""
 
     def packed(problem: Problem, metrics: Metrics, snapshots: loop.Snapshot) -> jax.Array:
@@ -63,7 +63,7 @@ def measurer(layout: MetricLayout, platform: str) -> Any:
         shape = *jax.tree.leaves(snapshots)[0].shape[:4], len(metrics.all_names)
         return jax.lax.fori_loop(0, count, fill, jnp.zeros(shape))
 
-    options = tuning.compiler_options(platform)
+    options = tuning.compiler_options(mesh.devices[0])
     return jax.jit(packed if layout.runs else by_stop, compiler_options=options)
 
 

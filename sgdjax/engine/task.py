@@ -91,7 +91,7 @@ class Task:
 
     @property
     def _measurer(self) -> Any:
-        return programs.measurer(self.metric_layout, self.shared.placement.platform)
+        return programs.measurer(self.metric_layout, self.shared.placement.mesh)
 
     def run(self) -> None:
         places = self._tile_places()

@@ -104,9 +104,12 @@ def is_hopper(device: Any) -> bool:
     return has_capability and "NVIDIA" in device.device_kind and jax.__version_info__ >= (0, 11, 2)
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
-    """XLA leaves half of each AVX-512 register unused unless asked."""
-    return {"xla_cpu_prefer_vector_width": 512} if platform == "cpu" else {}
+def compiler_options(device: Any) -> dict[str, Any]:
+    if device.platform == "cpu":
+        # XLA leaves half of each AVX-512 register unused unless asked.
+        return {"xla_cpu_prefer_vector_width": 512}
+    # A step's small kernels do not fill the card, so independent ones should overlap.
+    return {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if is_hopper(device) else {}
 
 
 def step_cost(capacity: int) -> int:
