@@ -35,6 +35,7 @@ class Layout:
         kernel: If not None, a block runs in the GPU kernel.
         copies_batches: Whether each point gathers its own copy of the seed's batch.
         chunk: If not 0, a batch's gradient is summed this many rows at a time.
+        is_serial: Whether each operation keeps to one core of a CPU.
     """
 
     precision: str | None
@@ -46,6 +47,7 @@ class Layout:
     kernel: KernelLayout | None = None
     copies_batches: bool = False
     chunk: int = 0
+    is_serial: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

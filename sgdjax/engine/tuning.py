@@ -104,10 +104,14 @@ def is_hopper(device: Any) -> bool:
     return has_capability and "NVIDIA" in device.device_kind and jax.__version_info__ >= (0, 11, 2)
 
 
-def compiler_options(device: Any) -> dict[str, Any]:
+def compiler_options(device: Any, is_serial: bool) -> dict[str, Any]:
     if device.platform == "cpu":
         # XLA leaves half of each AVX-512 register unused unless asked.
-        return {"xla_cpu_prefer_vector_width": 512}
+        options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+        if is_serial:
+            options["xla_cpu_multi_thread_eigen"] = False
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        return options
     # A step's small kernels do not fill the card, so independent ones should overlap.
     return {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if is_hopper(device) else {}
 
@@ -164,6 +168,8 @@ def _cpu_layout(
     # Otherwise each operation is dispatched on its own, and only a wide tile pays for that.
     numbers, most = (2**14, 32) if _FUSES_LOOPS and by_vectors else (2**17, 64)
     step = load.step(points)
+    # The predictions are transposed between two products, which is slow outside that cache.
+    most = min(most, 2**13 // (points * load.capacity))
     seeds = min(_power_of_two(_clip(numbers / step, 1, most)), fitting)
     share = math.ceil(load.seeds / machine.threads)
     if (-share % seeds) * (step * load.steps) > _CHEAP_PADDING:
@@ -173,7 +179,9 @@ def _cpu_layout(
     # A batch is read twice, so it should stay in cache; a matrix product wants many rows, though.
     rows = _clip(2**15 / load.size.example, 32 if by_vectors else 256, 256)
     chunk = _even(load.capacity, rows) if load.size.is_divisible and load.capacity > 2 * rows else 0
-    tile = Layout(machine.precision, seeds, points, block, stops, 0, None, copies, chunk)
+    # With a task on every core, sharing an operation among threads only makes them wait.
+    is_serial = load.seeds >= machine.threads * seeds
+    tile = Layout(machine.precision, seeds, points, block, stops, 0, None, copies, chunk, is_serial)
     # A task's snapshots are packed together, so more seeds fill the packs better, up to a point.
     held = min(fitting, 2**24 / load.kept(stops), 1024)
     return tile, seeds * _clip(held / seeds, 1, math.ceil(share / seeds))
@@ -239,8 +247,12 @@ def first_stride(machine: Machine, load: Load, tile: Layout, seeds: int) -> int:
     if load.size.is_opaque:
         # A masked block costs the same however few of its steps are taken.
         return tile.block if tile.unroll else 1
-    cost = seeds * load.lanes * load.points * step_cost(load.capacity) * load.size.updated
-    stride = 1e8 / cost if machine.is_cpu else min(1e11 / cost, 4096)
+    examples = seeds * load.lanes * load.points * step_cost(load.capacity)
+    # A core gets through a few billion of these units in a second, and a card far more.
+    if machine.is_cpu:
+        stride = min(3e9 / (examples * (load.size.updated + 32)), 2**17)
+    else:
+        stride = min(1e11 / (examples * load.size.updated), 4096)
     return _clip(stride, 1, _longest_stride(load.capacity))
 
 

@@ -75,7 +75,7 @@ def test_steps_of_unknown_cost_are_timed_before_a_long_leg(problem, optimizer, m
     timed = []
     monkeypatch.setattr(tuning, "next_stride", lambda taken, *_: timed.append(taken) or 1000)
     settings = dict(batch_size=1, learning_rate=0.1, seeds=1, steps=50, records=1, metrics=[])
-    sj.sweep(problem, optimizer=optimizer, **settings)
+    sj.sweep(problem, optimizer=optimizer, layout="cpu", **settings)
     assert timed == [1, 49]
 
 
