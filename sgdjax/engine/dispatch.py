@@ -1,6 +1,7 @@
 """Cuts a sweep's jobs into tasks and runs them on a pool of threads."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Generator, Sequence
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from sgdjax.engine import kernel, tuning
+from sgdjax.engine.alignment import can_widen, widened
 from sgdjax.engine.chunks import is_plain_linear
 from sgdjax.engine.footprint import footprint
 from sgdjax.engine.ledger import NOT_STARTED, Job, Ledger
@@ -41,10 +43,10 @@ def run(
         memory: Bytes of working memory on each device; by default half of what it has.
     """
     placement = Placement.current()
-    problem, metrics = placement.everywhere((problem.on_device(), metrics))
-    shared = Shared(problem, metrics, placement, Turns(placement.platform, placement.mesh.size))
+    problem, turns = problem.on_device(), Turns(placement.platform, placement.mesh.size)
+    shared = Shared(placement.everywhere(problem), placement.everywhere(metrics), placement, turns)
     machine = _machine(placement, layout, memory)
-    tasks = _tasks(shared, ledgers, machine)
+    tasks = _tasks(problem, shared, ledgers, machine)
     total = sum(task.remaining for task in tasks)
     with ThreadPoolExecutor(machine.threads, "sgdjax") as pool:
         pending = {pool.submit(placement.in_thread, task.run) for task in tasks}
@@ -83,9 +85,11 @@ def _machine(placement: Placement, layout: str | None, memory: float | None) -> 
     )
 
 
-def _tasks(shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine) -> list[Task]:
+def _tasks(
+    problem: Problem, shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine
+) -> list[Task]:
     """Tasks in an order that starts with one of each program, so that they compile side by side."""
-    problem, rows = shared.problem, rows_of_this_host(len(ledgers[0].job.seeds))
+    rows = rows_of_this_host(len(ledgers[0].job.seeds))
     if not len(rows):
         return []
     queues = []
@@ -93,11 +97,12 @@ def _tasks(shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine) -
         layout, seeds = tuning.layout(machine, load)
         metric_layout = tuning.metric_layout(machine, load, layout, problem.n)
         stride = tuning.first_stride(machine, load, layout, seeds)
-        recipe = shared.placement.everywhere(_stacked([ledger.job.recipe for ledger in lanes]))
+        parts = widened(problem, layout.zeros), _stacked([ledger.job.recipe for ledger in lanes])
+        task = functools.partial(Task, shared, lanes, *shared.placement.everywhere(parts))
         most = seeds * machine.devices
         queues.append(
             [
-                Task(shared, lanes, recipe, layout, metric_layout, group[at : at + most], stride)
+                task(layout, metric_layout, group[at : at + most], stride)
                 for group in _unfinished_groups(lanes, rows)
                 for at in range(0, len(group), most)
             ]
@@ -112,7 +117,12 @@ def _lanes(
     groups: list[tuple[list[Ledger], tuning.Load]] = []
     for ledger in sorted(ledgers, key=lambda ledger: ledger.job.recipe.sampler.capacity):
         job, size = ledger.job, footprint(problem, ledger.shapes)
-        size = size._replace(is_divisible=is_plain_linear(problem, job.recipe.estimator))
+        size = size._replace(
+            is_divisible=is_plain_linear(problem, job.recipe.estimator),
+            # The wider data is a second copy.
+            can_widen=can_widen(problem, job.recipe)
+            and problem.n * size.example <= machine.room / 32,
+        )
         if machine.is_hopper and kernel.applies(problem, job.recipe, job.point(0), ledger.shapes):
             size = size._replace(kernel_leaves=len(jax.tree.leaves(ledger.shapes)))
         capacity, steps = job.recipe.sampler.capacity, int(job.stops[-1])

@@ -31,6 +31,7 @@ class Footprint(NamedTuple):
         table: In the estimator's state.
         has_matrices: Whether any parameter has more than one axis.
         is_divisible: Whether a batch can be taken in chunks.
+        can_widen: Whether features of zeros can be added.
         kernel_leaves: The arrays in a run's state if the GPU kernel can run it, else 0.
         is_opaque: Whether a step can take far longer than these counts suggest.
     """
@@ -42,6 +43,7 @@ class Footprint(NamedTuple):
     table: int
     has_matrices: bool = False
     is_divisible: bool = False
+    can_widen: bool = False
     kernel_leaves: int = 0
     is_opaque: bool = False
 

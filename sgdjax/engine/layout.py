@@ -36,6 +36,7 @@ class Layout:
         copies_batches: Whether each point gathers its own copy of the seed's batch.
         chunk: If not 0, a batch's gradient is summed this many rows at a time.
         is_serial: Whether each operation keeps to one core of a CPU.
+        zeros: Features of zeros that the problem has been widened by.
     """
 
     precision: str | None
@@ -48,6 +49,7 @@ class Layout:
     copies_batches: bool = False
     chunk: int = 0
     is_serial: bool = False
+    zeros: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine import kernel
+from sgdjax.engine.alignment import with_zeros
 from sgdjax.engine.chunks import Chunked
 from sgdjax.engine.layout import Layout
 from sgdjax.engine.recipe import Recipe
@@ -86,10 +87,11 @@ def advance(
         return runs, (Snapshot(runs.carry.params, runs.carry.model_state), runs.work)
 
     no_work = jnp.zeros((len(keys), layout.points))
+    carry = with_zeros(carry, layout.zeros, leading_axes=2)
     with full_precision(layout.precision):
         runs, at_stops = jax.lax.scan(run_to, _Runs(carry, no_work, step), stops)
     snapshots, work = at_stops
-    return runs.carry, snapshots, work
+    return with_zeros(runs.carry, -layout.zeros, 2), with_zeros(snapshots, -layout.zeros, 3), work
 
 
 class _Runs(NamedTuple):

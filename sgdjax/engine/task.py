@@ -39,8 +39,8 @@ class Shared:
         """Runs a program to its end, so that a cancelled sweep leaves no queue behind."""
         if self.cancelled.is_set():
             raise CancelledError
-        with self.turns.of(program, self.problem, *arguments):
-            return jax.block_until_ready(program(self.problem, *arguments))
+        with self.turns.of(program, *arguments):
+            return jax.block_until_ready(program(*arguments))
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +50,7 @@ class Task:
     Attributes:
         shared: The sweep's data and devices.
         ledgers: One for each lane.
+        problem: As the loop reads it.
         recipe: The lanes' recipes, stacked.
         layout: The shape of a tile.
         metric_layout: The shape in which its snapshots are measured.
@@ -60,6 +61,7 @@ class Task:
 
     shared: Shared
     ledgers: Sequence[Ledger]
+    problem: Problem
     recipe: Recipe
     layout: Layout
     metric_layout: MetricLayout
@@ -118,7 +120,7 @@ class Task:
         stops, reached = self._itinerary(begin + self.stride)
         advance = programs.advancer(self.layout, self.shared.placement.mesh)
         outputs = [
-            self.shared.call(advance, tile, carry, begin.astype(np.int32), stops)
+            self.shared.call(advance, self.problem, tile, carry, begin.astype(np.int32), stops)
             for tile, carry in zip(tiles, carries, strict=True)
         ]
         carries, snapshots, leg_work = map(list, zip(*outputs, strict=True))
@@ -146,7 +148,9 @@ class Task:
 
     def _measured(self, snapshots: list[Snapshot], stops: int) -> np.ndarray:
         """The metrics at the first `stops` stops, by lane, stop, seed and point."""
-        measure = functools.partial(self.shared.call, self._measurer, self.shared.metrics)
+        measure = functools.partial(
+            self.shared.call, self._measurer, self.shared.problem, self.shared.metrics
+        )
         width = self.metric_layout.runs
         if width is None:
             parts = [measure(part, np.int32(stops)) for part in snapshots]
@@ -196,7 +200,8 @@ class Task:
 
     def _carry(self, tile: Tile, rows: np.ndarray, points: np.ndarray) -> Carry:
         if self.steps[0] == NOT_STARTED:
-            return self.shared.call(programs.starter(self.layout, self.shared.placement.mesh), tile)
+            start = programs.starter(self.layout, self.shared.placement.mesh)
+            return self.shared.call(start, self.shared.problem, tile)
         shapes, structure = jax.tree.flatten(self.ledgers[0].shapes)
         leaves = []
         for index, shape in enumerate(shapes):

@@ -181,7 +181,16 @@ def _cpu_layout(
     chunk = _even(load.capacity, rows) if load.size.is_divisible and load.capacity > 2 * rows else 0
     # With a task on every core, sharing an operation among threads only makes them wait.
     is_serial = load.seeds >= machine.threads * seeds
-    tile = Layout(machine.precision, seeds, points, block, stops, 0, None, copies, chunk, is_serial)
+    # Whole vectors of 16 spare each row a scalar tail, which is worth it for a few more features.
+    width = load.size.snapshot
+    zeros = -width % 16 if load.size.can_widen and 64 <= width < 512 else 0
+    tile = dataclasses.replace(
+        Layout(machine.precision, seeds, points, block, stops),
+        copies_batches=copies,
+        chunk=chunk,
+        is_serial=is_serial,
+        zeros=zeros,
+    )
     # A task's snapshots are packed together, so more seeds fill the packs better, up to a point.
     held = min(fitting, 2**24 / load.kept(stops), 1024)
     return tile, seeds * _clip(held / seeds, 1, math.ceil(share / seeds))
@@ -203,7 +212,8 @@ def _accelerator_layout(
     masked = 0 if load.size.table else unroll
     # Sharing a batch makes XLA transpose the parameters, which costs more than a small gather.
     copies = load.capacity * load.size.example <= load.size.snapshot / 2
-    return Layout(machine.precision, seeds, points, block, stops, masked, None, copies), seeds
+    tile = Layout(machine.precision, seeds, points, block, stops, masked, copies_batches=copies)
+    return tile, seeds
 
 
 def _kernel_layout(load: Load) -> KernelLayout | None:

@@ -57,6 +57,18 @@ def test_a_batch_taken_in_chunks_gives_the_same_steps(tasks):
     assert_same(chunked, whole)
 
 
+def test_features_of_zeros_change_no_step(tasks):
+    X = np.random.default_rng(0).normal(size=(50, 70))
+    problem = sj.problems.logistic(X, X[:, 0] > 0, l1=0.01, intercept=True, init=np.ones(71) / 9)
+    settings = dict(batch_size=3, learning_rate=0.01, seeds=2, steps=20, metrics=["loss"])
+    widened, plain = (
+        sj.sweep(problem, optimizer=rule, layout="cpu", **settings)
+        for rule in (sj.optim.adam, lambda learning_rate: sj.optim.adam(learning_rate))
+    )
+    assert (tasks[0].layout.zeros, tasks[-1].layout.zeros) == (9, 0)
+    assert_same(widened, plain)
+
+
 def test_short_legs_change_no_bit(monkeypatch):
     expected = on_cpu_path()
     monkeypatch.setattr(tuning, "first_stride", lambda *_: 1)
