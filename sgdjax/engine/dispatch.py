@@ -97,12 +97,13 @@ def _tasks(
         layout, seeds = tuning.layout(machine, load)
         metric_layout = tuning.metric_layout(machine, load, layout, problem.n)
         stride = tuning.first_stride(machine, load, layout, seeds)
-        parts = widened(problem, layout.zeros), _stacked([ledger.job.recipe for ledger in lanes])
-        task = functools.partial(Task, shared, lanes, *shared.placement.everywhere(parts))
+        stepped = shared.placement.everywhere(widened(problem, layout.zeros))
+        recipe = shared.placement.everywhere(_stacked([ledger.job.recipe for ledger in lanes]))
+        task = functools.partial(Task, shared, lanes, stepped, recipe, layout, metric_layout)
         most = seeds * machine.devices
         queues.append(
             [
-                task(layout, metric_layout, group[at : at + most], stride)
+                task(group[at : at + most], stride)
                 for group in _unfinished_groups(lanes, rows)
                 for at in range(0, len(group), most)
             ]
