@@ -105,7 +105,6 @@ SUITES = {
         Case("w8a", (1,), 1, 20, seeds=16, records=1),
         Case("news20.bz2", (1,), 1, 1, seeds=16, records=1),
     ],
-    "large-batches": [Case("500000x1000", (512, 2048), 8, 1, seeds=256)],
     "accelerator": [
         Case("a9a", tuple(2**k for k in range(12)), 8, 4, seeds=256),
         Case("500000x1000", (1, 8, 64, 512), 8, 1, seeds=256),

@@ -7,6 +7,7 @@ process, compilation included.
 import argparse
 import multiprocessing
 import resource
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -23,7 +24,6 @@ SWEEPS: dict[str, tuple[str, dict[str, Any]]] = {
     "ten times the seeds": ("20000x100", {**_BASE, "seeds": 640}),
     "ten times the steps": ("20000x100", {**_BASE, "epochs": 20}),
     "a hundred times the steps": ("20000x100", {**_BASE, "epochs": 200}),
-    "the same with a checkpoint": ("20000x100", {**_BASE, "epochs": 200, "checkpoint": True}),
     "1,000,000 x 100, 16 x 4 runs, 2 epochs": ("1000000x100", {**_BASE, "seeds": 16}),
     "a9a, the main job": ("a9a", _MAIN),
     "a9a, 25,000 x 4 runs at batch size 64, 1 epoch, 2 records": (
@@ -43,17 +43,32 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
                 seconds, peak = worker.submit(_measured, data, folder, settings).result()
             print(f"| {label} | {seconds:.1f} | {peak:,.0f} |", flush=True)
+    print(f"\nWith a checkpoint, a sweep takes {checkpoint_cost():.2f} times as long.")
+
+
+def checkpoint_cost() -> float:
+    """Warm and in turn, on a sweep that is long enough to write while it runs."""
+    from sgdjax import problems, sweep
+
+    problem = problems.logistic(*arrays("20000x100", "logistic", None))
+    sweep(problem, **_BASE)
+
+    def seconds(checkpoint: str | None) -> float:
+        began = time.perf_counter()
+        sweep(problem, **{**_BASE, "epochs": 220}, checkpoint=checkpoint, progress=False)
+        return time.perf_counter() - began
+
+    with tempfile.TemporaryDirectory() as scratch:
+        return statistics.median(seconds(f"{scratch}/{turn}") / seconds(None) for turn in range(3))
 
 
 def _measured(data: str, folder: Path | None, settings: dict[str, Any]) -> tuple[float, float]:
     from sgdjax import problems, sweep
 
     problem = problems.logistic(*arrays(data, "logistic", folder))
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = scratch if settings.get("checkpoint") else None
-        began = time.perf_counter()
-        sweep(problem, **{**settings, "checkpoint": checkpoint}, progress=False)
-        seconds = time.perf_counter() - began
+    began = time.perf_counter()
+    sweep(problem, **settings, progress=False)
+    seconds = time.perf_counter() - began
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 

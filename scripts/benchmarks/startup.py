@@ -27,7 +27,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             for turn in ("first", "repeated"):
                 arguments = ["-m", "sgdjax", "sweep", *options, "--out", f"{scratch}/{turn}"]
-                taken = seconds(arguments, JAX_COMPILATION_CACHE_DIR=f"{scratch}/programs")
+                taken = seconds(arguments, XDG_CACHE_HOME=f"{scratch}/cache")
                 print(f"| {label}, {turn} | {taken:.1f} |")
 
 
