@@ -35,7 +35,7 @@ _CONSTANTS = {
 def run_plan(data: DataOptions, problem_options: ProblemOptions, options: PlanOptions) -> None:
     _check(options)
     data, problem_options = loading.or_demonstration(data, problem_options)
-    with jax.enable_x64(problem_options.float64 or jax.config.jax_enable_x64):
+    with jax.enable_x64(problem_options.float64 or jax.enable_x64.value):
         problem, _ = loading.announced_problems(data, problem_options)
         terminal.say(
             f"Planning for a tolerance of {options.tolerance:g}, in {default_float().dtype}."

@@ -164,4 +164,5 @@ class _Registers:
 
 
 def _load(ref: Any, layout: Any) -> jax.Array:
-    return mosaic_gpu.load(ref, layout=layout, optimized=False)
+    # Type checks also run on jax 0.10, whose `load` takes an index.
+    return mosaic_gpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]

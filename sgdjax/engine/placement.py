@@ -36,7 +36,7 @@ class Placement:
     @classmethod
     def current(cls) -> "Placement":
         """All of this host's devices, or the one that `jax.default_device` names."""
-        chosen = jax.config.jax_default_device
+        chosen = jax.default_device.value
         if chosen is None or isinstance(chosen, str):
             devices = jax.local_devices(backend=chosen)
         else:

@@ -83,7 +83,7 @@ class Problem(abc.ABC):
         if any(is_traced(leaf) for leaf in jax.tree.leaves(self)):
             return self
         placed = _ON_DEVICE.setdefault(self, {})
-        setting = jax.dtypes.canonicalize_dtype(float), jax.config.jax_default_device
+        setting = jax.dtypes.canonicalize_dtype(float), jax.default_device.value
         if setting not in placed:
             with jax.ensure_compile_time_eval():
                 placed[setting] = jax.device_put(self._for_runs())

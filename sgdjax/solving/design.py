@@ -86,7 +86,7 @@ class Design:
         triangle = np.zeros((1, self.d))
         for rows, X in self._parts:
             for block in self._scaled_rows(X, weights[rows], sparse=False):
-                triangle = np.linalg.qr(np.vstack([triangle, block / scale]), mode="r")
+                triangle = np.asarray(np.linalg.qr(np.vstack([triangle, block / scale]), mode="r"))
         basis = scipy.linalg.null_space(triangle, rcond=1e-13)
         return np.where(np.abs(basis) < 1e-14, 0, basis)
 

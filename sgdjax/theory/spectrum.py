@@ -88,7 +88,7 @@ class Curvature:
         factor = np.zeros((len(penalised), len(self.ridge)))
         factor[np.arange(len(penalised)), penalised] = np.sqrt(self.ridge[penalised])
         for part in self._scaled_parts():
-            factor = np.linalg.qr(np.vstack([factor, part]), mode="r")
+            factor = np.asarray(np.linalg.qr(np.vstack([factor, part]), mode="r"))
         _, roots, vectors = np.linalg.svd(factor, full_matrices=False)
         is_kept = roots > roots[0] * len(self.ridge) * 10 * np.finfo(float).eps
         return roots[is_kept], vectors[is_kept]
