@@ -15,6 +15,7 @@ from sgdjax.estimators import BatchObjective, Estimator, minibatch
 from sgdjax.optim import batch_passes
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
+from sgdjax.samplers.base import require_rows
 
 
 class State(NamedTuple):
@@ -157,8 +158,16 @@ def method(
             f"optimizer must be a built Optax transform, such as sj.optim.sgd(0.1), "
             f"but got {optimizer!r}."
         )
-    built = estimator if isinstance(estimator, Estimator) else estimator()
+    built = built_estimator(estimator)
     return Method(problem, sampler, built, optax.with_extra_args_support(optimizer))
+
+
+def built_estimator(estimator: Estimator | Callable[[], Estimator]) -> Estimator:
+    """The estimator itself, or the one that a factory makes."""
+    built = estimator() if callable(estimator) else estimator
+    if not isinstance(built, Estimator):
+        raise ValueError(f"estimator must be one of sj.estimators, but got {estimator!r}.")
+    return built
 
 
 def check_sampler(problem: Problem, sampler: Sampler) -> None:
@@ -168,11 +177,7 @@ def check_sampler(problem: Problem, sampler: Sampler) -> None:
             "sampler must be an sj.samplers.Sampler, such as sj.samplers.nice(n, 8), "
             f"but got {sampler!r}."
         )
-    if sampler.n != problem.n:
-        raise ValueError(
-            f"The sampler draws from {sampler.n} rows, but the problem has {problem.n}. "
-            "Build it with n=problem.n."
-        )
+    require_rows(sampler, problem.n)
     if problem.mixes_examples and sampler.is_padded:
         raise ValueError(
             f"This {type(sampler).__name__} sampler pads its batches, and padding would reach the "

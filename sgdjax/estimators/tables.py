@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from sgdjax._indexing import IN_BOUNDS
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.estimators import guarantees
 from sgdjax.estimators.base import BatchObjective, Estimate
@@ -16,7 +17,6 @@ from sgdjax.estimators.reduction import VarianceReduced
 from sgdjax.problems import LinearProblem, Problem
 from sgdjax.samplers import Batch, Sampler
 
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
@@ -140,13 +140,13 @@ def _exchanged(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The table with the drawn rows replaced, their changes, and one place of each such row."""
     indices, is_drawn = batch.indices, batch.weights != 0
-    changes = jnp.where(is_drawn[:, None], entries - table.at[indices].get(**_IN_BOUNDS), 0)
+    changes = jnp.where(is_drawn[:, None], entries - table.at[indices].get(**IN_BOUNDS), 0)
     # This fuses the reads of the table and the targets into one kernel, after that of the rows.
     # With reads of two large arrays side by side, XLA would not compile a CPU loop as a whole,
     # and a step would take three times as long.
     changes = jax.lax.optimization_barrier(changes)
     if len(indices) == 1:
-        return table.at[indices].add(changes, **_IN_BOUNDS), changes, is_drawn
+        return table.at[indices].add(changes, **IN_BOUNDS), changes, is_drawn
     # A row can be drawn twice. Each place writes its number in the row that it is about to
     # replace, and the number that stays picks one of them, with no sort and no second table.
     places = jnp.arange(len(indices), dtype=table.dtype)
@@ -154,7 +154,7 @@ def _exchanged(
     # XLA copies the table unless this write depends on the read. Only diverged runs have a NaN.
     claims = jnp.where(jnp.isnan(changes[:, 0]), changes[:, 0], places)
     table = table.at[targets, 0].set(claims, **_DROPPING)
-    is_stored = is_drawn & (table.at[indices, 0].get(**_IN_BOUNDS) == places)
+    is_stored = is_drawn & (table.at[indices, 0].get(**IN_BOUNDS) == places)
     targets = jnp.where(is_stored, indices, len(table))
     return table.at[targets].set(entries, **_DROPPING), changes, is_stored
 

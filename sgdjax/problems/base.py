@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sgdjax._arguments import is_traced
+from sgdjax._indexing import lookup
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
 
@@ -62,12 +63,7 @@ class Problem(abc.ABC):
 
     def take(self, indices: jax.Array) -> PyTree:
         """The examples at `indices`, which must lie in range(n)."""
-
-        def rows(array: Any) -> jax.Array:
-            at = jnp.asarray(array).at[indices]
-            return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-        return jax.tree.map(rows, self.examples)
+        return jax.tree.map(lambda array: lookup(array, indices), self.examples)
 
     def loss(self, params: PyTree, state: PyTree = None) -> jax.Array:
         """The objective over all the data, in JAX's default float."""

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sgdjax._indexing import IN_BOUNDS
 from sgdjax._pytree import pytree, static
 from sgdjax._vmap import largest_under_vmap
 from sgdjax.problems import inputs
 
 #: Entries read in one turn of the loop: enough to hide its overhead, few enough to stay in cache.
 _BLOCK = 2048
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 @pytree
@@ -111,7 +111,7 @@ class SparseMatrix:
         def forward(params: jax.Array) -> jax.Array:
             def add(turn: jax.Array, total: jax.Array) -> jax.Array:
                 rows, values, columns = block(turn)
-                return total.at[rows].add(_dot(values, columns, params), **_IN_BOUNDS)
+                return total.at[rows].add(_dot(values, columns, params), **IN_BOUNDS)
 
             return jax.lax.fori_loop(jnp.zeros_like(turns), turns, add, zero_products)
 
@@ -119,7 +119,7 @@ class SparseMatrix:
             def add(turn: jax.Array, total: jax.Array) -> jax.Array:
                 rows, values, columns = block(turn)
                 terms = jnp.einsum("sw,s...->sw...", values, slopes[rows])
-                return total.at[columns].add(terms, **_IN_BOUNDS)
+                return total.at[columns].add(terms, **IN_BOUNDS)
 
             return jax.lax.fori_loop(jnp.zeros_like(turns), turns, add, zero_params)
 
@@ -130,7 +130,7 @@ class SparseMatrix:
 
 
 def _dot(values: jax.Array, columns: jax.Array, params: jax.Array) -> jax.Array:
-    picked = params.at[columns].get(**_IN_BOUNDS)
+    picked = params.at[columns].get(**IN_BOUNDS)
     return jnp.sum(jnp.expand_dims(values, range(2, picked.ndim)) * picked, axis=1)
 
 

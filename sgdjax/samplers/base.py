@@ -100,6 +100,15 @@ class FixedSize(Sampler):
         return self.batch_size
 
 
+def require_rows(sampler: Sampler, n: int) -> None:
+    """Refuses a sampler that was built for data of another length."""
+    if sampler.n != n:
+        raise ValueError(
+            f"The sampler draws from {sampler.n} rows, but the problem has {n}. "
+            f"Build it with n={n}."
+        )
+
+
 def checked_rows(n: int) -> int:
     """Checks that int32 can index the rows."""
     n = whole_number("n", n)

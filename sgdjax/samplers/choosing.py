@@ -7,14 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from sgdjax._indexing import lookup
 from sgdjax.samplers.hashing import Stream
 
 WORD = 2**32
-
-
-def lookup(table: Any, places: jax.Array) -> jax.Array:
-    """`table[places]`, for places that are known to be in range."""
-    return jnp.asarray(table).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def choose(random: Stream, slots: ArrayLike, count: ArrayLike) -> jax.Array:

@@ -13,10 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sgdjax._arguments import is_traced, number, whole_number
+from sgdjax._indexing import lookup
 from sgdjax._pytree import pytree, static
 from sgdjax.samplers import binomial, levels
 from sgdjax.samplers.base import Batch, Sampler, SecondMoments, checked_rows, checked_sizes
-from sgdjax.samplers.choosing import WORD, lookup
+from sgdjax.samplers.choosing import WORD
 from sgdjax.samplers.hashing import stream
 from sgdjax.samplers.permutation import permute
 from sgdjax.samplers.scores import Importance, capped, shares

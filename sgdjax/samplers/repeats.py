@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from sgdjax._indexing import lookup
 from sgdjax._pytree import pytree, static
 from sgdjax.samplers.base import Batch, FixedSize, SecondMoments, checked_sizes, uniform_weights
-from sgdjax.samplers.choosing import AliasTable, choose, lookup
+from sgdjax.samplers.choosing import AliasTable, choose
 from sgdjax.samplers.hashing import stream
 from sgdjax.samplers.scores import Importance, shares
 

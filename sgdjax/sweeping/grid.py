@@ -18,7 +18,7 @@ from sgdjax._arguments import number
 from sgdjax.engine.footprint import carry_shapes
 from sgdjax.engine.ledger import Job
 from sgdjax.engine.recipe import Recipe
-from sgdjax.engine.step import Carry, as_transform
+from sgdjax.engine.step import Carry, as_transform, built_estimator
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
@@ -52,7 +52,7 @@ class Grid:
         tolerance = None if given.tolerance is None else number("tolerance", given.tolerance)
         horizon = Horizon.of(given.epochs, given.steps, given.records, given.spacing)
         seeds = seed_list(given.seeds)
-        optimizer, estimator = _reusable(given.optimizer), _built_estimator(given.estimator)
+        optimizer, estimator = _reusable(given.optimizer), built_estimator(given.estimator)
         axes = hyperparameter_axes(given.hyperparameters)
         _check_optimizer(optimizer, axes)
         is_sgd = is_plain_sgd(optimizer, axes)
@@ -142,13 +142,6 @@ def _reusable(optimizer: Any) -> Any:
 @functools.lru_cache(maxsize=256, typed=True)
 def _partial(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     return functools.partial(function, *arguments, **keywords)
-
-
-def _built_estimator(estimator: Estimator | Callable[[], Estimator]) -> Estimator:
-    built = estimator() if callable(estimator) else estimator
-    if not isinstance(built, Estimator):
-        raise ValueError(f"estimator must be one of sj.estimators, but got {estimator!r}.")
-    return built
 
 
 def _check_optimizer(optimizer: Any, hyperparameters: list[Axis]) -> None:

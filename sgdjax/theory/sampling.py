@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from sgdjax.samplers import Sampler, SecondMoments
+from sgdjax.samplers.base import require_rows
 from sgdjax.theory.base import Constants
 
 
@@ -76,11 +77,7 @@ def checked_moments(constants: Constants, sampler: Sampler) -> SecondMoments:
             "The theory needs a built sampler, such as sj.samplers.nice(n, batch_size), but got "
             f"{getattr(sampler, '__name__', type(sampler).__name__)}."
         )
-    if sampler.n != constants.n:
-        raise ValueError(
-            f"The sampler draws from {sampler.n} rows, but the problem has {constants.n}. "
-            f"Build it with n={constants.n}."
-        )
+    require_rows(sampler, constants.n)
     mean_weight, weights, inclusion, groups = sampler.second_moments()
     weights = np.asarray(weights, np.float64)
     groups = None if groups is None else scipy.sparse.csr_array(groups, dtype=np.float64)

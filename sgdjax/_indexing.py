@@ -1,0 +1,13 @@
+"""Indexing without the checks that indices known to be in range do not need."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def lookup(table: Any, places: jax.Array) -> jax.Array:
+    """`table[places]`, for places that are known to be in range."""
+    return jnp.asarray(table).at[places].get(**IN_BOUNDS)
