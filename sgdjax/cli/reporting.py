@@ -15,7 +15,7 @@ from sgdjax import plots, results
 from sgdjax.cli import terminal
 from sgdjax.cli.folder import RESULT, TABLES
 from sgdjax.cli.options import ReportOptions
-from sgdjax.plots.progress import has_bound
+from sgdjax.plots.convergence import has_bound
 from sgdjax.results.storage import write_atomically
 from sgdjax.results.tables import caption
 

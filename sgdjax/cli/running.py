@@ -14,7 +14,7 @@ from sgdjax import sweeping, theory
 from sgdjax._text import counted, shown
 from sgdjax.cli import folder, lists, loading, reporting, terminal, variants
 from sgdjax.cli.options import DataOptions, MethodOptions, ProblemOptions, ReportOptions, RunOptions
-from sgdjax.engine.placement import Placement
+from sgdjax.engine.devices import Devices
 from sgdjax.problems import LinearProblem
 from sgdjax.solving import has_optimum, solve
 from sgdjax.sweeping.identity import fingerprint, problem_fingerprint
@@ -94,7 +94,7 @@ def _announce(
     if schedule:
         terminal.say(f"Each step size is the peak of a {schedule} schedule.")
     length = counted(run.steps, "step") if run.epochs is None else counted(run.epochs, "epoch")
-    device = Placement.current().description
+    device = Devices.current().description
     terminal.say(f"Running {counted(run.seeds, 'seed')} for {length} on {device}, in {dtype}.")
 
 

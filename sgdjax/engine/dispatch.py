@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from sgdjax.engine import kernel, tuning
+from sgdjax.engine.devices import Devices, rows_of_this_host, share_between_hosts
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.footprint import Footprint, Matrix, footprint
-from sgdjax.engine.ledger import NOT_STARTED, Job, Ledger
+from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
 from sgdjax.engine.loop import Data
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.packing import can_stay_packed, widened_rows
-from sgdjax.engine.placement import Placement, rows_of_this_host, share_between_hosts
-from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry
 from sgdjax.engine.summed import is_plain_linear
 from sgdjax.engine.task import Shared, Task
@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 def run(
     problem: Problem,
     metrics: Metrics,
-    ledgers: Sequence[Ledger],
+    ledgers: Sequence[JobResults],
     layout: str | None = None,
     memory: float | None = None,
 ) -> Generator[float, None, None]:
@@ -45,7 +45,7 @@ def run(
         layout: "cpu" or "accelerator", to override the device's own.
         memory: Bytes of working memory on each device; by default half of what it has.
     """
-    placement = Placement.current()
+    placement = Devices.current()
     problem, turns = problem.on_device(), Turns(placement.platform, placement.mesh.size)
     shared = Shared(placement.everywhere(problem), placement.everywhere(metrics), placement, turns)
     machine = _machine(placement, layout, memory)
@@ -75,12 +75,12 @@ def check_fits(
     problem: Problem, job: Job, shapes: Carry, layout: str | None, memory: float | None
 ) -> None:
     """Refuses a job that `run` would refuse, without first waiting for a solve or other jobs."""
-    size, capacity = footprint(problem.on_device(), shapes), job.recipe.sampler.capacity
+    size, capacity = footprint(problem.on_device(), shapes), job.factory.sampler.capacity
     load = tuning.Load(size, capacity, 1, 1, job.point_count, int(job.stops[-1]), len(job.stops))
-    tuning.layout(_machine(Placement.current(), layout, memory), load)
+    tuning.layout(_machine(Devices.current(), layout, memory), load)
 
 
-def _machine(placement: Placement, layout: str | None, memory: float | None) -> tuning.Machine:
+def _machine(placement: Devices, layout: str | None, memory: float | None) -> tuning.Machine:
     is_cpu = placement.platform == "cpu" if layout is None else layout == "cpu"
     return tuning.Machine(
         is_cpu,
@@ -92,7 +92,7 @@ def _machine(placement: Placement, layout: str | None, memory: float | None) -> 
 
 
 def _tasks(
-    problem: Problem, shared: Shared, ledgers: Sequence[Ledger], machine: tuning.Machine
+    problem: Problem, shared: Shared, ledgers: Sequence[JobResults], machine: tuning.Machine
 ) -> list[Task]:
     """Tasks in an order that starts with one of each program, so that they compile side by side."""
     rows = rows_of_this_host(len(ledgers[0].job.seeds))
@@ -105,8 +105,8 @@ def _tasks(
         stride = tuning.first_stride(machine, load, layout, seeds)
         wide = widened_rows(problem, layout.linear.width) if layout.linear else None
         data = Data(shared.problem, shared.placement.everywhere(wide))
-        recipe = shared.placement.everywhere(_stacked([ledger.job.recipe for ledger in lanes]))
-        task = functools.partial(Task, shared, lanes, data, recipe, layout, metric_layout)
+        factory = shared.placement.everywhere(_stacked([ledger.job.factory for ledger in lanes]))
+        task = functools.partial(Task, shared, lanes, data, factory, layout, metric_layout)
         most = seeds * machine.devices
         queues.append(
             [
@@ -119,17 +119,17 @@ def _tasks(
 
 
 def _lanes(
-    problem: Problem, ledgers: Sequence[Ledger], machine: tuning.Machine, seeds: int
-) -> list[tuple[list[Ledger], tuning.Load]]:
+    problem: Problem, ledgers: Sequence[JobResults], machine: tuning.Machine, seeds: int
+) -> list[tuple[list[JobResults], tuning.Load]]:
     """Groups the ledgers that one program should advance together."""
-    groups: list[tuple[list[Ledger], tuning.Load]] = []
-    for ledger in sorted(ledgers, key=lambda ledger: ledger.job.recipe.sampler.capacity):
+    groups: list[tuple[list[JobResults], tuning.Load]] = []
+    for ledger in sorted(ledgers, key=lambda ledger: ledger.job.factory.sampler.capacity):
         job, size = ledger.job, footprint(problem, ledger.shapes)
-        if is_plain_linear(problem, job.recipe.estimator) and not size.is_opaque:
+        if is_plain_linear(problem, job.factory.estimator) and not size.is_opaque:
             size = size._replace(matrix=_matrix(problem, job, size))
-        if machine.is_hopper and kernel.applies(problem, job.recipe, job.point(0), ledger.shapes):
+        if machine.is_hopper and kernel.applies(problem, job.factory, job.point(0), ledger.shapes):
             size = size._replace(kernel_leaves=len(jax.tree.leaves(ledger.shapes)))
-        capacity, steps = job.recipe.sampler.capacity, int(job.stops[-1])
+        capacity, steps = job.factory.sampler.capacity, int(job.stops[-1])
         load = tuning.Load(size, capacity, 1, seeds, job.point_count, steps, len(job.stops))
         for index, (lanes, before) in enumerate(groups):
             joined = load._replace(lanes=len(lanes) + 1, steps=max(steps, before.steps))
@@ -152,38 +152,38 @@ def _matrix(problem: Any, job: Job, size: Footprint) -> Matrix:
         features,
         outputs=size.snapshot // features,
         is_compact=problem.X.dtype == np.int8,
-        is_taken_whole=takes_all(job.recipe.sampler),
-        can_stay_packed=can_stay_packed(problem, job.recipe, job.points),
+        is_taken_whole=takes_all(job.factory.sampler),
+        can_stay_packed=can_stay_packed(problem, job.factory, job.points),
     )
 
 
-def _can_stack(first: Ledger, second: Ledger) -> bool:
-    recipes = [first.job.recipe, second.job.recipe]
-    if not all(recipe.sampler.can_pad for recipe in recipes):
+def _can_stack(first: JobResults, second: JobResults) -> bool:
+    factories = [first.job.factory, second.job.factory]
+    if not all(factory.sampler.can_pad for factory in factories):
         return False
     one, other = (
-        (jax.tree.structure(recipe), [np.shape(leaf) for leaf in jax.tree.leaves(recipe)])
-        for recipe in _padded(recipes)
+        (jax.tree.structure(factory), [np.shape(leaf) for leaf in jax.tree.leaves(factory)])
+        for factory in _padded(factories)
     )
     same_start = np.array_equal(first.step == NOT_STARTED, second.step == NOT_STARTED)
     return one == other and same_start
 
 
-def _padded(recipes: list[Recipe]) -> list[Recipe]:
-    capacity = max(recipe.sampler.capacity for recipe in recipes)
+def _padded(factories: list[MethodFactory]) -> list[MethodFactory]:
+    capacity = max(factory.sampler.capacity for factory in factories)
     return [
-        recipe
-        if recipe.sampler.capacity == capacity
-        else dataclasses.replace(recipe, sampler=recipe.sampler.padded(capacity))
-        for recipe in recipes
+        factory
+        if factory.sampler.capacity == capacity
+        else dataclasses.replace(factory, sampler=factory.sampler.padded(capacity))
+        for factory in factories
     ]
 
 
-def _stacked(recipes: list[Recipe]) -> Recipe:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *_padded(recipes))
+def _stacked(factories: list[MethodFactory]) -> MethodFactory:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *_padded(factories))
 
 
-def _unfinished_groups(lanes: list[Ledger], rows: np.ndarray) -> list[np.ndarray]:
+def _unfinished_groups(lanes: list[JobResults], rows: np.ndarray) -> list[np.ndarray]:
     """Splits `rows` into groups that stand at the same steps, and drops the finished."""
     steps = np.stack([ledger.step[rows] for ledger in lanes], axis=1)
     ends = [ledger.job.stops[-1] for ledger in lanes]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._pytree import PyTree
-from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, key_of
 from sgdjax.optim import batch_passes
 from sgdjax.problems import LinearProblem, Problem
@@ -89,13 +89,13 @@ def cached_by_shape(function: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 @cached_by_shape
-def carry_shapes(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Carry:
+def carry_shapes(problem: Problem, factory: MethodFactory, point: dict[str, Any]) -> Carry:
     """The shapes and types of one run."""
 
-    def start(problem: Problem, recipe: Recipe, point: dict[str, Any]) -> Carry:
-        return Carry.of(recipe.method(problem, point).init(key_of(0)))
+    def start(problem: Problem, factory: MethodFactory, point: dict[str, Any]) -> Carry:
+        return Carry.of(factory.method(problem, point).init(key_of(0)))
 
-    return jax.eval_shape(start, problem, recipe, point)
+    return jax.eval_shape(start, problem, factory, point)
 
 
 @cached_by_shape

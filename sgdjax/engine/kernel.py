@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from sgdjax.engine.elementwise import Elementwise, MixesCoordinatesError
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.footprint import cached_by_shape
 from sgdjax.engine.layout import KernelLayout
-from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry
 from sgdjax.engine.summed import Summed, is_plain_linear, targets_and_weights
 from sgdjax.problems import Problem
@@ -21,15 +21,15 @@ from sgdjax.samplers import Batch
 
 
 @cached_by_shape
-def applies(problem: Problem, recipe: Recipe, point: dict[str, Any], shapes: Carry) -> bool:
+def applies(problem: Problem, factory: MethodFactory, point: dict[str, Any], shapes: Carry) -> bool:
     """Whether the kernel can run this method."""
     if not (
-        is_plain_linear(problem, recipe.estimator)
+        is_plain_linear(problem, factory.estimator)
         and (shapes.params.ndim, shapes.params.dtype) == (1, jnp.float32)
         and all(leaf.dtype in (jnp.float32, jnp.int32) for leaf in jax.tree.leaves(shapes))
     ):
         return False
-    inputs = _Inputs(shapes, shapes.params, 1.0, point, problem, recipe)
+    inputs = _Inputs(shapes, shapes.params, 1.0, point, problem, factory)
     try:
         _traced_slope(problem)
         needed = _traced_update(inputs).needed
@@ -48,7 +48,7 @@ def padded_rows(problem: Any, layout: KernelLayout) -> jax.Array:
 def run_block(
     problem: Any,
     rows: jax.Array,
-    recipe: Recipe,
+    factory: MethodFactory,
     points: dict[str, jax.Array],
     carry: Carry,
     batches: Batch,
@@ -63,13 +63,13 @@ def run_block(
     shape = seeds, _rounded_up(point_count, layout.points), layout.features
     run = jax.tree.map(lambda leaf: leaf[0, 0], carry)
     point = {name: values[0] for name, values in points.items()}
-    update = _traced_update(_Inputs(run, run.params, 1.0, point, problem, recipe))
+    update = _traced_update(_Inputs(run, run.params, 1.0, point, problem, factory))
 
     carried, structure = jax.tree.flatten(carry)
     tiles = [_padded(_for_each_feature(leaf, width), shape) for leaf in carried]
     first_point = len(carried) + 2
     settings = mosaic.Settings({}, {}, {})
-    for index, leaf in enumerate(jax.tree.leaves((points, problem, recipe)), first_point):
+    for index, leaf in enumerate(jax.tree.leaves((points, problem, factory)), first_point):
         if index not in update.needed:
             continue
         if index < first_point + len(points):
@@ -98,20 +98,20 @@ class _Inputs(NamedTuple):
     total_weight: Any
     point: dict[str, Any]
     problem: Problem
-    recipe: Recipe
+    factory: MethodFactory
 
 
 def _traced_update(inputs: _Inputs) -> Elementwise:
     leaves, structure = jax.tree.flatten(inputs)
 
     def update(*leaves: Any) -> list[jax.Array]:
-        carry, gradient, total_weight, point, problem, recipe = jax.tree.unflatten(
+        carry, gradient, total_weight, point, problem, factory = jax.tree.unflatten(
             structure, leaves
         )
         batch = Batch(jnp.zeros(1, jnp.int32), jnp.ones(1))
         # The kernel sums no losses. This takes a product, so a rule that reads it is found unfit.
         sums = Summed(gradient @ gradient, gradient, total_weight)
-        return jax.tree.leaves(sums.step(problem, recipe, point, carry, batch))
+        return jax.tree.leaves(sums.step(problem, factory, point, carry, batch))
 
     return Elementwise(update, *leaves)
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
 from sgdjax._indexing import entry, lookup
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.layout import LinearLayout
 from sgdjax.engine.packing import packed, padded, unpacked
-from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry
 from sgdjax.engine.summed import Summed, targets_and_weights
 from sgdjax.problems.losses import Loss
@@ -39,7 +39,7 @@ class _Chunk(NamedTuple):
 def run_block(
     problem: Any,
     rows: jax.Array,
-    recipe: Recipe,
+    factory: MethodFactory,
     points: dict[str, jax.Array],
     carry: Carry,
     batches: Batch,
@@ -62,11 +62,11 @@ def run_block(
             return jax.tree.map(jnp.add, sums, sums_of(params, entry(chunks, index)))
 
         # A batch of random size mostly ends in chunks of nothing but padding.
-        end = len(chunks.indices) if isinstance(recipe.sampler, FixedSize) else _end_of_use(chunks)
+        end = len(chunks.indices) if isinstance(factory.sampler, FixedSize) else _end_of_use(chunks)
         return jax.lax.fori_loop(0, end, add, (jnp.zeros(params.shape[:2]), jnp.zeros_like(params)))
 
     def one_run(sums: Summed, point: dict[str, Any], carry: Carry, batch: Batch) -> Carry:
-        return sums.step(problem, recipe, point, carry, batch)
+        return sums.step(problem, factory, point, carry, batch)
 
     def one_step(offset: jax.Array, carry: Carry) -> Carry:
         batch, parts, total = entry((batches, chunks, totals), offset)

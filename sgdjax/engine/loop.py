@@ -16,9 +16,9 @@ from sgdjax._indexing import entry
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine import kernel, linear
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.layout import KernelLayout, Layout, LinearLayout
 from sgdjax.engine.packing import for_packed, packed, unpacked
-from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry, State, examples_of, key_of
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
@@ -43,12 +43,12 @@ class Tile:
     """Runs that advance together: every seed at every point.
 
     Attributes:
-        recipe: Builds the method at a point.
+        factory: Builds the method at a point.
         points: For each numeric setting, its value at each point.
         seeds: Unsigned 32-bit seeds.
     """
 
-    recipe: Recipe
+    factory: MethodFactory
     points: dict[str, Any]
     seeds: Any
 
@@ -61,7 +61,7 @@ def start(problem: Problem, tile: Tile, layout: Layout) -> Carry:
     """The runs before their first step, with the leading axes (seed, point)."""
 
     def one_run(key: jax.Array, point: dict[str, Any]) -> Carry:
-        state = tile.recipe.method(problem, point).init(key)
+        state = tile.factory.method(problem, point).init(key)
         return Carry.of(state)
 
     over_points = jax.vmap(one_run, (None, 0), axis_size=layout.points)
@@ -108,7 +108,7 @@ def _advance(
 
     def run_block(runs: _Runs, stop: jax.Array) -> _Runs:
         steps = runs.step + jnp.arange(layout.block, dtype=jnp.int32)
-        batches = _draw(tile.recipe.sampler, keys, steps, layout)
+        batches = _draw(tile.factory.sampler, keys, steps, layout)
         count = jnp.minimum(layout.block, stop - runs.step)
         return _Runs(*take_steps(problem, tile, runs, batches, count), runs.step + count)
 
@@ -144,8 +144,8 @@ def _from_sums(
     count: jax.Array,
 ) -> tuple[Carry, jax.Array]:
     """Takes the first `count` steps of a block, on one of the paths for dense linear models."""
-    carry = run_block(problem, rows, tile.recipe, tile.points, runs.carry, batches, count, shape)
-    sizes = jnp.asarray(jax.vmap(jax.vmap(tile.recipe.sampler.count))(batches), float)
+    carry = run_block(problem, rows, tile.factory, tile.points, runs.carry, batches, count, shape)
+    sizes = jnp.asarray(jax.vmap(jax.vmap(tile.factory.sampler.count))(batches), float)
     is_taken = jnp.arange(len(batches.indices))[:, None] < count
     return carry, runs.work + jnp.sum(sizes, axis=0, where=is_taken)[:, None]
 
@@ -188,7 +188,7 @@ def _step(
     """One step of every run."""
 
     def one_run(key: jax.Array, point: dict[str, Any], carry: Carry, batch: Batch) -> Any:
-        method = tile.recipe.method(problem, point)
+        method = tile.factory.method(problem, point)
         if layout.turns_gradients:
             method = dataclasses.replace(method, optimizer=_on_turned_gradients(method.optimizer))
         state, info = method.step_on(State(*carry, key, step), batch, examples_of(method, batch))

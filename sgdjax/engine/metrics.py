@@ -25,7 +25,7 @@ class Metrics:
         optimum: The parameters that `squared_distance` is taken from, or None.
         names: Some of loss, accuracy, test_loss, test_accuracy and squared_distance.
         functions: The user's functions of the parameters, as (name, function) pairs.
-        edition: As in `Recipe`.
+        edition: As in `MethodFactory`.
     """
 
     test: Problem | None

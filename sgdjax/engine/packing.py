@@ -12,7 +12,7 @@ import optax
 
 from sgdjax import optim
 from sgdjax._pytree import PyTree
-from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.problems import Problem
 from sgdjax.problems.storage import widened
 
@@ -21,11 +21,11 @@ _UNAFFECTED = optim.sgd, optim.momentum, optim.adagrad, optim.rmsprop, optim.ada
 _widened: weakref.WeakKeyDictionary[Problem, dict[int, jax.Array]] = weakref.WeakKeyDictionary()
 
 
-def can_stay_packed(problem: Any, recipe: Recipe, points: Mapping[str, np.ndarray]) -> bool:
+def can_stay_packed(problem: Any, factory: MethodFactory, points: Mapping[str, np.ndarray]) -> bool:
     """Whether updating the packed parameters changes no result."""
     # An `eps` that rounds to zero would turn a weight with no gradient into 0 / 0.
     is_safe = np.all(points.get("eps", 1) >= jnp.finfo(jnp.result_type(float)).tiny)
-    is_known = any(recipe.optimizer is rule for rule in _UNAFFECTED)
+    is_known = any(factory.optimizer is rule for rule in _UNAFFECTED)
     return bool(is_safe) and is_known and problem.penalty is None
 
 

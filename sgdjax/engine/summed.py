@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from sgdjax._pytree import PyTree, pytree
-from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, State
 from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch
 from sgdjax.problems import LinearProblem, Problem, SparseMatrix
@@ -52,10 +52,15 @@ class Summed(Estimator):
         return Estimate(value, gradient, None, state)
 
     def step(
-        self, problem: Problem, recipe: Recipe, point: dict[str, Any], carry: Carry, batch: Batch
+        self,
+        problem: Problem,
+        factory: MethodFactory,
+        point: dict[str, Any],
+        carry: Carry,
+        batch: Batch,
     ) -> Carry:
         """One run after a step on the batch that was summed."""
-        method = dataclasses.replace(recipe, estimator=self).method(problem, point)
+        method = dataclasses.replace(factory, estimator=self).method(problem, point)
         # A linear model has no randomness of its own, so it needs no key and no step number.
         state = State(*carry, jax.random.key(0), jnp.int32(0))
         return Carry.of(method.step_on(state, batch)[0])

@@ -14,12 +14,12 @@ import numpy as np
 
 from sgdjax._pytree import PyTree
 from sgdjax.engine import programs, tuning
+from sgdjax.engine.devices import Devices
+from sgdjax.engine.factory import MethodFactory
+from sgdjax.engine.jobs import NOT_STARTED, JobResults
 from sgdjax.engine.layout import Layout, MetricLayout
-from sgdjax.engine.ledger import NOT_STARTED, Ledger
 from sgdjax.engine.loop import Data, Snapshot, Tile
 from sgdjax.engine.metrics import Metrics
-from sgdjax.engine.placement import Placement
-from sgdjax.engine.recipe import Recipe
 from sgdjax.engine.step import Carry, plain, typed_like
 from sgdjax.engine.turns import Turns
 from sgdjax.problems import Problem
@@ -31,7 +31,7 @@ class Shared:
 
     problem: Problem
     metrics: Metrics
-    placement: Placement
+    placement: Devices
     turns: Turns
     cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -51,7 +51,7 @@ class Task:
         shared: The sweep's data and devices.
         ledgers: One for each lane.
         data: What the steps read.
-        recipe: The lanes' recipes, stacked.
+        factory: The lanes' factories, stacked.
         layout: The shape of a tile.
         metric_layout: The shape in which its snapshots are measured.
         rows: The seeds' places in the ledgers.
@@ -60,9 +60,9 @@ class Task:
     """
 
     shared: Shared
-    ledgers: Sequence[Ledger]
+    ledgers: Sequence[JobResults]
     data: Data
-    recipe: Recipe
+    factory: MethodFactory
     layout: Layout
     metric_layout: MetricLayout
     rows: np.ndarray
@@ -76,7 +76,7 @@ class Task:
     def remaining(self) -> float:
         """The time that is left, in arbitrary units."""
         return len(self.rows) * sum(
-            (ledger.job.stops[-1] - step) * tuning.step_cost(ledger.job.recipe.sampler.capacity)
+            (ledger.job.stops[-1] - step) * tuning.step_cost(ledger.job.factory.sampler.capacity)
             for ledger, step in zip(self.ledgers, self.steps, strict=True)
         )
 
@@ -121,7 +121,7 @@ class Task:
                 saved_at = now
             # A leg also ends at its last stop, so its time is that of the steps really taken.
             if taken := int((self.steps - begin).max()):
-                self.stride = tuning.next_stride(taken, now - began, self.recipe.sampler.capacity)
+                self.stride = tuning.next_stride(taken, now - began, self.factory.sampler.capacity)
 
     def _leg(
         self, tiles: list[Tile], carries: list[Carry], work: np.ndarray
@@ -206,7 +206,7 @@ class Task:
         values = {
             name: np.stack([job.points[name][points] for job in jobs]) for name in jobs[0].points
         }
-        return Tile(self.recipe, values, np.stack([job.seeds[rows] for job in jobs]))
+        return Tile(self.factory, values, np.stack([job.seeds[rows] for job in jobs]))
 
     def _carry(self, tile: Tile, rows: np.ndarray, points: np.ndarray) -> Carry:
         if self.steps[0] == NOT_STARTED:

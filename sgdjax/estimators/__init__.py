@@ -1,9 +1,9 @@
 """Estimators: ways to turn a batch into an estimate of the gradient."""
 
-from sgdjax.estimators.anchors import Svrg, svrg
 from sgdjax.estimators.base import BatchObjective, Estimate, Estimator
-from sgdjax.estimators.plain import Minibatch, minibatch
-from sgdjax.estimators.tables import Saga, saga
+from sgdjax.estimators.minibatch import Minibatch, minibatch
+from sgdjax.estimators.saga import Saga, saga
+from sgdjax.estimators.svrg import Svrg, svrg
 
 __all__ = [
     "BatchObjective",

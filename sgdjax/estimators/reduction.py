@@ -6,7 +6,7 @@ from typing import Any
 
 from sgdjax._arguments import number
 from sgdjax.estimators.base import Estimator
-from sgdjax.estimators.guarantees import Contraction
+from sgdjax.estimators.rates import Contraction
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
 

@@ -13,7 +13,7 @@ from sgdjax.estimators import Minibatch
 from sgdjax.exact import expansion
 from sgdjax.exact.api import rates_of
 from sgdjax.plots import style
-from sgdjax.plots.progress import convergence
+from sgdjax.plots.convergence import convergence
 from sgdjax.problems import Problem
 from sgdjax.sweeping import sweep
 from sgdjax.sweeping.api import checked_sweep

@@ -1,9 +1,9 @@
 """What sweeps return: their best settings, their tables and their files."""
 
+from sgdjax.results.selection import best
 from sgdjax.results.storage import FORMAT_VERSION, load, save
 from sgdjax.results.summaries import summary
 from sgdjax.results.tables import readable, to_csv, to_latex, to_markdown
-from sgdjax.results.tuning import best
 
 __all__ = [
     "FORMAT_VERSION",

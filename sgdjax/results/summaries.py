@@ -8,9 +8,9 @@ import pandas as pd
 
 from sgdjax.results.curves import Curve, curves, grouped, rivals
 from sgdjax.results.intervals import Estimate, final_value, paired_difference
+from sgdjax.results.selection import edges, winner
 from sgdjax.results.sweeps import HELD_OUT, Results, metric_names, notes, sweeps
 from sgdjax.results.targets import checked_target, fastest
-from sgdjax.results.tuning import edges, winner
 
 _COSTS = {
     "steps_to_target": "step",

@@ -1,9 +1,9 @@
 """Samplers: pytrees with a pure `draw(key, step)` that gives a fixed-shape `Batch`."""
 
 from sgdjax.samplers.base import Batch, Sampler, SecondMoments
-from sgdjax.samplers.blocks import partition, subsets
-from sgdjax.samplers.coins import independent
-from sgdjax.samplers.repeats import replacement, single
+from sgdjax.samplers.independent import independent
+from sgdjax.samplers.partition import partition, subsets
+from sgdjax.samplers.replacement import replacement, single
 from sgdjax.samplers.uniform import full, nice, shuffle
 
 __all__ = [

@@ -3,11 +3,11 @@
 import numpy as np
 
 from sgdjax.problems import LinearProblem, losses
-from sgdjax.solving import kinks, solution
+from sgdjax.solving import nonsmooth, solution
 from sgdjax.solving.derivatives import example_losses
 from sgdjax.solving.design import DENSE_LIMIT, Design
-from sgdjax.solving.flats import Flats
 from sgdjax.solving.newton import Newton
+from sgdjax.solving.null_space import Flats
 from sgdjax.solving.objective import Objective, Penalty, Point
 from sgdjax.solving.progress import Progress
 from sgdjax.solving.solution import Solution
@@ -21,7 +21,7 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
     has_flat_stretches = loss.margins is not None and not loss.saturates
     # Dependent columns also make flat stretches, between the kinks of L1.
     needs_damping = has_flat_stretches or problem.l1 is not None
-    damping = 1e-12 * kinks.column_squares(flats, start) if needs_damping else 0.0
+    damping = 1e-12 * nonsmooth.column_squares(flats, start) if needs_damping else 0.0
     objective = Objective(design, terms, Penalty(np.asarray(problem.l2, np.float64)), damping)
     point = objective.at(np.zeros_like(start))
     newton = Newton(flats, point.value, progress)
@@ -29,7 +29,7 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
         point = objective.at(start)
 
     if loss.curvature is None or problem.l1 is not None:
-        params, converged = kinks.minimise(problem, point, newton, flats)
+        params, converged = nonsmooth.minimise(problem, point, newton, flats)
     elif loss.saturates and flats.free.all():
         outcome = _minimise_unless_separable(problem, point, newton)
         if isinstance(outcome, Solution):
@@ -42,7 +42,7 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
         params, converged = step.point.params, step.converged
 
     params = flats.nearest(params, start)
-    value = kinks.exact_value(problem, objective, params)
+    value = nonsmooth.exact_value(problem, objective, params)
     if not converged:
         return solution.gave_up(params, value)
     unique = not flats.exist

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgdjax.solving.conjugate import conjugate_gradients
-from sgdjax.solving.flats import Flats
+from sgdjax.solving.null_space import Flats
 from sgdjax.solving.objective import Operator, Point
 from sgdjax.solving.progress import Progress
 

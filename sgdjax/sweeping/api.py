@@ -14,7 +14,7 @@ from sgdjax.engine.step import as_transform
 from sgdjax.estimators import minibatch
 from sgdjax.optim import sgd
 from sgdjax.problems import Problem
-from sgdjax.results.tuning import Winner
+from sgdjax.results.selection import Winner
 from sgdjax.samplers import nice
 from sgdjax.sweeping.progress import Progress, reporter
 from sgdjax.sweeping.running import Sweep

@@ -21,8 +21,8 @@ import filelock
 import jax
 import numpy as np
 
-from sgdjax.engine.ledger import Ledger
-from sgdjax.engine.placement import wait_for_other_hosts
+from sgdjax.engine.devices import wait_for_other_hosts
+from sgdjax.engine.jobs import JobResults
 from sgdjax.results.storage import write_atomically
 from sgdjax.sweeping.grid import Grid
 from sgdjax.sweeping.horizon import Horizon
@@ -97,7 +97,7 @@ class Checkpoint:
         params = restore_params(grid.problem, flat) if flat.size else None
         return Optimum(params, float(loss), str(note))
 
-    def begin(self, ledgers: Sequence[Ledger], optimum: Optimum) -> None:
+    def begin(self, ledgers: Sequence[JobResults], optimum: Optimum) -> None:
         """Fills the ledgers with what is stored, then notes the sweep as it now is."""
         for index, ledger in enumerate(ledgers):
             for path in sorted(self.folder.glob(f"runs-{index}-*.npz")):
@@ -119,14 +119,14 @@ class Checkpoint:
         wait_for_other_hosts()
         self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
-    def save_when_due(self, ledgers: Sequence[Ledger]) -> None:
+    def save_when_due(self, ledgers: Sequence[JobResults]) -> None:
         began = time.monotonic()
         if began >= self._next_write:
             self.save(ledgers)
             pause = (time.monotonic() - began) / _MOST_TIME_SPENT_WRITING
             self._next_write = began + max(_SECONDS_BETWEEN_WRITES, pause)
 
-    def save(self, ledgers: Sequence[Ledger]) -> None:
+    def save(self, ledgers: Sequence[JobResults]) -> None:
         """Writes the ledgers that have moved on."""
         for index, ledger in enumerate(ledgers):
             with ledger.lock:
@@ -178,7 +178,7 @@ class Checkpoint:
             raise self._other("its runs have passed some of these records without taking them")
         return np.hstack([kept, np.maximum(wanted[:, is_later], kept[:, -1:])])
 
-    def _merge(self, path: Path, ledger: Ledger) -> None:
+    def _merge(self, path: Path, ledger: JobResults) -> None:
         arrays = self._arrays(path)
         try:
             ledger.absorb(*arrays)

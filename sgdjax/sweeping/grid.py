@@ -15,9 +15,9 @@ import optax
 
 import sgdjax
 from sgdjax._arguments import number
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.footprint import carry_shapes
-from sgdjax.engine.ledger import Job
-from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry, as_transform, built_estimator
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
@@ -114,8 +114,8 @@ class Grid:
             for fixed in itertools.product(*others):
                 parts = sizes.schedule, self.optimizer
                 edition = edition_of(self.problem, *parts, *dict(fixed).values())
-                recipe = Recipe(sampler, self.estimator, *parts, fixed, edition)
-                jobs.append(Job(recipe, points, self.seeds, job_stops))
+                factory = MethodFactory(sampler, self.estimator, *parts, fixed, edition)
+                jobs.append(Job(factory, points, self.seeds, job_stops))
         return jobs
 
     @property
@@ -164,13 +164,13 @@ def checked_shapes(problem: Problem, job: Job) -> Carry:
     for index in sorted({0, *itertools.chain(*firsts)}):
         # Inside the program the factory sees tracers, whose values it cannot check.
         try:
-            transform = job.recipe.transform(job.point(index))
+            transform = job.factory.transform(job.point(index))
         except TypeError as error:
             raise ValueError(f"The optimizer does not take these settings: {error}") from error
         if not isinstance(transform, optax.GradientTransformation):
             raise ValueError(f"The optimizer gave {transform!r}, not an Optax transform.")
     try:
-        shapes = carry_shapes(problem, job.recipe, job.point(0))
+        shapes = carry_shapes(problem, job.factory, job.point(0))
     except jax.errors.ConcretizationTypeError as error:
         raise ValueError(
             f"The sweep traces {', '.join(job.points) or 'its settings'}, but the optimizer or the "

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from sgdjax._pytree import PyTree
-from sgdjax.engine.ledger import Ledger
+from sgdjax.engine.jobs import JobResults
 from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.problems import Problem
 from sgdjax.sweeping.grid import Grid
@@ -22,7 +22,7 @@ _FLOOR_IN_ULPS = 4
 def labelled(
     grid: Grid,
     stops: np.ndarray,
-    ledgers: Sequence[Ledger],
+    ledgers: Sequence[JobResults],
     request: Request,
     metrics: Metrics,
     optimum: Optimum,
@@ -95,7 +95,7 @@ def _by_axis(grid: Grid, arrays: list[np.ndarray]) -> np.ndarray:
     return np.moveaxis(stacked, order, range(len(order)))
 
 
-def _flat_params(ledger: Ledger) -> np.ndarray:
+def _flat_params(ledger: JobResults) -> np.ndarray:
     leaves = ledger.carry[: len(jax.tree.leaves(ledger.shapes.params))]
     return np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in leaves], axis=-1)
 

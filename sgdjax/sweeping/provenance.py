@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import sgdjax
-from sgdjax.engine.placement import Placement
+from sgdjax.engine.devices import Devices
 from sgdjax.results.storage import FORMAT_VERSION
 from sgdjax.sweeping.axes import Axis
 from sgdjax.sweeping.grid import Grid
@@ -49,7 +49,7 @@ def attributes(grid: Grid, settings: dict[str, Any], notes: list[str]) -> dict[s
         "format_version": FORMAT_VERSION,
         "sgdjax_version": sgdjax.__version__,
         "jax_version": jax.__version__,
-        "device": Placement.current().description,
+        "device": Devices.current().description,
         "dtype": settings["dtype"],
         "problem": grid.problem.name,
         "n": grid.problem.n,

@@ -14,7 +14,7 @@ import xarray as xr
 from sgdjax._arguments import number
 from sgdjax._machine import host_memory, readable_bytes
 from sgdjax.engine import dispatch
-from sgdjax.engine.ledger import Ledger
+from sgdjax.engine.jobs import JobResults
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.sweeping import checkpoints, provenance
@@ -83,7 +83,7 @@ class Sweep:
             metrics = request.for_engine(grid.problem, optimum)
 
             ledgers = [
-                Ledger.blank(job, shapes, len(metrics.all_names), len(self._kept(shapes)))
+                JobResults.blank(job, shapes, len(metrics.all_names), len(self._kept(shapes)))
                 for job, shapes in zip(grid.jobs(stops), self.shapes, strict=True)
             ]
             if store:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from sgdjax.engine import dispatch
-from sgdjax.engine.ledger import Job, Ledger
+from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
@@ -43,7 +43,9 @@ def _time_one_run(problem: Problem, job: Job, shapes: Carry) -> float:
             job, points=points, seeds=job.seeds[:1], stops=np.array([0, steps])
         )
         began = time.perf_counter()
-        for _ in dispatch.run(problem, Metrics(None, None, ()), [Ledger.blank(one, shapes, 1, 0)]):
+        for _ in dispatch.run(
+            problem, Metrics(None, None, ()), [JobResults.blank(one, shapes, 1, 0)]
+        ):
             pass
         return time.perf_counter() - began
 

@@ -33,8 +33,8 @@ def with_cosine_decay(learning_rate):
 
 
 def applies(problem, optimizer):
-    recipe, point = recipe_of(problem, optimizer), {"learning_rate": 0.1}
-    return kernel.applies(problem, recipe, point, carry_shapes(problem, recipe, point))
+    factory, point = recipe_of(problem, optimizer), {"learning_rate": 0.1}
+    return kernel.applies(problem, factory, point, carry_shapes(problem, factory, point))
 
 
 def test_a_replay_on_a_block_equals_the_function_coordinate_by_coordinate():

@@ -14,7 +14,7 @@ from sgdjax._pytree import pytree, static
 from sgdjax.samplers.base import Batch, Sampler, SecondMoments, checked_rows, checked_sizes
 from sgdjax.samplers.choosing import AliasTable, choose
 from sgdjax.samplers.hashing import stream
-from sgdjax.samplers.scores import Importance, positive_array, require_concrete, shares
+from sgdjax.samplers.importance import Importance, positive_array, require_concrete, shares
 
 
 @pytree

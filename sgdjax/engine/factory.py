@@ -13,7 +13,7 @@ from sgdjax.samplers import Sampler
 
 
 @pytree
-class Recipe:
+class MethodFactory:
     """How to build a `Method` at one point of a grid.
 
     Attributes:

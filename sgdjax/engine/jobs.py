@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sgdjax.engine.recipe import Recipe
+from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, is_key
 
 NOT_STARTED = -1
@@ -15,16 +15,16 @@ NOT_STARTED = -1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """Every seed at every point, under one recipe.
+    """Every seed at every point, under one factory.
 
     Attributes:
-        recipe: Builds the method at a point.
+        factory: Builds the method at a point.
         points: For each numeric setting, its value at each point.
         seeds: Unsigned 32-bit seeds.
         stops: The step of each record, from 0 and never decreasing.
     """
 
-    recipe: Recipe
+    factory: MethodFactory
     points: dict[str, np.ndarray]
     seeds: np.ndarray
     stops: np.ndarray
@@ -38,7 +38,7 @@ class Job:
 
 
 @dataclasses.dataclass(eq=False)
-class Ledger:
+class JobResults:
     """A job's results so far. Every array leads with the seed axis.
 
     Attributes:
@@ -60,7 +60,7 @@ class Ledger:
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @classmethod
-    def blank(cls, job: Job, shapes: Carry, metric_count: int, kept_leaves: int) -> "Ledger":
+    def blank(cls, job: Job, shapes: Carry, metric_count: int, kept_leaves: int) -> "JobResults":
         runs = len(job.seeds), job.point_count
         kept = map(_plain_shape, jax.tree.leaves(shapes)[:kept_leaves])
         return cls(

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 
 from sgdjax.plots import style
 from sgdjax.results.curves import Curve, curves, rivals
+from sgdjax.results.selection import stated_settings, winner
 from sgdjax.results.sweeps import Results, metric_names, sweeps
-from sgdjax.results.tuning import stated_settings, winner
 
 _BAND = (0.1, 0.9)
 _MOST_BANDS = 10

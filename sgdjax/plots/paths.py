@@ -19,7 +19,7 @@ from sgdjax.landscapes import Window
 from sgdjax.plots import style
 from sgdjax.problems import Problem
 from sgdjax.results.curves import curves, rivals
-from sgdjax.results.tuning import winner
+from sgdjax.results.selection import winner
 
 _GRID = 161
 _LEVELS = 16

@@ -12,7 +12,7 @@ from sgdjax._pytree import pytree, static
 from sgdjax.samplers.base import Batch, FixedSize, SecondMoments, checked_sizes, uniform_weights
 from sgdjax.samplers.choosing import AliasTable, choose
 from sgdjax.samplers.hashing import stream
-from sgdjax.samplers.scores import Importance, shares
+from sgdjax.samplers.importance import Importance, shares
 
 
 @pytree

@@ -12,8 +12,8 @@ from matplotlib.patches import Rectangle
 from sgdjax._text import in_words, shown
 from sgdjax.plots import style
 from sgdjax.results.curves import Curve, curves, grouped, rivals
+from sgdjax.results.selection import stated_settings, winner
 from sgdjax.results.sweeps import Results
-from sgdjax.results.tuning import stated_settings, winner
 
 _MOST_NUMBERED_COLUMNS = 14
 _MOST_NUMBERED_ROWS = 32

@@ -9,7 +9,7 @@ import numpy as np
 from sgdjax._arguments import number, whole_number
 from sgdjax._pytree import PyTree, pytree
 from sgdjax._vmap import largest_under_vmap
-from sgdjax.estimators import guarantees
+from sgdjax.estimators import rates
 from sgdjax.estimators.base import BatchObjective, Estimate
 from sgdjax.estimators.passes import mean_gradient
 from sgdjax.estimators.reduction import VarianceReduced
@@ -70,10 +70,10 @@ class Svrg(VarianceReduced):
 
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         """`1 / (2 ES + 4 max_i n w_i L_i)`, whatever the tolerance."""
-        return guarantees.svrg_step_size(constants, sampler)
+        return rates.svrg_step_size(constants, sampler)
 
-    def contraction(self, constants: Any, sampler: Sampler) -> guarantees.Contraction:
-        return guarantees.svrg_contraction(constants, sampler, self._chance(sampler))
+    def contraction(self, constants: Any, sampler: Sampler) -> rates.Contraction:
+        return rates.svrg_contraction(constants, sampler, self._chance(sampler))
 
     def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
         steps = self._unrounded_iterations(constants, sampler, tolerance)

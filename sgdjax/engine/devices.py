@@ -28,14 +28,14 @@ _INHERITED_SETTINGS: list[Any] = [
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Placement:
+class Devices:
     """This host's devices, side by side along the seed axis."""
 
     mesh: Mesh
     settings: list[Any]
 
     @classmethod
-    def current(cls) -> "Placement":
+    def current(cls) -> "Devices":
         """All of this host's devices, or the one that `jax.default_device` names."""
         chosen = jax.default_device.value
         if chosen is None or isinstance(chosen, str):

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from sgdjax._indexing import IN_BOUNDS
 from sgdjax._pytree import PyTree, pytree
-from sgdjax.estimators import guarantees
+from sgdjax.estimators import rates
 from sgdjax.estimators.base import BatchObjective, Estimate
 from sgdjax.estimators.reduction import VarianceReduced
 from sgdjax.problems import LinearProblem, Problem
@@ -64,10 +64,10 @@ class Saga(VarianceReduced):
 
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         """`1 / max(4 ES, max_i 4 n w_i L_i + mu / P(i is drawn))`, whatever the tolerance."""
-        return guarantees.saga_step_size(constants, sampler)
+        return rates.saga_step_size(constants, sampler)
 
-    def contraction(self, constants: Any, sampler: Sampler) -> guarantees.Contraction:
-        return guarantees.saga_contraction(constants, sampler)
+    def contraction(self, constants: Any, sampler: Sampler) -> rates.Contraction:
+        return rates.saga_contraction(constants, sampler)
 
     def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
         return self._unrounded_iterations(constants, sampler, tolerance) * float(sampler.batch_size)

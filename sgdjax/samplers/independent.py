@@ -19,8 +19,8 @@ from sgdjax.samplers import binomial, levels
 from sgdjax.samplers.base import Batch, Sampler, SecondMoments, checked_rows, checked_sizes
 from sgdjax.samplers.choosing import WORD
 from sgdjax.samplers.hashing import stream
+from sgdjax.samplers.importance import Importance, capped, shares
 from sgdjax.samplers.permutation import permute
-from sgdjax.samplers.scores import Importance, capped, shares
 
 
 class _Coins(Sampler):

@@ -17,8 +17,8 @@ import numpy as np
 
 from sgdjax.problems import LinearProblem
 from sgdjax.problems.losses import OfPredictions
-from sgdjax.solving.flats import Flats
 from sgdjax.solving.newton import Newton
+from sgdjax.solving.null_space import Flats
 from sgdjax.solving.objective import Objective, Point
 
 #: The duality gap that counts as converged, as a share of the objective.
