@@ -1,5 +1,6 @@
 """What sweeps return: their best settings, their tables and their files."""
 
+from sgdjax.results.comparisons import as_tree
 from sgdjax.results.selection import best
 from sgdjax.results.storage import FORMAT_VERSION, load, save
 from sgdjax.results.summaries import summary
@@ -7,6 +8,7 @@ from sgdjax.results.tables import readable, to_csv, to_latex, to_markdown
 
 __all__ = [
     "FORMAT_VERSION",
+    "as_tree",
     "best",
     "load",
     "readable",

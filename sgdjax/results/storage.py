@@ -6,6 +6,8 @@ from pathlib import Path
 
 import xarray as xr
 
+from sgdjax.results.comparisons import keyed_by_method
+
 FORMAT_VERSION = 1
 
 
@@ -48,7 +50,7 @@ def load(path: str | os.PathLike) -> xr.Dataset | xr.DataTree:
             f"{path} has format version {version}, but this sgdjax reads version "
             f"{FORMAT_VERSION}. Install the sgdjax that wrote it, or a later one."
         )
-    return tree if tree.children else tree.to_dataset()
+    return keyed_by_method(tree) if tree.children else tree.to_dataset()
 
 
 def write_atomically(path: str | os.PathLike, content: bytes | memoryview) -> None:
@@ -71,4 +73,8 @@ def _holds(path: str | os.PathLike, results: xr.Dataset | xr.DataTree) -> bool:
         stored = load(path)
     except ValueError:
         return False
-    return type(stored) is type(results) and stored.identical(results)  # type: ignore[arg-type]
+    return _tree(stored).identical(_tree(results))
+
+
+def _tree(results: xr.Dataset | xr.DataTree) -> xr.DataTree:
+    return results if isinstance(results, xr.DataTree) else xr.DataTree(results)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import xarray as xr
 
+from sgdjax.results.comparisons import method_name
+
 #: A sweep, a comparison, or a dict of either by name.
 Results: TypeAlias = xr.Dataset | xr.DataTree | Mapping[str, xr.Dataset | xr.DataTree]
 HELD_OUT = ("test_loss", "test_accuracy")
@@ -21,7 +23,7 @@ class Sweep(NamedTuple):
 def sweeps(results: Results) -> list[Sweep]:
     """Every sweep in `results`, in order."""
     if isinstance(results, xr.DataTree) and not results.children:
-        return [_named(results.to_dataset(), method=results.name)]
+        return [_named(results.to_dataset(), method=method_name(results))]
     if isinstance(results, xr.Dataset):
         return [_named(results)]
     if not isinstance(results, Mapping) or not results:
@@ -29,7 +31,9 @@ def sweeps(results: Results) -> list[Sweep]:
             "Expected the result of sj.sweep or sj.compare, or a dict of such results, "
             f"but got {'an empty dict' if isinstance(results, dict) else type(results).__name__}."
         )
-    members: Any = results.children if isinstance(results, xr.DataTree) else results
+    members: Any = results
+    if isinstance(results, xr.DataTree):
+        members = {method_name(child): child for child in results.children.values()}
     found = {str(name): sweeps(member) for name, member in members.items()}
     is_flat = not any(getattr(member, "children", None) for member in members.values())
     if is_flat and (isinstance(results, xr.DataTree) or _share_a_problem(found)):
