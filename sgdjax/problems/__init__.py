@@ -3,6 +3,7 @@
 from sgdjax.problems.base import Problem
 from sgdjax.problems.custom import LossProblem, ModelProblem, from_loss, from_model
 from sgdjax.problems.functions import FunctionProblem, from_function
+from sgdjax.problems.labels import LossChoice, loss_for
 from sgdjax.problems.linear import LinearProblem
 from sgdjax.problems.losses import Loss
 from sgdjax.problems.models import logistic, ridge, softmax, svm
@@ -13,6 +14,7 @@ __all__ = [
     "FunctionProblem",
     "LinearProblem",
     "Loss",
+    "LossChoice",
     "LossProblem",
     "ModelProblem",
     "Problem",
@@ -22,6 +24,7 @@ __all__ = [
     "from_loss",
     "from_model",
     "logistic",
+    "loss_for",
     "quadratic",
     "ridge",
     "softmax",

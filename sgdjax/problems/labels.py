@@ -1,30 +1,71 @@
 """Class labels, and the targets that stand for them."""
 
 import reprlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdjax.problems import inputs
+from sgdjax._arrays import frozen, label_vector
 
 Classes = tuple[Any, ...]
 
+#: Whole numbers with more distinct values than this are more often measurements than classes.
+_MAX_NUMBERED_CLASSES = 20
 
-def read(y: Any, n: int) -> np.ndarray:
-    """Requires one label of any kind for each of `n` rows."""
-    labels = inputs.one_for_each_row("y", np.asarray(y), n)
-    if labels.dtype.kind == "f":
-        inputs.real_array("y", y)
-    elif labels.dtype.kind not in "iub" or np.ma.is_masked(y):
-        import pandas as pd
 
-        # As objects, because NumPy turns a NaN among strings into the text "nan".
-        missing = pd.isna(np.ma.filled(np.ma.asarray(y, object), np.nan)).reshape(n)
-        if missing.any():
-            raise ValueError(
-                f"y has no label in row {missing.argmax()} (counting from 0). Drop such rows."
-            )
-    return labels
+class LossChoice(NamedTuple):
+    """What `loss_for` chose.
+
+    Attributes:
+        name: "logistic", "softmax" or "ridge", each a function in `sj.problems`.
+        reason: Words that follow "because".
+        alternative: The loss for the other reading of ambiguous labels, or None.
+        alternative_reason: Words that follow "if": when that reading is the right one.
+    """
+
+    name: str
+    reason: str
+    alternative: str | None = None
+    alternative_reason: str | None = None
+
+
+def loss_for(y: Any) -> LossChoice:
+    """The loss that suits the labels `y`, and why.
+
+    Two labels give logistic regression, text gives softmax, and fractions give least squares.
+    Whole numbers are ambiguous: they may be classes, such as digits, or quantities, such as scores
+    from 1 to 10. Up to 20 values that repeat are read as classes and others as quantities, and the
+    result names the other reading.
+
+    Example:
+        >>> loss_for(["cat", "dog", "cat"]).name
+        'logistic'
+        >>> choice = loss_for([5, 6, 7, 5, 6, 6])
+        >>> choice.name, choice.alternative
+        ('softmax', 'ridge')
+    """
+    if np.ndim(y) == 0 or len(y) == 0:
+        raise ValueError(f"y must have a label for each example, but is {reprlib.repr(y)}.")
+    labels = label_vector("y", y, len(y))
+    distinct = np.asarray(_distinct(labels)[0].tolist())
+    count = len(distinct)
+    if count == 1:
+        raise ValueError(
+            f"y has only one class: every label is {distinct.tolist()[0]!r}. Check that y is the "
+            "right column."
+        )
+    if count == 2:
+        return LossChoice("logistic", "there are two classes")
+    if distinct.dtype.kind not in "iuf":
+        return LossChoice("softmax", f"there are {count:,} classes")
+    numbers = f"the labels are numbers with {count:,} distinct values"
+    if (distinct % 1).any() or count > len(labels) / 2:
+        return LossChoice("ridge", numbers)
+    if count > _MAX_NUMBERED_CLASSES:
+        return LossChoice("ridge", numbers, "softmax", "they stand for unordered classes")
+    span = f"{count} whole numbers from {int(distinct[0])} to {int(distinct[-1])}"
+    reason = f"the labels are {span}, read as unordered classes"
+    return LossChoice("softmax", reason, "ridge", "they are scores or counts")
 
 
 def find_classes(labels: np.ndarray, sample_weight: np.ndarray | None) -> Classes:
@@ -60,7 +101,7 @@ def encode(labels: np.ndarray, classes: Classes, *, as_signs: bool) -> np.ndarra
             f"{reprlib.repr(classes)}. Drop those rows, or train on that class too."
         )
     positions = np.array([position[label] for label in distinct.tolist()], np.int32)[codes]
-    return inputs.frozen(2.0 * positions - 1 if as_signs else positions)
+    return frozen(2.0 * positions - 1 if as_signs else positions)
 
 
 def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sgdjax._arrays import label_vector
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.problems import inputs, labels, starts, storage
 from sgdjax.problems.base import Problem
@@ -131,7 +132,7 @@ class LinearProblem(Problem):
             y = inputs.one_for_each_row("y", inputs.real_array("y", y), n)
         else:
             as_signs = not self.prediction_loss.multiclass
-            y = labels.encode(labels.read(y, n), self.classes, as_signs=as_signs)
+            y = labels.encode(label_vector("y", y, n), self.classes, as_signs=as_signs)
         sample_weight, _ = inputs.sample_weights(sample_weight, n)
         return dataclasses.replace(self, X=as_field(X), y=y, sample_weight=sample_weight)
 

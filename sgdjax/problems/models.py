@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from sgdjax._arguments import number
+from sgdjax._arrays import label_vector
 from sgdjax.problems import inputs, labels, losses, starts
 from sgdjax.problems.linear import LinearProblem, as_field, with_ones
 
@@ -106,7 +107,7 @@ def _linear(
     l1 = number("l1", l1, allow_zero=True)
 
     if classify:
-        y = labels.read(y, n)
+        y = label_vector("y", y, n)
         classes = labels.find_classes(y, sample_weight)
         loss = loss_for(classes)
         y = labels.encode(y, classes, as_signs=not loss.multiclass)
