@@ -2,7 +2,7 @@
 
 from sgdjax.datasets.dataset import Dataset
 from sgdjax.datasets.loading import load
-from sgdjax.datasets.preparing import add_intercept, normalize_rows, standardize
+from sgdjax.datasets.preparing import add_intercept, center_target, normalize_rows, standardize
 from sgdjax.datasets.standard import BUILTIN, FETCHABLE, builtin, fetch
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Dataset",
     "add_intercept",
     "builtin",
+    "center_target",
     "fetch",
     "load",
     "normalize_rows",

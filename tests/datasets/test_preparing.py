@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from sgdjax.datasets import Dataset, add_intercept, normalize_rows, standardize
+from sgdjax.datasets import Dataset, add_intercept, center_target, normalize_rows, standardize
 
 X = np.array([[1.0, 0.1, 0], [3, 0.1, 0], [8, 0.1, 6]])
 TEST_X = np.array([[0.0, 0, 0], [3, 0, 4]])
@@ -43,3 +43,22 @@ def test_a_change_keeps_the_form_spares_the_original_and_says_so(kind, change):
 def test_an_array_is_pointed_to_load(prepare):
     with pytest.raises(ValueError, match=r"load\(\(X, y\)\)"):
         prepare(X)
+
+
+@pytest.mark.parametrize("kind", [np.array, sparse.csr_array])
+def test_indicators_stay_as_they_are_unless_asked(kind):
+    rare, filled = np.arange(100) == 7, np.r_[1 / 99, 1, np.zeros(98)]
+    X = np.column_stack([rare, filled, np.ones(100), np.linspace(0, 1, 100), 2.0 * rare])
+    original = Dataset(kind(X), np.zeros(100), test=Dataset(kind(X[5:9]), np.zeros(4)))
+    scaled = (X - X.mean(axis=0) * (kind is np.array)) / np.where(X.std(axis=0), X.std(axis=0), 1)
+    data = standardize(original)
+    assert np.array_equal(dense(data.X)[:, :3], X[:, :3])
+    assert np.array_equal(dense(data.test.X), dense(data.X)[5:9])
+    np.testing.assert_allclose(dense(data.X)[:, 3:], scaled[:, 3:])
+    np.testing.assert_allclose(dense(standardize(original, indicators=True).X), scaled)
+
+
+def test_the_target_is_centred_on_the_training_mean():
+    test = Dataset(TEST_X, np.array([1e5, 0]))
+    data = center_target(Dataset(X, 1e5 + np.array([1.0, 2, 6]), test=test))
+    assert data.y.tolist() == [-2, -1, 3] and data.test.y.tolist() == [-3, -100_003]
