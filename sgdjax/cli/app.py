@@ -67,7 +67,7 @@ def sweep(
 ) -> None:
     """Run every batch size and step size on many seeds, then tabulate and plot the result."""
     _keep_compiled_programs()
-    from sgdjax.cli.running import run_sweep
+    from sgdjax.cli.sweep import run_sweep
 
     run_sweep(data, problem, method, run, report)
 
@@ -77,7 +77,7 @@ def sweep(
 def plan(data: DataOptions, problem: ProblemOptions, options: PlanOptions) -> None:
     """Find the sampling, batch size and step sizes that reach a tolerance with the least work."""
     _keep_compiled_programs()
-    from sgdjax.cli.planning import run_plan
+    from sgdjax.cli.plan import run_plan
 
     run_plan(data, problem, options)
 
@@ -89,7 +89,7 @@ def report(
     options: ReportOptions,
 ) -> None:
     """Redraw the table and the plots from a stored result."""
-    from sgdjax.cli.reporting import report_stored
+    from sgdjax.cli.report import report_stored
 
     report_stored(folder, options)
 

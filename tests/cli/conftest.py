@@ -4,7 +4,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from sgdjax.cli import main, reporting
+from sgdjax.cli import main, report
 
 
 class Outcome(NamedTuple):
@@ -34,4 +34,4 @@ def sgdjax(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def without_plots(monkeypatch):
     """Saves the second that drawing takes, in tests of other things."""
-    monkeypatch.setattr(reporting, "_plots", lambda *arguments: ())
+    monkeypatch.setattr(report, "_plots", lambda *arguments: ())

@@ -3,8 +3,8 @@ import optax
 import pytest
 
 import sgdjax as sj
+from sgdjax.cli.methods import arguments, variants
 from sgdjax.cli.options import MethodOptions
-from sgdjax.cli.variants import arguments, variants
 
 X = np.random.default_rng(0).normal(size=(70, 3))
 PROBLEM = sj.problems.ridge(X, X[:, 0] ** 2)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sgdjax.cli.loading import announced_problems, pick_loss
+from sgdjax.cli.data import announced_problems, pick_loss
 from sgdjax.cli.options import DataOptions, ProblemOptions
 from sgdjax.datasets import Dataset
 

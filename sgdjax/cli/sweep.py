@@ -12,8 +12,12 @@ import xarray as xr
 
 from sgdjax import sweeping, theory
 from sgdjax._text import counted, shown
-from sgdjax.cli import folder, lists, loading, reporting, terminal, variants
+from sgdjax.cli import folder, lists, terminal
+from sgdjax.cli.data import announced_problems, or_demonstration
+from sgdjax.cli.methods import Variant, variants
+from sgdjax.cli.methods import arguments as arguments_of
 from sgdjax.cli.options import DataOptions, MethodOptions, ProblemOptions, ReportOptions, RunOptions
+from sgdjax.cli.report import remember, write_report
 from sgdjax.engine.devices import Devices
 from sgdjax.problems import LinearProblem
 from sgdjax.solving import has_optimum, solve
@@ -34,15 +38,14 @@ def run_sweep(
         raise ValueError("Give either --epochs or --steps, not both.")
     if run.epochs is None and run.steps is None:
         run = dataclasses.replace(run, epochs=_EPOCHS if data_options.file else _DEMO_EPOCHS)
-    data_options, problem_options = loading.or_demonstration(data_options, problem_options)
+    data_options, problem_options = or_demonstration(data_options, problem_options)
 
     with jax.enable_x64(True) if problem_options.float64 else contextlib.nullcontext():
-        problem, test = loading.announced_problems(data_options, problem_options)
-        chosen = variants.variants(method_options, problem)
+        problem, test = announced_problems(data_options, problem_options)
+        chosen = variants(method_options, problem)
         _check_report(report, list(chosen))
         methods = {
-            name: variants.arguments(variant, method_options, problem)
-            for name, variant in chosen.items()
+            name: arguments_of(variant, method_options, problem) for name, variant in chosen.items()
         }
         measures = {"test": test, "metrics": _metrics(run, report, problem, test)}
         extent: dict[str, Any] = {"seeds": run.seeds, "epochs": run.epochs, "steps": run.steps}
@@ -58,9 +61,9 @@ def run_sweep(
             keep_params = problem.init.size <= _MOST_PARAMETERS_KEPT
             shared = {**measures, **extent, "keep_params": keep_params}
             result = _run(problem, methods, shared, claim.checkpoint, is_timed=run.time)
-            reporting.remember(result, report, _predicted(problem, methods))
+            remember(result, report, _predicted(problem, methods))
             claim.store(result)
-            reporting.report(result, out / folder.RESULT, report)
+            write_report(result, out / folder.RESULT, report)
 
 
 def _check_report(report: ReportOptions, methods: list[str]) -> None:
@@ -86,7 +89,7 @@ def _metrics(
 
 
 def _announce(
-    chosen: dict[str, variants.Variant], schedule: str | None, run: RunOptions, dtype: str
+    chosen: dict[str, Variant], schedule: str | None, run: RunOptions, dtype: str
 ) -> None:
     for name, variant in chosen.items():
         label = "Method" if len(chosen) == 1 else f"Method {name!r}"

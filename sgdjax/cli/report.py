@@ -38,10 +38,10 @@ def report_stored(source: Path, options: ReportOptions) -> None:
             kept["target_value"] = stored.get("target_value")
         options = dataclasses.replace(options, **kept)
     options = dataclasses.replace(options, baseline=options.baseline or stored.get("baseline"))
-    report(result, path, options)
+    write_report(result, path, options)
 
 
-def report(result: xr.Dataset | xr.DataTree, path: Path, options: ReportOptions) -> None:
+def write_report(result: xr.Dataset | xr.DataTree, path: Path, options: ReportOptions) -> None:
     """Reports on the result that is stored at `path`."""
     table = results.summary(
         result, options.metric, target=options.target_value, baseline=options.baseline
