@@ -11,7 +11,7 @@ import optax
 
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.estimators import BatchObjective, Estimator, minibatch
+from sgdjax.estimators import BatchObjective, Estimate, Estimator, minibatch
 from sgdjax.optim import batch_passes
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
@@ -98,14 +98,33 @@ class Method:
         return self.step_on(state, batch, examples_of(self, batch))
 
     def step_on(self, state: State, batch: Batch, examples: PyTree = None) -> tuple[State, Info]:
-        """`step` on a batch that is already drawn, and perhaps taken, so that runs can share it."""
-        examples = self.problem.take(batch.indices) if examples is None else examples
-        model_key = jax.random.fold_in(_Stream.MODEL.of(state.key), state.step)
-        objective = BatchObjective(self.problem, batch, examples, state.model_state, model_key)
+        """`step` on a batch that is already drawn, so that runs can share it.
+
+        Args:
+            state: Of the run.
+            batch: The rows and their weights.
+            examples: The data at those rows, if it is already gathered.
+        """
+        estimate = self.gradient(state, batch, examples)
+        state = self.apply(state, estimate)
+        rows = jnp.asarray(self.sampler.count(batch), float)
+        passes = jnp.asarray(batch_passes(state.optimizer_state), float)
+        work = rows * passes + jnp.asarray(estimate.extra_gradients, float)
+        return state, Info(estimate.value, estimate.grad, batch, work)
+
+    def gradient(self, state: State, batch: Batch, examples: PyTree = None) -> Estimate:
+        """The first half of a step: the gradient estimate. A backend may have a faster way."""
+        objective = self.objective(state, batch, examples)
         with full_precision():
             estimate = self.estimator.estimate(
                 objective, state.params, state.estimator_state, state.step
             )
+        return estimate._replace(objective=objective)
+
+    def apply(self, state: State, estimate: Estimate) -> State:
+        """The second half of a step: the optimizer's update. Every backend calls this."""
+        objective: Any = estimate.objective
+        with full_precision():
             updates, optimizer_state = self.optimizer.update(
                 estimate.grad,
                 state.optimizer_state,
@@ -115,20 +134,19 @@ class Method:
                 value_fn=lambda params: objective(params)[0],
             )
         params = optax.apply_updates(state.params, updates)
-        rows = jnp.asarray(self.sampler.count(batch), float)
-        passes = jnp.asarray(batch_passes(optimizer_state), float)
-        work = rows * passes + jnp.asarray(estimate.extra_gradients, float)
-        return (
-            State(
-                params,
-                estimate.model_state,
-                optimizer_state,
-                estimate.state,
-                state.key,
-                state.step + 1,
-            ),
-            Info(estimate.value, estimate.grad, batch, work),
+        return State(
+            params, estimate.model_state, optimizer_state, estimate.state, state.key, state.step + 1
         )
+
+    def eval_params(self, state: State) -> PyTree:
+        """The parameters that a run is scored at, and that a sweep returns."""
+        return state.params
+
+    def objective(self, state: State, batch: Batch, examples: PyTree = None) -> BatchObjective:
+        """The batch's objective, as a function of the parameters."""
+        examples = self.problem.take(batch.indices) if examples is None else examples
+        model_key = jax.random.fold_in(_Stream.MODEL.of(state.key), state.step)
+        return BatchObjective(self.problem, batch, examples, state.model_state, model_key)
 
 
 def method(

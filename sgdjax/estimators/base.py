@@ -51,6 +51,7 @@ class Estimate(NamedTuple):
         model_state: The model's new state.
         state: The estimator's new state.
         extra_gradients: Per-example gradients spent beyond one pass over the batch.
+        objective: Set by `Method.gradient`, for optimizers that evaluate the batch again.
     """
 
     value: jax.Array
@@ -58,6 +59,7 @@ class Estimate(NamedTuple):
     model_state: PyTree
     state: PyTree
     extra_gradients: ArrayLike = 0
+    objective: BatchObjective | None = None
 
 
 class Estimator(abc.ABC):

@@ -1,0 +1,167 @@
+"""Hashes that tell one computation from another, and are the same in every process.
+
+A function is known by its trace: the operations that JAX records when it calls the function, with
+the values that it read. That is exactly what would run, however the function came by them.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import numbers
+import re
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+#: What a `with` block can set for one thread, and can change a trace or a compiled program.
+JAX_SETTINGS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.debug_nans,
+    jax.debug_infs,
+    jax.log_compiles,
+)
+_PLAIN_DATA = (
+    *(type(None), str, numbers.Number),
+    *(np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct),
+)
+_Result = TypeVar("_Result")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+#: Parameters of an operation that only label it, or hold derivative rules that it does not run.
+_LABELS = {"name", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+
+
+def fingerprint(tree: Any) -> str:
+    """A hash of a pytree of arrays and plain values. It does not look into functions."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return _hashed(part for path, leaf in leaves for part in (str(path), *_parts(leaf)))
+
+
+def trace_fingerprint(function: Callable[..., Any], *arguments: Any) -> str:
+    """A hash of what `function` now computes on arguments of these shapes.
+
+    It can differ between versions of JAX, and of the libraries that the function calls.
+    """
+    return traced(function, *arguments)[0]
+
+
+def traced(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
+    """`trace_fingerprint`, and the shapes of the function's results."""
+
+    def trace() -> tuple[str, Any]:
+        # JAX would answer for a function object that it has seen with that function's old trace.
+        fresh = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
+        jaxpr, shapes = fresh(*arguments)
+        return _hashed(_parts(jaxpr)), shapes
+
+    if not is_library_code((function, arguments)):
+        return trace()
+    structure = jax.tree.structure(arguments)
+    return remembered((function, structure, types_of(arguments), jax_settings()), trace)
+
+
+def is_library_code(value: Any) -> bool:
+    """Whether all the code in `value` is sgdjax's or Optax's, which reads no variable of a user's.
+
+    The trace of such code cannot change, so it need not be taken again.
+    """
+    if isinstance(value, types.FunctionType):
+        return _is_in_library(value) and value.__closure__ is None
+    if isinstance(value, tuple | list | dict):
+        is_standard = type(value) in (tuple, list, dict) or _is_in_library(type(value))
+        items = value.values() if isinstance(value, dict) else value
+        return is_standard and all(map(is_library_code, items))
+    if dataclasses.is_dataclass(value):
+        return _is_in_library(type(value)) and is_library_code(vars(value))
+    return isinstance(value, _PLAIN_DATA)
+
+
+def types_of(tree: Any) -> tuple[Any, ...]:
+    """The shape and type of each leaf: all that a trace knows of its arguments."""
+    leaves = map(jax.typeof, jax.tree.leaves(tree))
+    return tuple((leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)) for leaf in leaves)
+
+
+def jax_settings() -> tuple[Any, ...]:
+    """The values of `JAX_SETTINGS` in this thread."""
+    return tuple(setting.value for setting in JAX_SETTINGS)
+
+
+def is_portable(fingerprint: str) -> bool:
+    """False if the trace calls back into Python, whose functions have no lasting identity."""
+    return "@" not in fingerprint
+
+
+def remembered(key: Hashable, compute: Callable[[], _Result]) -> _Result:
+    """`compute()`, or what it gave for a recent, equal key. Meant for small results."""
+    slot = _slot(key)
+    if not slot:
+        slot.append(compute())
+    return slot[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot(key: Hashable) -> list[Any]:
+    return []
+
+
+def _is_in_library(code: Any) -> bool:
+    return str(code.__module__).startswith(("sgdjax.", "optax."))
+
+
+def _hashed(parts: Iterable[Any]) -> str:
+    digest, callbacks = hashlib.sha256(), ""
+    for part in parts:
+        if callable(part):
+            callbacks += f"@{id(part):x}"
+        else:
+            digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
+    return digest.hexdigest()[:16] + callbacks
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """Text, bytes and Python callbacks that together describe `value`."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        yield from _parts(tuple(getattr(value, "consts", ())))
+        yield from _operations(getattr(value, "jaxpr", value))
+    elif hasattr(value, "__array__") and not isinstance(value, type | jax.core.Tracer):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        yield f"{array.dtype}{array.shape}"
+        yield str(array.tolist()) if array.dtype.hasobject else array.ravel().view(np.uint8)
+    elif isinstance(value, tuple | list | Mapping):
+        yield f"{len(value)} items"
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _parts(item)
+    else:
+        yield _ADDRESS.sub("", repr(value))
+
+
+def _operations(jaxpr: Any) -> Iterator[Any]:
+    places: dict[Any, int] = {}
+
+    def variables(atoms: Iterable[Any]) -> Iterator[Any]:
+        for atom in atoms:
+            if isinstance(atom, Literal):
+                yield from _parts(np.asarray(atom.val))
+            else:
+                yield f"{places.setdefault(atom, len(places))} {atom.aval.str_short()}"
+
+    yield from variables((*jaxpr.constvars, *jaxpr.invars))
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        yield from variables((*equation.invars, *equation.outvars))
+        for name, value in sorted(equation.params.items()):
+            if name == "callback":
+                yield getattr(value, "callback_func", value)
+            elif name not in _LABELS:
+                yield from _parts(value)
+    yield from variables(jaxpr.outvars)
