@@ -89,7 +89,9 @@ def column_names(table: Any) -> tuple[Any, ...] | None:
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
-    """Makes `array` read-only, so that nothing computed from it can go stale."""
+    """Makes `array` and the array it views read-only, so that no cached result can go stale."""
+    if isinstance(array.base, np.ndarray):
+        frozen(array.base)
     array.flags.writeable = False
     return array
 

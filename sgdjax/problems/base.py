@@ -1,18 +1,21 @@
-"""What every problem is."""
+"""The interface of a problem."""
 
 import abc
 import weakref
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sgdjax._arguments import is_traced
 from sgdjax._indexing import lookup
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
 
-_ON_DEVICE: weakref.WeakKeyDictionary["Problem", dict[Any, Any]] = weakref.WeakKeyDictionary()
+_Value = TypeVar("_Value")
+_CACHES: weakref.WeakKeyDictionary["Problem", dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 class Problem(abc.ABC):
@@ -56,6 +59,17 @@ class Problem(abc.ABC):
             "Drop the metric, or give it as a function: metrics={'accuracy': fn}."
         )
 
+    def combine(self, params: PyTree, state: PyTree = None) -> PyTree:
+        """The model as the user wrote it: the trained `params`, with the fixed parts put back.
+
+        For a pytree of floats, that is `params` itself. An Equinox or Flax NNX module also holds
+        what is not trained, such as activation functions and running statistics.
+
+        Raises:
+            ValueError: If `state` is None, but the model holds arrays that differ between runs.
+        """
+        return params
+
     @property
     def n(self) -> int:
         """The number of examples."""
@@ -78,13 +92,32 @@ class Problem(abc.ABC):
         """The problem as runs use it: on the default device, in JAX's default float."""
         if any(is_traced(leaf) for leaf in jax.tree.leaves(self)):
             return self
-        placed = _ON_DEVICE.setdefault(self, {})
         setting = jax.dtypes.canonicalize_dtype(float), jax.default_device.value
-        if setting not in placed:
-            with jax.ensure_compile_time_eval():
-                placed[setting] = jax.device_put(self._for_runs())
-        return placed[setting]
+        with jax.ensure_compile_time_eval():
+            return cached(self, ("on_device", setting), lambda: jax.device_put(self._for_runs()))
 
     def _for_runs(self) -> Self:
         """The same problem with its data in the form that runs read fastest."""
         return self
+
+
+def cached(problem: Problem, name: Hashable, compute: Callable[[], _Value]) -> _Value:
+    """`compute()`, which depends on the problem's fields alone, kept while those cannot change.
+
+    The built-in problems hold read-only copies. A subclass may hold the user's own arrays, which
+    can be changed in place, so nothing is kept for it then.
+    """
+    leaves, structure = jax.tree.flatten(problem)
+    if any(map(_is_writable, leaves)):
+        return compute()
+    cache = _CACHES.setdefault(problem, {})
+    fields = structure, [id(leaf) for leaf in leaves]
+    if name not in cache or cache[name][0] != fields:
+        # Holding the leaves keeps their ids from being used again.
+        cache[name] = fields, leaves, compute()
+    return cache[name][2]
+
+
+def _is_writable(leaf: Any) -> bool:
+    """Whether `leaf` is a NumPy array that can be written, itself or through the array it views."""
+    return isinstance(leaf, np.ndarray) and (leaf.flags.writeable or _is_writable(leaf.base))
