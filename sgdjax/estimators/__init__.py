@@ -2,6 +2,7 @@
 
 from sgdjax.estimators.base import BatchObjective, Estimate, Estimator
 from sgdjax.estimators.minibatch import Minibatch, minibatch
+from sgdjax.estimators.passes import mean_gradient
 from sgdjax.estimators.saga import Saga, saga
 from sgdjax.estimators.svrg import Svrg, svrg
 
@@ -12,6 +13,7 @@ __all__ = [
     "Minibatch",
     "Saga",
     "Svrg",
+    "mean_gradient",
     "minibatch",
     "saga",
     "svrg",

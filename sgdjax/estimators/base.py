@@ -75,6 +75,10 @@ class Estimator(abc.ABC):
     ) -> Estimate:
         """Estimates the gradient at `params`. In a sweep, `step` is not vmapped over runs."""
 
+    def step_costs(self, sampler: Sampler) -> tuple[float, float]:
+        """The expected gradient evaluations in the first step, and in each later one."""
+        return float(sampler.batch_size), float(sampler.batch_size)
+
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         """The step size that `learning_rate="theory"` stands for."""
         raise self._lacks("step_size", "Use a numeric learning_rate.")

@@ -68,6 +68,10 @@ class Svrg(VarianceReduced):
         extra = jnp.count_nonzero(weights) + jnp.where(is_due, problem.n, 0)
         return Estimate(value, grad, model_state, state, extra)
 
+    def step_costs(self, sampler: Sampler) -> tuple[float, float]:
+        batches = 2 * float(sampler.batch_size)
+        return batches + sampler.n, batches + sampler.n * self._chance(sampler)
+
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         """`1 / (2 ES + 4 max_i n w_i L_i)`, whatever the tolerance."""
         return rates.svrg_step_size(constants, sampler)

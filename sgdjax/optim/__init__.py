@@ -4,6 +4,7 @@ A rule's `learning_rate` is a number, a tracer or a schedule. Rules that look at
 take Optax's extra arguments `value`, `grad` and `value_fn`, and every rule ignores the others.
 """
 
+from sgdjax.optim.factories import by_name, rate_argument
 from sgdjax.optim.first_order import adagrad, adam, momentum, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
 from sgdjax.optim.polyak_step import polyak
@@ -17,12 +18,14 @@ __all__ = [
     "adam",
     "batch_passes",
     "bfgs",
+    "by_name",
     "lbfgs",
     "momentum",
     "newton",
     "newton_step",
     "polyak",
     "random_search",
+    "rate_argument",
     "rmsprop",
     "sgd",
 ]

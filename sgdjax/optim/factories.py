@@ -1,0 +1,126 @@
+"""Factories: functions such as `optax.adam` that build an optimizer from its settings."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import optax
+
+from sgdjax.optim.first_order import adagrad, adam, momentum, rmsprop, sgd
+from sgdjax.optim.gradient_free import random_search
+from sgdjax.optim.polyak_step import polyak
+from sgdjax.optim.quasi_newton import bfgs, lbfgs
+from sgdjax.optim.second_order import newton
+
+Factory: TypeAlias = Callable[..., optax.GradientTransformation]
+
+_OWN = sgd, momentum, adagrad, rmsprop, adam, polyak, random_search, newton, bfgs, lbfgs
+_HOMES = {"optax": optax, "optax.contrib": optax.contrib}
+
+
+class RateArgument(NamedTuple):
+    """What a factory does with `learning_rate`.
+
+    Attributes:
+        is_accepted: Whether it has that argument. `optax.polyak_sgd` does not.
+        is_required: Whether it fails without it, as `optax.adam` does.
+        default: Its own default, if that is a number. That of `optax.lbfgs` is None.
+    """
+
+    is_accepted: bool
+    is_required: bool
+    default: float | None = None
+
+
+def rate_argument(factory: Factory) -> RateArgument:
+    """Reads from a factory's signature what it does with `learning_rate`.
+
+    Example:
+        >>> rate_argument(optax.adadelta)
+        RateArgument(is_accepted=True, is_required=False, default=None)
+    """
+    parameters = inspect.signature(factory).parameters
+    if "learning_rate" not in parameters:
+        is_open = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return RateArgument(is_open, is_open)
+    default = parameters["learning_rate"].default
+    is_number = isinstance(default, int | float)
+    return RateArgument(True, default is inspect.Parameter.empty, default if is_number else None)
+
+
+def by_name(name: str) -> Factory:
+    """The factory of an optimizer in `sj.optim`, `optax` or `optax.contrib`.
+
+    Optax's wrappers `lookahead`, `sam`, `mechanize` and `schedule_free` come wrapped around SGD.
+
+    Args:
+        name: Such as "adam", "optax.nadam" or "optax.contrib.muon".
+
+    Example:
+        >>> by_name("optax.nadam") is optax.nadam
+        True
+    """
+    known = _optimizers()
+    if name in known:
+        return known[name]
+    home, _, last = name.rpartition(".")
+    if home in _HOMES and hasattr(_HOMES[home], last):
+        raise ValueError(
+            f"{name} is not a whole optimizer, such as optax.adamw. To use it as a part of one, "
+            "build that optimizer in Python and pass it to sj.sweep."
+        )
+    close = [each for each in known if each.endswith(f".{last}")]
+    close = close or difflib.get_close_matches(name, known, 1, cutoff=0.8)
+    own = ", ".join(factory.__name__ for factory in _OWN)
+    raise ValueError(
+        f"There is no optimizer {name!r}. Choose from {own}, or name one of Optax's, such as "
+        "optax.adamw or optax.contrib.muon." + (f" Did you mean {close[0]}?" if close else "")
+    )
+
+
+@functools.cache
+def _optimizers() -> dict[str, Factory]:
+    known: dict[str, Any] = {factory.__name__: factory for factory in _OWN}
+    for home, module in _HOMES.items():
+        for name, value in vars(module).items():
+            # An optimizer has a step size. So do some parts of one, all named `scale_by_...`.
+            if inspect.isfunction(getattr(value, "func", value)) and "scale_by" not in name:
+                settings = inspect.signature(value).parameters.keys()
+                if settings & {"learning_rate", "max_learning_rate"}:
+                    known[f"{home}.{name}"] = value
+    return known | {
+        "optax.lookahead": _lookahead,
+        "optax.contrib.sam": _sam,
+        "optax.contrib.mechanize": _mechanize,
+        "optax.contrib.schedule_free": optax.contrib.schedule_free_sgd,
+        # Optax warns unless these get a key. Each run mixes its own seed into it.
+        "optax.noisy_sgd": functools.partial(optax.noisy_sgd, key=0),
+        "optax.contrib.dpsgd": functools.partial(optax.contrib.dpsgd, key=0),
+    }
+
+
+# The defaults below are those of the examples in Optax's documentation.
+
+
+def _lookahead(
+    learning_rate: optax.ScalarOrSchedule, sync_period: int = 5, slow_step_size: float = 0.5
+) -> optax.GradientTransformation:
+    return optax.lookahead(optax.sgd(learning_rate), sync_period, slow_step_size)
+
+
+def _sam(
+    learning_rate: optax.ScalarOrSchedule,
+    rho: float = 0.1,
+    sync_period: int = 2,
+    opaque_mode: bool = False,
+) -> optax.GradientTransformation:
+    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(rho))
+    return optax.contrib.sam(optax.sgd(learning_rate), ascent, sync_period, opaque_mode=opaque_mode)
+
+
+def _mechanize(
+    learning_rate: optax.ScalarOrSchedule = 1.0, weight_decay: float = 0.01, s_init: float = 1e-6
+) -> optax.GradientTransformation:
+    return optax.contrib.mechanize(optax.sgd(learning_rate), weight_decay, s_init=s_init)
