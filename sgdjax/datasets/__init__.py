@@ -1,9 +1,7 @@
-"""Data from files, tables and arrays, as float64 features and targets. Nothing here needs JAX."""
+"""Data from files, tables and arrays, as float64 features and targets."""
 
-from sgdjax.datasets.dataset import Dataset
-from sgdjax.datasets.loading import load
-from sgdjax.datasets.preparing import add_intercept, center_target, normalize_rows, standardize
-from sgdjax.datasets.standard import BUILTIN, FETCHABLE, builtin, fetch
+from sgdjax.datasets.dataset import Dataset, add_intercept, normalize_rows, standardize
+from sgdjax.datasets.loading import BUILTIN, FETCHABLE, builtin, fetch, load
 
 __all__ = [
     "BUILTIN",
@@ -11,7 +9,6 @@ __all__ = [
     "Dataset",
     "add_intercept",
     "builtin",
-    "center_target",
     "fetch",
     "load",
     "normalize_rows",

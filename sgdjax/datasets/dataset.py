@@ -1,11 +1,16 @@
-"""What every reader returns."""
+"""A data set, and what is done to one: holding rows out and preparing the features."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+
+from sgdjax._text import counted
+from sgdjax.datasets.messages import option, require_count
 
 # Data stays sparse only if a dense copy would be large (256 MiB) and mostly zeros.
 LARGE_ENTRIES = 2**25
@@ -70,3 +75,125 @@ def in_best_form(data: Dataset) -> Dataset:
     if any(sparse.issparse(X) and stays_sparse(X.shape, X.nnz) for X in matrices):
         return data.mapped(sparse.csr_array)
     return data.mapped(lambda X: X.toarray() if sparse.issparse(X) else X)
+
+
+@dataclass(frozen=True)
+class Fraction:
+    """A share of the rows, picked at random."""
+
+    share: float
+    seed: int
+
+    @classmethod
+    def of(cls, test: Any, seed: int) -> Self | None:
+        """The fraction that the option `test` asks for, or None if it is no number."""
+        if not isinstance(test, Real | str) or (isinstance(test, str) and os.path.exists(test)):
+            return None
+        try:
+            share = float(test)
+        except ValueError:
+            return None
+        if not 0 < share < 1:
+            raise ValueError(f"{option('test', test)} must be a file, or above 0 and below 1.")
+        require_count("split_seed", seed)
+        return cls(share, seed)
+
+    def choose(self, y: np.ndarray) -> np.ndarray:
+        """Marks the held-out rows, among which each label has its share."""
+        count = round(self.share * len(y))
+        if not 0 < count < len(y):
+            raise ValueError(
+                f"{option('test', self.share)} would hold out {count} of "
+                f"{counted(len(y), 'row')}; both parts need at least one."
+            )
+        random = np.random.default_rng(self.seed)
+        rows = np.lexsort((random.random(len(y)), y))
+        # A class's only example has to be trained on. Where many are alone, they are no classes.
+        sizes = np.unique(y, return_counts=True)[1]
+        is_alone = np.repeat(sizes == 1, sizes)
+        if is_alone.mean() < min(0.1, 1 - self.share):
+            rows = rows[~is_alone]
+        evenly_spaced = (np.arange(count) * len(rows) + random.integers(len(rows))) // count
+        is_held_out = np.zeros(len(y), bool)
+        is_held_out[rows[evenly_spaced]] = True
+        return is_held_out
+
+
+def split(data: Dataset, is_held_out: np.ndarray) -> Dataset:
+    """Moves the marked rows, if any, to `.test`."""
+    if not is_held_out.any():
+        return data
+    train, test = (
+        replace(data, X=data.X[rows], y=data.y[rows]) for rows in (~is_held_out, is_held_out)
+    )
+    return replace(train, test=test).noting(f"Held out {counted(len(test.y), 'row')} for testing.")
+
+
+def standardize(data: Dataset, *, indicators: bool = False) -> Dataset:
+    """Gives each feature a mean of 0 and a variance of 1 over the training rows.
+
+    Indicators, the columns of 0 and 1, stay as they are. Scaling one that marks a single row in
+    n would give that row a value of about sqrt(n), which then limits the step size. Sparse data
+    is scaled but not centred, which would make it dense.
+
+    >>> standardize(Dataset(np.array([[1.0, 0.0], [5.0, 1.0]]), np.zeros(2))).X.tolist()
+    [[-1.0, 0.0], [1.0, 1.0]]
+
+    Args:
+        data: The data set. Its held-out rows get the scaling of its training rows.
+        indicators: Whether to standardise the indicators too.
+    """
+    from sklearn.preprocessing import StandardScaler
+
+    is_dense = not sparse.issparse(_checked(data).X)
+    scaler = StandardScaler(with_mean=is_dense).fit(data.X)
+    how = "mean 0 and variance 1" if is_dense else "variance 1, without centring the sparse data"
+    if not indicators and (spared := _is_indicator(data.X, scaler.mean_)).any():
+        if spared.all():
+            return data.noting("Every feature is 0 or 1, so none was standardised.")
+        scaler.mean_[spared], scaler.scale_[spared] = 0, 1
+        how += f", except {counted(int(spared.sum()), 'column')} of 0 and 1"
+    return data.mapped(scaler.transform).noting(f"Standardised the features to {how}.")
+
+
+def _is_indicator(X: Any, means: np.ndarray) -> np.ndarray:
+    """Which columns hold only 0 and 1, apart from gaps that were filled with their mean."""
+
+    def is_other(values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        is_fill = (abs(values - mean) < 1e-12) & (mean > 0) & (mean < 1)
+        return (values != 0) & (values != 1) & ~is_fill
+
+    if sparse.issparse(X):
+        X = sparse.coo_array(X)
+        others = np.bincount(X.col, is_other(X.data, means[X.col]), X.shape[1])
+        return (others == 0) & (np.bincount(X.col, X.data == 1, X.shape[1]) >= (means > 0))
+    is_indicator = np.isin(X.max(axis=0), (0, 1))
+    is_indicator[is_indicator] = ~is_other(X[:, is_indicator], means[is_indicator]).any(axis=0)
+    return is_indicator
+
+
+def normalize_rows(data: Dataset) -> Dataset:
+    """Scales each row to a Euclidean norm of 1. A row of zeros stays as it is."""
+    from sklearn.preprocessing import normalize
+
+    return _checked(data).mapped(normalize).noting("Scaled each row to norm 1.")
+
+
+def add_intercept(data: Dataset) -> Dataset:
+    """Appends a column of ones named "intercept", which `l2` penalises like any other."""
+
+    def with_ones(X: Any) -> Any:
+        blocks = [X, np.ones((X.shape[0], 1))]
+        return sparse.hstack(blocks, format="csr") if sparse.issparse(X) else np.hstack(blocks)
+
+    names = (*_checked(data).named_features, "intercept")
+    return data.mapped(with_ones, named_features=names).noting("Added an intercept column.")
+
+
+def _checked(data: Any) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise ValueError(
+            f"Expected a data set, but got a {type(data).__name__}. Make one of arrays with "
+            "sj.datasets.load((X, y))."
+        )
+    return data

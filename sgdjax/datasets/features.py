@@ -13,11 +13,16 @@ import pandas as pd
 from scipy import sparse
 
 from sgdjax._text import counted
-from sgdjax.datasets import cells
-from sgdjax.datasets.dataset import Dataset, stays_sparse
+from sgdjax.datasets.dataset import Dataset, Fraction, split, stays_sparse
 from sgdjax.datasets.messages import listed, option, quoted
-from sgdjax.datasets.splitting import Fraction, split
-from sgdjax.datasets.tables import Table
+from sgdjax.datasets.tables import (
+    Table,
+    Values,
+    category_name,
+    is_number,
+    is_text,
+    joined,
+)
 
 MOST_CATEGORIES = 100
 _TARGET_NAMES = ("target", "label", "class", "y")
@@ -28,16 +33,16 @@ class _Column:
     """A column over the training rows and then the held-out ones."""
 
     name: str
-    values: Any  # As `cells.values` gives them.
+    values: Any  # As `parse_column` gives them.
     is_declared: bool  # As categories, by the user.
 
     @property
     def is_categorical(self) -> bool:
-        return self.is_declared or cells.is_text(self.values)
+        return self.is_declared or is_text(self.values)
 
     @cached_property
     def is_finite(self) -> bool:
-        return not cells.is_text(self.values) and bool(np.isfinite(self.values).all())
+        return not is_text(self.values) and bool(np.isfinite(self.values).all())
 
 
 def encode(
@@ -138,12 +143,12 @@ def _select(table: Table, target: Any, dropped: set[int], notes: list[str]) -> l
     return [*features, chosen]
 
 
-def _numbers_rows(values: cells.Values) -> bool:
+def _numbers_rows(values: Values) -> bool:
     """Whether the values are whole numbers that all differ."""
-    return not cells.is_text(values) and np.array_equal(np.unique(values).round(), np.sort(values))
+    return not is_text(values) and np.array_equal(np.unique(values).round(), np.sort(values))
 
 
-def _stacked(tables: Sequence[Table], position: int) -> cells.Values:
+def _stacked(tables: Sequence[Table], position: int) -> Values:
     """A column with its held-out counterpart, which is found by name if both have names."""
     if len(tables) == 1:
         return tables[0].columns[position]
@@ -157,7 +162,7 @@ def _stacked(tables: Sequence[Table], position: int) -> cells.Values:
             f"{test.source} must have the columns of {train.source}, but none of its "
             f"{len(test.columns)} is a clear match for {quoted(train.name(position))}."
         )
-    return cells.joined(train.columns[position], test.columns[matches[0]])
+    return joined(train.columns[position], test.columns[matches[0]])
 
 
 def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> None:
@@ -184,7 +189,7 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
         give_up = f"leave the column out with {option('drop', column.name)}"
     keep = f"take each value as a category with {option('categorical', column.name)}"
 
-    if all(map(cells.is_number, words)):
+    if all(map(is_number, words)):
         fix = f"Correct it, name the decimal mark with {option('decimal')}, or {keep}"
         raise refuse(words[0], "has a decimal or thousands mark that does not fit", fix)
     with_digits = [word for word in words if re.match(r"\W{0,3}\d", word)]
@@ -231,12 +236,12 @@ def _complete_rows(
     return np.flatnonzero(~is_lost)
 
 
-def _codes(values: cells.Values) -> tuple[np.ndarray, tuple[str, ...]]:
+def _codes(values: Values) -> tuple[np.ndarray, tuple[str, ...]]:
     """Numbers the categories in sorted order: numbers, text, then missing values."""
     codes, uniques = pd.factorize(values)
     distinct = uniques.tolist()
     order = sorted(range(len(distinct)), key=lambda i: (isinstance(distinct[i], str), distinct[i]))
-    names = [cells.label(distinct[index]) for index in order]
+    names = [category_name(distinct[index]) for index in order]
     names += ["(missing)"] if (codes < 0).any() else []
     return np.append(np.argsort(order), len(order)).astype(int)[codes], tuple(names)
 

@@ -1,21 +1,108 @@
-"""Tables from text files, Parquet files and DataFrames, parsed by pandas."""
+"""Tables as columns of numbers and text, and what their cells mean."""
 
 import re
-import warnings
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from sgdjax._text import counted
-from sgdjax.datasets import cells, layout
-from sgdjax.datasets.files import TextFile
-from sgdjax.datasets.messages import listed, option, quoted
+from sgdjax.datasets.messages import listed, option
 
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+Values: TypeAlias = np.ndarray | pd.Categorical
+
+_SPREADSHEET_ERRORS = ["#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"]
+MISSING = frozenset(
+    ["", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N", *_SPREADSHEET_ERRORS]
+)
+# These are missing values among numbers, but categories among text.
+_MISSING_NUMBER = frozenset(["-", "--", ".", "none", "na", "\N{EN DASH}", "\N{EM DASH}"])
+_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_PLAIN_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE)
+_GROUPED_NUMBER = {
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '\u2019]\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\u2019]\d{3})+(,\d*)?"),
+}
+
+
+def clean(text: Any) -> str:
+    """Text without surrounding spaces, and with one spelling of each accent."""
+    return unicodedata.normalize("NFC", str(text)).strip()
+
+
+def parse_number(text: str, decimal: str, *, grouped: bool = True) -> float | None:
+    """The number that `text` spells with this decimal mark, if any.
+
+    >>> parse_number("1.234,5", ","), parse_number("1.5", ","), parse_number("31.01.2024", ",")
+    (1234.5, None, None)
+    """
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    if grouped and _GROUPED_NUMBER[decimal].fullmatch(text):
+        text = re.sub(rf"[^-\d{decimal}]", "", text)
+    if decimal == ",":
+        text = text.translate({ord(","): ".", ord("."): ","})
+    return float(text) if _PLAIN_NUMBER.fullmatch(text) else _TRUTH_VALUES.get(text.lower())
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` spells a number with either decimal mark."""
+    is_plain = _PLAIN_NUMBER.fullmatch(text.replace(",", "."))  # The usual case, and quicker.
+    return bool(is_plain) or any(parse_number(text, mark) is not None for mark in ".,")
+
+
+def parse_column(column: pd.Series, decimal: str | None, fallback: str = ".") -> Values:
+    """A column as numbers if it can be, or else as categories, which are floats and strings.
+
+    Missing cells are NaN. If `decimal` is not known, numbers may have the `fallback` mark but no
+    thousands marks.
+    """
+    if column.dtype == np.int64:
+        return column.to_numpy()
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(float, na_value=np.nan)
+    if column.dtype == object:
+        # Long files come back in chunks, of which some are numbers already.
+        column = column.map(lambda cell: cell if isinstance(cell, float) else str(cell), "ignore")
+    codes, distinct = pd.factorize(column)
+    cells = [_value(cell, decimal or fallback, bool(decimal)) for cell in distinct.tolist()]
+    words = {cell.lower() for cell in cells if isinstance(cell, str)}
+    has_numbers = any(isinstance(cell, float) and not np.isnan(cell) for cell in cells)
+    if not words or (has_numbers and words <= _MISSING_NUMBER):
+        return np.array([np.nan if isinstance(c, str) else c for c in [*cells, np.nan]])[codes]
+    return _categories(np.array([*cells, np.nan], object))[codes]
+
+
+def joined(first: Values, second: Values) -> Values:
+    """One column below another."""
+    both = np.concatenate([first, second])
+    return _categories(both) if is_text(first) or is_text(second) else both
+
+
+def is_text(column: Values) -> bool:
+    """Whether some cells are not numbers."""
+    return isinstance(column, pd.Categorical)
+
+
+def category_name(value: float | str) -> str:
+    """A value as the name of a category."""
+    return value if isinstance(value, str) else repr(float(value)).removesuffix(".0")
+
+
+def _categories(cells: np.ndarray) -> pd.Categorical:
+    codes, distinct = pd.factorize(cells)
+    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
+
+
+def _value(cell: Any, decimal: str, grouped: bool) -> float | str:
+    if isinstance(cell, float):
+        return cell
+    text = clean(re.sub(r'^ +"(.*)"$', r"\1", str(cell)))  # pandas keeps quotes after a space.
+    value = np.nan if text in MISSING else parse_number(text, decimal, grouped=grouped)
+    return text if value is None else value
 
 
 @dataclass(frozen=True)
@@ -25,7 +112,7 @@ class Table:
     Attributes:
         source: The file, as messages name it.
         names: The header, with "" for a column without a name; None if there is no header.
-        columns: Each as `cells.values` gives it.
+        columns: Each as `parse_column` gives it.
         places: The line or row number of each row.
         unit: What `places` counts.
         categorical: The positions of the columns that the source declares as categories.
@@ -35,7 +122,7 @@ class Table:
 
     source: str
     names: list[str] | None
-    columns: list[cells.Values]
+    columns: list[Values]
     places: np.ndarray
     unit: str = "row"
     categorical: frozenset[int] = frozenset()
@@ -67,7 +154,7 @@ class Table:
 
     def position(self, keyword: str, column: Any) -> int:
         """Finds the column that the option `keyword` gives by name or position."""
-        width, text = len(self.columns), cells.clean(column)
+        width, text = len(self.columns), clean(column)
         matches = self.named(text)
         if len(matches) == 1:
             return matches[0]
@@ -84,8 +171,8 @@ def from_frame(frame: pd.DataFrame, decimal: str | None = None, source: str = "D
     """A table of a DataFrame's columns. The index is no feature."""
     return Table(
         source,
-        [cells.clean(name) for name in frame.columns],
-        [cells.values(column, decimal) for _, column in frame.items()],
+        [clean(name) for name in frame.columns],
+        [parse_column(column, decimal) for _, column in frame.items()],
         np.arange(len(frame)),
         categorical=frozenset(i for i, kind in enumerate(frame.dtypes) if kind == "category"),
     )
@@ -110,87 +197,3 @@ def read_parquet(path: Path, decimal: str | None = None) -> Table:
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read {path} as Parquet: {error}") from None
     return replace(from_frame(frame, decimal, str(path)), frame=frame)
-
-
-def read_text(file: TextFile, **options: Any) -> Table:
-    """Reads a CSV file or one of its kin, with the options of `layout.find`."""
-    found = layout.find(file, **options)
-    decimal = found.decimal or ("," if found.separator == ";" else ".")
-    frame = _parse(file, found, decimal)
-    columns = [cells.values(column, found.decimal, decimal) for _, column in frame.items()]
-    lines = np.arange(len(frame)) + found.start + 1
-    for surplus in columns[found.width :]:
-        if (is_filled := pd.notna(surplus)).any():
-            raise _too_many_fields(file, lines[is_filled.argmax()], found)
-
-    names, columns = found.names, columns[: found.width]
-    if names:
-        names = [names[0].removeprefix("# "), *names[1:]]
-    # A separator at the end of each line makes no column, and an empty row no example.
-    while columns and not (names and names[len(columns) - 1]) and pd.isna(columns[-1]).all():
-        columns.pop()
-    empty = np.arange(len(frame))
-    for column in columns:
-        empty = empty[pd.isna(column[empty])]
-    if len(empty):
-        kept = np.delete(np.arange(len(frame)), empty)
-        lines, columns = lines[kept], [column[kept] for column in columns]
-    table = Table(str(file.path), names and names[: len(columns)], columns, lines, "line")
-    _refuse_totals(table)
-    return replace(table, notes=found.notes, frame=None if len(empty) else frame)
-
-
-def _parse(file: TextFile, found: layout.Layout, decimal: str) -> pd.DataFrame:
-    with file.open() as stream, warnings.catch_warnings():
-        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
-        warnings.simplefilter("error", pd.errors.ParserWarning)
-        above = [stream.readline() for _ in range(found.start)]
-        # Given a path, pandas reads in parallel, but miscounts lines at an open quote or bare CR.
-        by_path = not (
-            file.is_compressed
-            or "\r" in np.atleast_1d(stream.newlines or "")
-            or any(line.count('"') % 2 for line in above)
-        )
-        unseen = 0 if by_path else found.start
-        try:
-            return pd.read_csv(
-                file.path.absolute() if by_path else stream,
-                skiprows=found.start - unseen,
-                encoding=stream.encoding,
-                compression=None,
-                sep=r"\s+" if found.separator == " " else found.separator,
-                decimal=decimal,
-                names=range(found.widest),
-                index_col=False,
-                na_values=cells.MISSING,
-                keep_default_na=False,
-                skipinitialspace=found.is_spaced,  # It is slower.
-                skip_blank_lines=False,  # Keeps rows in step with line numbers.
-            )
-        except pd.errors.ParserWarning:
-            raise _too_many_fields(file, found.start + 1, found) from None
-        except pd.errors.ParserError as error:
-            if place := re.search(r"fields in line (\d+)", str(error)):
-                raise _too_many_fields(file, unseen + int(place[1]), found) from None
-            if place := re.search(r"inside string starting at row (\d+)", str(error)):
-                line = unseen + int(place[1]) + 1
-                raise ValueError(f"{file.path}, line {line}: a quote is never closed.") from None
-            raise ValueError(f"Cannot read {file.path} as a table: {error}") from None
-
-
-def _too_many_fields(file: TextFile, line: int, found: layout.Layout) -> ValueError:
-    return ValueError(
-        f"{file.path}, line {line}: the row has more than the table's {found.width} fields. "
-        f"Put quotes around values that hold {found.separator!r}, or give another "
-        f"{option('separator')}."
-    )
-
-
-def _refuse_totals(table: Table) -> None:
-    for column in table.columns:
-        last = column[-1] if len(column) else None
-        if isinstance(last, str) and _TOTAL.fullmatch(last) and last not in column[:-1]:
-            raise ValueError(
-                f"{table.place(-1)}: {quoted(last)} marks a row of totals, which is no example. "
-                "Remove the row."
-            )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from sgdjax.datasets import Dataset, add_intercept, center_target, normalize_rows, standardize
+from sgdjax.datasets import Dataset, add_intercept, normalize_rows, standardize
 
 X = np.array([[1.0, 0.1, 0], [3, 0.1, 0], [8, 0.1, 6]])
 TEST_X = np.array([[0.0, 0, 0], [3, 0, 4]])
@@ -56,9 +56,3 @@ def test_indicators_stay_as_they_are_unless_asked(kind):
     assert np.array_equal(dense(data.test.X), dense(data.X)[5:9])
     np.testing.assert_allclose(dense(data.X)[:, 3:], scaled[:, 3:])
     np.testing.assert_allclose(dense(standardize(original, indicators=True).X), scaled)
-
-
-def test_the_target_is_centred_on_the_training_mean():
-    test = Dataset(TEST_X, np.array([1e5, 0]))
-    data = center_target(Dataset(X, 1e5 + np.array([1.0, 2, 6]), test=test))
-    assert data.y.tolist() == [-2, -1, 3] and data.test.y.tolist() == [-3, -100_003]

@@ -1,7 +1,7 @@
 import numpy as np
 
 import sgdjax as sj
-from sgdjax.datasets.splitting import Fraction
+from sgdjax.datasets.dataset import Fraction
 
 Y = np.random.default_rng(0).permutation(np.repeat([0, 1, 2, 3], [60, 30, 10, 1]))
 

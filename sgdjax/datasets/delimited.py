@@ -1,16 +1,21 @@
-"""How a text table is laid out: its separator, title, header and decimal mark."""
+"""CSV and other delimited text: we find the layout, and pandas parses the rows."""
 
 import csv
 import re
+import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sgdjax.datasets import cells
+import numpy as np
+import pandas as pd
+
 from sgdjax.datasets.files import TextFile
 from sgdjax.datasets.messages import option, quoted
+from sgdjax.datasets.tables import MISSING, Table, clean, is_number, parse_column, parse_number
 
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 # In order of preference, since commas also occur within numbers.
 _SEPARATORS = ("\t", ";", "|", ",")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
@@ -51,7 +56,7 @@ class _Row(NamedTuple):
         return [cell for cell in self.cells if cell]
 
 
-def find(
+def _find_layout(
     file: TextFile,
     separator: str | None = None,
     decimal: str | None = None,
@@ -101,7 +106,7 @@ def _split(lines: list[str], separator: str) -> list[_Row]:
         lines = [line.replace("\t", " ").strip().removeprefix("# ") for line in lines]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
-        return [_Row(reader.line_num, list(map(cells.clean, row))) for row in reader]
+        return [_Row(reader.line_num, list(map(clean, row))) for row in reader]
     except csv.Error:
         return []
 
@@ -152,13 +157,13 @@ class _Likeness(NamedTuple):
 def _likeness(row: _Row, below: list[_Row]) -> _Likeness:
     votes: Counter[str] = Counter()
     for index, cell in enumerate(row.cells):
-        if cell in cells.MISSING:
+        if cell in MISSING:
             continue
         column = [other.cells[index] for other in below if index < len(other.cells)]
-        column = [other for other in column if other not in cells.MISSING]
+        column = [other for other in column if other not in MISSING]
         last = column[-7:]
-        if 2 * sum(map(cells.is_number, last)) > len(last):
-            votes["numbers" if cells.is_number(cell) else "words"] += 1
+        if 2 * sum(map(is_number, last)) > len(last):
+            votes["numbers" if is_number(cell) else "words"] += 1
         elif cell in column:
             votes["known"] += 1
         elif 0 < 2 * len(set(column)) <= len(column):
@@ -176,9 +181,7 @@ def _title_and_header(
 
     def is_remark(row: _Row) -> bool:
         first = row.filled[0]
-        is_alone = (
-            len(row.filled) == 1 and first not in cells.MISSING and not cells.is_number(first)
-        )
+        is_alone = len(row.filled) == 1 and first not in MISSING and not is_number(first)
         return (is_alone or first.startswith("# ")) and not likeness(row).known
 
     title: list[_Row] = []
@@ -188,7 +191,7 @@ def _title_and_header(
         is_full = 2 * len(row.filled) > width
         is_text = like.numbers == 0 and (like.words > like.known or like.known == 0)
         is_detail = len(row.cells) != width or len(row.filled) < min(width, 3)
-        is_detail &= not (like.known or cells.is_number(row.filled[0]))
+        is_detail &= not (like.known or is_number(row.filled[0]))
         if names is None:
             is_above_data = is_text or is_detail or is_remark(row)
         else:  # Units, or the header proper under a row of group names.
@@ -233,7 +236,7 @@ def _decimal(file: TextFile, rows: list[_Row], separator: str) -> str | None:
     doubtful = None
     for row in rows:
         for cell in filter(re.compile(r"[.,]\d").search, row.cells):
-            marks = [mark for mark in ".," if cells.number(cell, mark) is not None]
+            marks = [mark for mark in ".," if parse_number(cell, mark) is not None]
             if len(marks) == 1:
                 votes.update(marks)
             elif marks and ("," in cell or separator in ";\t"):
@@ -250,3 +253,87 @@ def _decimal(file: TextFile, rows: list[_Row], separator: str) -> str | None:
             f"{option('decimal', ',')}."
         )
     return None
+
+
+def read(file: TextFile, **options: Any) -> Table:
+    """Reads a CSV file or one of its kin, with the options of `_find_layout`."""
+    found = _find_layout(file, **options)
+    decimal = found.decimal or ("," if found.separator == ";" else ".")
+    frame = _parse(file, found, decimal)
+    columns = [parse_column(column, found.decimal, decimal) for _, column in frame.items()]
+    lines = np.arange(len(frame)) + found.start + 1
+    for surplus in columns[found.width :]:
+        if (is_filled := pd.notna(surplus)).any():
+            raise _too_many_fields(file, lines[is_filled.argmax()], found)
+
+    names, columns = found.names, columns[: found.width]
+    if names:
+        names = [names[0].removeprefix("# "), *names[1:]]
+    # A separator at the end of each line makes no column, and an empty row no example.
+    while columns and not (names and names[len(columns) - 1]) and pd.isna(columns[-1]).all():
+        columns.pop()
+    empty = np.arange(len(frame))
+    for column in columns:
+        empty = empty[pd.isna(column[empty])]
+    if len(empty):
+        kept = np.delete(np.arange(len(frame)), empty)
+        lines, columns = lines[kept], [column[kept] for column in columns]
+    table = Table(str(file.path), names and names[: len(columns)], columns, lines, "line")
+    _refuse_totals(table)
+    return replace(table, notes=found.notes, frame=None if len(empty) else frame)
+
+
+def _parse(file: TextFile, found: Layout, decimal: str) -> pd.DataFrame:
+    with file.open() as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        above = [stream.readline() for _ in range(found.start)]
+        # Given a path, pandas reads in parallel, but miscounts lines at an open quote or bare CR.
+        by_path = not (
+            file.is_compressed
+            or "\r" in np.atleast_1d(stream.newlines or "")
+            or any(line.count('"') % 2 for line in above)
+        )
+        unseen = 0 if by_path else found.start
+        try:
+            return pd.read_csv(
+                file.path.absolute() if by_path else stream,
+                skiprows=found.start - unseen,
+                encoding=stream.encoding,
+                compression=None,
+                sep=r"\s+" if found.separator == " " else found.separator,
+                decimal=decimal,
+                names=range(found.widest),
+                index_col=False,
+                na_values=MISSING,
+                keep_default_na=False,
+                skipinitialspace=found.is_spaced,  # It is slower.
+                skip_blank_lines=False,  # Keeps rows in step with line numbers.
+            )
+        except pd.errors.ParserWarning:
+            raise _too_many_fields(file, found.start + 1, found) from None
+        except pd.errors.ParserError as error:
+            if place := re.search(r"fields in line (\d+)", str(error)):
+                raise _too_many_fields(file, unseen + int(place[1]), found) from None
+            if place := re.search(r"inside string starting at row (\d+)", str(error)):
+                line = unseen + int(place[1]) + 1
+                raise ValueError(f"{file.path}, line {line}: a quote is never closed.") from None
+            raise ValueError(f"Cannot read {file.path} as a table: {error}") from None
+
+
+def _too_many_fields(file: TextFile, line: int, found: Layout) -> ValueError:
+    return ValueError(
+        f"{file.path}, line {line}: the row has more than the table's {found.width} fields. "
+        f"Put quotes around values that hold {found.separator!r}, or give another "
+        f"{option('separator')}."
+    )
+
+
+def _refuse_totals(table: Table) -> None:
+    for column in table.columns:
+        last = column[-1] if len(column) else None
+        if isinstance(last, str) and _TOTAL.fullmatch(last) and last not in column[:-1]:
+            raise ValueError(
+                f"{table.place(-1)}: {quoted(last)} marks a row of totals, which is no example. "
+                "Remove the row."
+            )
