@@ -1,8 +1,6 @@
-"""Arrays and SciPy matrices, in memory or in an .npz file."""
+"""Arrays and SciPy matrices, in memory or in an .npz or .mat file."""
 
-import zipfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,75 +10,73 @@ from scipy import sparse
 
 from sgdjax._text import counted
 from sgdjax.datasets.dataset import Dataset
+from sgdjax.datasets.files import reading
 from sgdjax.datasets.messages import listed, option, quoted
 
 _FEATURE_KEYS = ("x", "features", "data", "x_train", "arr_0")
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels", "y_train", "arr_1")
 
 
-def from_pair(X: Any, y: Any, name: str = "(X, y)") -> Dataset:
-    """Checks and converts features and targets."""
-    X = sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X)
-    # NumPy would turn a NaN among text into the label "nan".
-    y = np.asarray(
-        y, object if isinstance(y, list) and any(isinstance(v, str) for v in y) else None
-    )
-    y = y[:, 0] if y.shape[1:] == (1,) else y
-    if X.ndim < 2 or 0 in X.shape or y.shape != X.shape[:1]:
-        raise ValueError(
-            f"{name}: X must have a row of features for each value of y, but their shapes are "
-            f"{X.shape} and {y.shape}."
-        )
-    if X.dtype.kind not in "biuf":
-        raise ValueError(f"{name}: X holds {X.dtype}, not real numbers. Put text in a DataFrame.")
-    notes = (f"Flattened each example of shape {X.shape[1:]}.",) if X.ndim > 2 else ()
-    X = X.reshape(len(y), -1).astype(float, copy=False)
-    if sparse.issparse(X) and not X.has_canonical_format:
-        X = X.tocoo().tocsr()  # Sorts the entries and adds up repeated ones, in a copy.
+def from_pair(X: Any, y: Any, path: Path | None = None) -> Dataset:
+    """Checks and converts features and targets, which may have come from the file `path`."""
+    from sgdjax._arrays import feature_matrix, label_vector, real_array
 
-    classes = None
-    if y.dtype.kind in "SU" or (y.dtype == object and all(isinstance(v, str) for v in y)):
+    x_name, y_name = (f"{name} in {path}" if path else name for name in "Xy")
+    notes = []
+    if not sparse.issparse(X) and np.ndim(X) > 2:
+        notes.append(f"Flattened each example of shape {np.shape(X)[1:]}.")
+        X = np.reshape(X, (len(X), -1))
+    X = feature_matrix(x_name, X, finite_in=np.float64)
+    y, classes = label_vector(y_name, y, X.shape[0]), None
+    if isinstance(y[0], str | bytes):
         labels, y = np.unique(y.astype(str), return_inverse=True)
         classes = tuple(labels.tolist())
-    elif y.dtype.kind not in "biuf":
-        raise ValueError(f"{name}: y must be all numbers or all text, with no missing values.")
-    for part, values in ("X", X), ("y", y):
-        if not np.isfinite(values.data if sparse.issparse(values) else values).all():
-            entries = sparse.coo_array(values.reshape(len(y), -1))
-            row = entries.row[~np.isfinite(entries.data)][0]
-            raise ValueError(
-                f"{name}, row {row}: a value of {part} is NaN or infinite. "
-                "Correct it or remove the row."
-            )
-    return Dataset(X, y.astype(float), Path(name).name, classes=classes, notes=notes)
+    y = real_array(y_name, y, finite_in=np.float64)
+    return Dataset(X, y, path.name if path else "(X, y)", classes=classes, notes=tuple(notes))
 
 
 def read_npz(path: Path, target: Any = None) -> Dataset:
     """Reads `X` and `y`, or a matrix saved by SciPy with `y` beside it. Never unpickles."""
-    try:
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-            keys = {key.lower(): key for key in file}
-            wanted = _TARGET_KEYS if target is None else [str(target).lower()]
-            y = next((file[keys[key]] for key in wanted if key in keys), None)
-            if "indptr" in keys:
-                X = sparse.load_npz(path)
-                X.check_format()
-            else:
-                X = next((file[keys[key]] for key in _FEATURE_KEYS if key in keys), None)
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        cause = error
-        if "allow_pickle" in str(error):
-            cause = ValueError("it holds Python objects, which could run code; save plain arrays")
-        raise ValueError(f"Cannot read {path} as .npz: {cause}.") from None
+    with reading(path, ".npz"), path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+        names, (X, y) = list(file), _pick(file, target)
+        if "indptr" in names:
+            X = sparse.load_npz(path)
+            X.check_format()
+    return _from_file(X, y, path, names)
+
+
+def read_mat(path: Path, target: Any = None) -> Dataset:
+    """Reads `X` and `y` from a MATLAB file of version 7 or below."""
+    from scipy.io import loadmat
+
+    with reading(path, "a MATLAB file (save it with -v7)"):
+        variables = loadmat(path)
+    X, y = _pick(variables, target)
+    if y is not None:  # MATLAB has no vectors, only matrices with one row or one column.
+        y = np.squeeze(y.toarray() if sparse.issparse(y) else y)
+    return _from_file(X, y, path, [name for name in variables if not name.startswith("__")])
+
+
+def _pick(arrays: Mapping[str, Any], target: Any) -> tuple[Any, Any]:
+    """The features and the targets among named arrays, each None if it is not there."""
+    names = {name.lower(): name for name in arrays}
+
+    def first(keys: Sequence[str]) -> Any:
+        return next((arrays[names[key]] for key in keys if key in names), None)
+
+    return first(_FEATURE_KEYS), first(_TARGET_KEYS if target is None else [str(target).lower()])
+
+
+def _from_file(X: Any, y: Any, path: Path, names: list[str]) -> Dataset:
     if X is None or y is None:
-        raise ValueError(
-            f"{path} holds {listed(keys.values()) or 'nothing'}. Save it with "
-            f"numpy.savez(path, X=..., y=...), or name the targets' array with {option('target')}."
-        )
-    return from_pair(X, y, str(path))
+        fix = "Save the features as X and the targets as y"
+        if X is not None:
+            fix = f"Name the targets' array with {option('target')}"
+        raise ValueError(f"{path} holds {listed(names) or 'nothing'}. {fix}.")
+    return from_pair(X, y, path)
 
 
-def aligned(parts: Sequence[Dataset]) -> Dataset:
+def with_held_out(parts: Sequence[Dataset]) -> Dataset:
     """The first data set, with the second, if any, as `.test` under the same labels."""
     if len(parts) == 1:
         return parts[0]

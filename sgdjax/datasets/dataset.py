@@ -69,7 +69,7 @@ def stays_sparse(shape: tuple[int, int], nonzeros: int) -> bool:
     return entries > LARGE_ENTRIES and nonzeros < SPARSE_DENSITY * entries
 
 
-def in_best_form(data: Dataset) -> Dataset:
+def dense_if_small(data: Dataset) -> Dataset:
     """Makes the data dense, unless its training or held-out rows are both large and sparse."""
     matrices = [part.X for part in (data, data.test) if part]
     if any(sparse.issparse(X) and stays_sparse(X.shape, X.nnz) for X in matrices):
@@ -78,15 +78,15 @@ def in_best_form(data: Dataset) -> Dataset:
 
 
 @dataclass(frozen=True)
-class Fraction:
-    """A share of the rows, picked at random."""
+class RandomSplit:
+    """A share of the rows to hold out, picked at random."""
 
     share: float
     seed: int
 
     @classmethod
     def of(cls, test: Any, seed: int) -> Self | None:
-        """The fraction that the option `test` asks for, or None if it is no number."""
+        """The split that the option `test` asks for, or None if it is no number."""
         if not isinstance(test, Real | str) or (isinstance(test, str) and os.path.exists(test)):
             return None
         try:
@@ -108,7 +108,7 @@ class Fraction:
             )
         random = np.random.default_rng(self.seed)
         rows = np.lexsort((random.random(len(y)), y))
-        # A class's only example has to be trained on. Where many are alone, they are no classes.
+        # A class's only example stays in training. If many targets are unique, it is a regression.
         sizes = np.unique(y, return_counts=True)[1]
         is_alone = np.repeat(sizes == 1, sizes)
         if is_alone.mean() < min(0.1, 1 - self.share):

@@ -6,14 +6,25 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from math import isfinite
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from sgdjax.datasets.files import TextFile
-from sgdjax.datasets.messages import option, quoted
-from sgdjax.datasets.tables import MISSING, Table, clean, is_number, parse_column, parse_number
+from sgdjax.datasets.files import TextFile, reading
+from sgdjax.datasets.messages import listed, option, quoted
+from sgdjax.datasets.tables import (
+    MISSING,
+    Table,
+    category_name,
+    clean,
+    is_number,
+    is_text,
+    parse_column,
+    parse_number,
+)
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 # In order of preference, since commas also occur within numbers.
@@ -23,11 +34,12 @@ _LONGEST_TITLE = 20
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What pandas needs to know.
+class TextLayout:
+    """Where the cells of a text table are, and how they are written.
 
     Attributes:
         separator: One character; a space stands for any run of white space.
+        quote: The mark around quoted cells.
         is_spaced: Whether spaces follow the separators.
         decimal: The decimal mark, or None if the first rows do not show it.
         names: The column names, or None without a header.
@@ -38,6 +50,7 @@ class Layout:
     """
 
     separator: str
+    quote: str
     is_spaced: bool
     decimal: str | None
     names: list[str] | None
@@ -62,11 +75,14 @@ def _find_layout(
     decimal: str | None = None,
     header: bool | None = None,
     skip_rows: int | None = None,
-) -> Layout:
+) -> TextLayout:
     """Works out from the first lines whatever is not given."""
     lines = file.head(skip_rows or 0)
-    separator = _separator(file, lines, separator)
-    every_row = [_Row(line + (skip_rows or 0), row) for line, row in _split(lines, separator)]
+    quote = _quote(lines)
+    separator = _separator(file, lines, separator, quote)
+    every_row = [
+        _Row(line + (skip_rows or 0), row) for line, row in _split(lines, separator, quote)
+    ]
     rows = [row for row in every_row if row.filled]
     width = _usual_width(rows)[0]
     title, names = _title_and_header(file, rows, width, header)
@@ -74,11 +90,14 @@ def _find_layout(
     if not body:
         raise ValueError(f"{file.path} has a header but no rows of data.")
     if names and any(body[0].cells[len(names.cells) :]):
-        raise ValueError(
-            f"{file.path}, line {body[0].line}: the row has {len(body[0].cells)} fields, but the "
-            f"header has {len(names.cells)} names. Correct the file, or ignore the header with "
-            f"{option('skip_rows', names.line)}."
-        )
+        is_quoted = lines[body[0].line - 1 - (skip_rows or 0)].startswith(quote)
+        if not _has_row_names(body, len(names.cells), is_quoted):
+            raise ValueError(
+                f"{file.path}, line {body[0].line}: the row has {len(body[0].cells)} fields, but "
+                f"the header on line {names.line} has {len(names.cells)} names. Name every column, "
+                f"and put quotes around cells that hold {separator!r}."
+            )
+        names.cells.insert(0, "")
     decimal = decimal or _decimal(file, body, separator)
 
     notes = [
@@ -96,15 +115,42 @@ def _find_layout(
     start = title[-1].line if title else skip_rows or 0
     widest = max(width, *(len(row.cells) for row in every_row if row.line > start))
     is_spaced = any(f"{separator} " in line for line in lines[start - (skip_rows or 0) :])
-    return Layout(
-        separator, is_spaced, decimal, names and names.cells, width, widest, start, tuple(notes)
+    return TextLayout(
+        separator,
+        quote,
+        is_spaced,
+        decimal,
+        names and names.cells,
+        width,
+        widest,
+        start,
+        tuple(notes),
     )
 
 
-def _split(lines: list[str], separator: str) -> list[_Row]:
+def _has_row_names(body: list[_Row], names: int, is_quoted: bool) -> bool:
+    """Whether each row starts with a name that has no place in the header, as R writes them."""
+    first = [row.cells[0] for row in body]
+    if any(len(row.cells) != names + 1 for row in body) or len(set(first)) < len(first):
+        return False
+    return is_quoted or not any(map(is_number, first)) or _counts_up(first)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    return any(cells == [str(start + i) for i in range(len(cells))] for start in (0, 1))
+
+
+def _quote(lines: list[str]) -> str:
+    """Single quotes if they enclose whole cells and are never apostrophes, or else double ones."""
+    text = "".join(lines)
+    rest = re.sub(r"(?<![^\s,;|])'[^'\n]*'(?![^\s,;|])", "", text)
+    return "'" if rest != text and not re.search("['\"]", rest) else '"'
+
+
+def _split(lines: list[str], separator: str, quote: str) -> list[_Row]:
     if separator == " ":
         lines = [line.replace("\t", " ").strip().removeprefix("# ") for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
     try:
         return [_Row(reader.line_num, list(map(clean, row))) for row in reader]
     except csv.Error:
@@ -117,14 +163,14 @@ def _usual_width(rows: list[_Row]) -> tuple[int, int]:
     return widths.most_common(1)[0] if widths else (1, 0)
 
 
-def _separator(file: TextFile, lines: list[str], given: str | None) -> str:
+def _separator(file: TextFile, lines: list[str], given: str | None, quote: str) -> str:
     given = given and _SEPARATOR_NAMES.get(given, given)
     if given and (len(given) != 1 or not given.isascii() or given in '"\r\n'):
         raise ValueError(f"{option('separator', given)} must be one character, 'tab' or 'space'.")
     text = "".join(lines)
     for candidates in [given] if given else [_SEPARATORS, " "]:
         splits = {
-            mark: [row for row in _split(lines, mark) if row.filled]
+            mark: [row for row in _split(lines, mark, quote) if row.filled]
             for mark in candidates
             if mark in text + " "
         }
@@ -133,8 +179,18 @@ def _separator(file: TextFile, lines: list[str], given: str | None) -> str:
         # Prose has spaces too, so they must fit nearly every line.
         share = 0.8 if best == " " else 0.5
         if best and fits[best] >= max(share * (len(splits[best]) - 2), 1):
-            return best
+            is_mixed = best == "\t" and not given and _has_spaced_numbers(splits[best])
+            return " " if is_mixed else best
     raise _not_a_table(file)
+
+
+def _has_spaced_numbers(rows: list[_Row]) -> bool:
+    """Whether most rows have a cell of several numbers, so that spaces separate columns too."""
+
+    def is_several(cell: str) -> bool:
+        return " " in cell and not is_number(cell) and all(map(is_number, cell.split()))
+
+    return 2 * sum(any(map(is_several, row.cells)) for row in rows) > len(rows)
 
 
 def _not_a_table(file: TextFile) -> ValueError:
@@ -189,19 +245,19 @@ def _title_and_header(
     for row in rows[: _LONGEST_TITLE + 1]:
         like = likeness(row)
         is_full = 2 * len(row.filled) > width
-        is_text = like.numbers == 0 and (like.words > like.known or like.known == 0)
+        is_words = like.numbers == 0 and (like.words > like.known or like.known == 0)
         is_detail = len(row.cells) != width or len(row.filled) < min(width, 3)
         is_detail &= not (like.known or is_number(row.filled[0]))
         if names is None:
-            is_above_data = is_text or is_detail or is_remark(row)
+            is_above_data = is_words or is_detail or is_remark(row)
         else:  # Units, or the header proper under a row of group names.
-            is_above_data = is_text and like.words > 0 and not like.known
+            is_above_data = is_words and like.words > 0 and not like.known
         if not is_above_data:
             break
-        if is_text and is_full and title and row.line > title[-1].line + 1:
+        if is_words and is_full and title and row.line > title[-1].line + 1:
             names = None  # What stands apart from the table, above an empty line, is no header.
         title.append(row)
-        if is_text and is_full and (names is None or _naming(row, width) > _naming(names, width)):
+        if is_words and is_full and (names is None or _naming(row, width) > _naming(names, width)):
             names = row
     if len(title) > _LONGEST_TITLE:
         raise _not_a_table(file)
@@ -214,15 +270,60 @@ def _title_and_header(
     first = rows[len(title)]
     if header:
         return [*title, first], first
+    if header is not None:
+        return title, None
+    below = [row for row in rows[len(title) + 1 :] if len(row.cells) >= len(first.cells)]
+    if _is_pandas_header(first, below):
+        return [*title, first], first
     like = likeness(first)
-    counts_up = width > 2 and first.cells[:-1] == [str(index) for index in range(width - 1)]
-    if header is None and (like.words or (like.unknown and not like.known) or counts_up):
+    if like.words or (like.unknown and not like.known) or _may_be_names(first, below):
         raise ValueError(
             f"{file.path}, line {first.line}: {quoted(' '.join(first.filled))} could be a header "
             f"or a row of data. Say which with {option('header', True)} or "
             f"{option('header', False)}, or skip a title with {option('skip_rows')}."
         )
     return title, None
+
+
+def _is_pandas_header(row: _Row, below: list[_Row]) -> bool:
+    """Whether a row has an empty cell above an index, or before the default names 0, 1, ..."""
+    index = [other.cells[0] for other in below]
+    if row.cells[0] or not all(row.cells[1:]) or len(index) < 2 or not all(index):
+        return False
+    if _counts_up(index):
+        return True
+    return (
+        row.cells[1:3] == ["0", "1"]
+        and _counts_up(row.cells[1:-1])
+        and len(set(index)) == len(index)
+    )
+
+
+def _may_be_names(row: _Row, below: list[_Row]) -> bool:
+    """Whether a row of numbers, such as years or wavelengths, is unlike the rows below it."""
+    if len(row.cells) > 2 and row.cells[0] == "0" and _counts_up(row.cells[:-1]):
+        return True
+    if len(below) < 3 or len(set(row.filled)) < len(row.filled):
+        return False
+    cells = [other.cells[: len(row.cells)][:50] for other in [row, *below[:40]]]
+    table = np.array([[_either_number(cell) for cell in each] for each in cells])
+    table = table[:, np.isfinite(table[0]) & np.isfinite(table[1:]).any(axis=0)]
+    if not table.size:
+        return False
+    first, rest = table[0], table[1:]
+    low, high = np.nanmin(rest, axis=0), np.nanmax(rest, axis=0)
+    # A few rows show little of their column's range, so they get a wider margin.
+    margin = (high - low) * (1 + 30 / len(rest))
+    is_far = (first < low - margin) | (first > high + margin)
+    is_only_whole = (first % 1 == 0) & (rest % 1 > 0).all(axis=0) & (len(rest) > 5)
+    steps = np.diff(table, axis=1)
+    is_even = np.isclose(steps, steps[:, :1]).all(axis=1) & (len(first) > 2) & (len(rest) > 5)
+    return (is_far | is_only_whole).mean() > 0.5 or (is_even[0] and not is_even[1:].any())
+
+
+def _either_number(cell: str) -> float:
+    numbers = (parse_number(cell, mark, grouped=False) for mark in ".,")
+    return next((number for number in numbers if number is not None and isfinite(number)), np.nan)
 
 
 def _naming(row: _Row, width: int) -> tuple[bool, int]:
@@ -275,24 +376,36 @@ def read(file: TextFile, **options: Any) -> Table:
     empty = np.arange(len(frame))
     for column in columns:
         empty = empty[pd.isna(column[empty])]
-    if len(empty):
-        kept = np.delete(np.arange(len(frame)), empty)
-        lines, columns = lines[kept], [column[kept] for column in columns]
     table = Table(str(file.path), names and names[: len(columns)], columns, lines, "line")
-    _refuse_totals(table)
-    return replace(table, notes=found.notes, frame=None if len(empty) else frame)
+    table = replace(table, notes=found.notes, frame=frame).without(empty)
+    if found.separator == " ":
+        _refuse_short_rows(file, table, found)
+    return _without_totals(_without_repeated_headers(table))
 
 
-def _parse(file: TextFile, found: Layout, decimal: str) -> pd.DataFrame:
+def read_workbook(path: Path, decimal: str | None = None, **options: Any) -> Table:
+    """Reads the first worksheet that holds anything, by the same rules as a CSV file."""
+    with reading(path, "an Excel workbook", extra="excel"), pd.ExcelFile(path, "openpyxl") as book:
+        names = book.sheet_names
+        for name in names:
+            sheet = book.parse(name, header=None, dtype=object, keep_default_na=False)
+            if not sheet.empty:
+                break
+    text = sheet.loc[:, (sheet != "").any()].to_csv(header=False, index=False, lineterminator="\n")
+    table = read(TextFile(path, text=text), separator=",", decimal=decimal or ".", **options)
+    notes = [f"Read only the sheet {quoted(name)}, of {listed(names)}."] if len(names) > 1 else []
+    return replace(table, unit="row", notes=(*notes, *table.notes))
+
+
+def _parse(file: TextFile, found: TextLayout, decimal: str) -> pd.DataFrame:
     with file.open() as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
         warnings.simplefilter("error", pd.errors.ParserWarning)
         above = [stream.readline() for _ in range(found.start)]
         # Given a path, pandas reads in parallel, but miscounts lines at an open quote or bare CR.
-        by_path = not (
-            file.is_compressed
-            or "\r" in np.atleast_1d(stream.newlines or "")
-            or any(line.count('"') % 2 for line in above)
+        by_path = file.is_plain and not (
+            "\r" in np.atleast_1d(stream.newlines or "")
+            or any(line.count(found.quote) % 2 for line in above)
         )
         unseen = 0 if by_path else found.start
         try:
@@ -302,6 +415,7 @@ def _parse(file: TextFile, found: Layout, decimal: str) -> pd.DataFrame:
                 encoding=stream.encoding,
                 compression=None,
                 sep=r"\s+" if found.separator == " " else found.separator,
+                quotechar=found.quote,
                 decimal=decimal,
                 names=range(found.widest),
                 index_col=False,
@@ -321,7 +435,7 @@ def _parse(file: TextFile, found: Layout, decimal: str) -> pd.DataFrame:
             raise ValueError(f"Cannot read {file.path} as a table: {error}") from None
 
 
-def _too_many_fields(file: TextFile, line: int, found: Layout) -> ValueError:
+def _too_many_fields(file: TextFile, line: int, found: TextLayout) -> ValueError:
     return ValueError(
         f"{file.path}, line {line}: the row has more than the table's {found.width} fields. "
         f"Put quotes around values that hold {found.separator!r}, or give another "
@@ -329,11 +443,66 @@ def _too_many_fields(file: TextFile, line: int, found: Layout) -> ValueError:
     )
 
 
-def _refuse_totals(table: Table) -> None:
+def _refuse_short_rows(file: TextFile, table: Table, found: TextLayout) -> None:
+    """Between spaces an empty cell leaves no trace, and shifts the cells after it."""
+    if suspects := set(table.places[pd.isna(table.columns[-1])].tolist()):
+        with file.open() as stream:
+            lines = [(number, text) for number, text in enumerate(stream, 1) if number in suspects]
+        for number, text in lines:
+            if any(len(row.cells) < len(table.columns) for row in _split([text], " ", found.quote)):
+                raise ValueError(
+                    f"{file.path}, line {number}: the row has fewer than the table's "
+                    f"{len(table.columns)} fields. Write NA for each missing value."
+                )
+
+
+def _without_repeated_headers(table: Table) -> Table:
+    """Leaves out copies of the header, as in files that were joined end to end."""
+    named = [pair for pair in zip(table.names or (), table.columns, strict=False) if pair[0]]
+    if not named or not all(is_text(column) for _, column in named):
+        return table
+    rows = np.flatnonzero(np.all([column == name for name, column in named], axis=0))
+    return table.without(rows, "repeats the header")
+
+
+def _without_totals(table: Table) -> Table:
+    """Leaves out up to three last rows whose numbers are the sums or means of the rows above."""
+    size = len(table.places)
+    for count in range(min(3, size - 2), 0, -1):
+        rows = np.arange(size - count, size)
+        if all(_is_total(table, row, size - count) for row in rows):
+            return table.without(rows, "holds totals")
+    return table
+
+
+def _is_total(table: Table, row: int, size: int) -> bool:
+    """Whether a row holds the totals of the first `size` rows."""
+    words = [
+        column[row]
+        for column in table.columns
+        if isinstance(column[row], str) and column[row] not in column[:size]
+    ]
+    label = next(filter(_TOTAL.fullmatch, words), None)
+    sums, means, excess = [], [], 0.0
     for column in table.columns:
-        last = column[-1] if len(column) else None
-        if isinstance(last, str) and _TOTAL.fullmatch(last) and last not in column[:-1]:
-            raise ValueError(
-                f"{table.place(-1)}: {quoted(last)} marks a row of totals, which is no example. "
-                "Remove the row."
-            )
+        if is_text(column) or not np.isfinite(value := column[row]):
+            continue
+        above = column[:size][np.isfinite(column[:size])]
+        if np.count_nonzero(above) < (2 if label else 3):
+            continue  # Such a column equals its own sum too easily.
+        rounding = 0.5 * 10.0 ** -len(category_name(value).partition(".")[2])
+        sums.append(np.isclose(value, above.sum(), rtol=1e-3 if label else 1e-9, atol=0))
+        if not (label or sums[-1]):
+            return False
+        means.append(abs(value - above.mean()) <= rounding + 1e-9 * abs(value))
+        excess = max(excess, abs(value) / abs(above).max())
+    if not label:
+        return len(sums) > 1 and excess > 1
+    if any(sums) or 2 * sum(means) > len(means):
+        return True
+    if excess > 2:
+        raise ValueError(
+            f"{table.place(row)}: {quoted(label)} marks a row of totals, but its numbers are not "
+            "those of the rows above. Remove the row, or rename it if it is an example."
+        )
+    return False

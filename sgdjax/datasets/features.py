@@ -13,19 +13,28 @@ import pandas as pd
 from scipy import sparse
 
 from sgdjax._text import counted
-from sgdjax.datasets.dataset import Dataset, Fraction, split, stays_sparse
+from sgdjax.datasets.dataset import Dataset, RandomSplit, split, stays_sparse
 from sgdjax.datasets.messages import listed, option, quoted
 from sgdjax.datasets.tables import (
     Table,
     Values,
     category_name,
+    counts_rows,
     is_number,
     is_text,
-    joined,
+    parse_number,
+    stack,
 )
 
 MOST_CATEGORIES = 100
 _TARGET_NAMES = ("target", "label", "class", "y")
+# What pandas, R and people call a column of row labels: "", "Unnamed: 0", "No.", "PassengerId".
+_LABEL_COLUMN = re.compile(
+    r"(?i:|unnamed: [\d.]+|\.\.\.1|level_0|index|idx|row ?(id|names?)?|n[or]\.?|#|(.*[ _.])?id)"
+    r"|.*[a-z]I[dD]"
+)
+# Such as "5-9", "5 to 9" or "[5, 10)".
+_RANGE = re.compile(r"[\[(]?(-?[\d.]+) ?(?:-|\N{EN DASH}|to|, ) ?(-?[\d.]+)[\])]?")
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class _Column:
 
     name: str
     values: Any  # As `parse_column` gives them.
-    is_declared: bool  # As categories, by the user.
+    is_declared: bool  # Whether the user or the source says that it holds categories.
 
     @property
     def is_categorical(self) -> bool:
@@ -47,11 +56,12 @@ class _Column:
 
 def encode(
     table: Table,
-    test: Table | Fraction | None = None,
+    test: Table | RandomSplit | None = None,
     *,
     target: Any = None,
     missing: str | None = None,
     drop: Any = (),
+    keep: Any = (),
     categorical: Any = (),
 ) -> Dataset:
     """Encodes a table, and its held-out rows with what the training rows show."""
@@ -61,16 +71,25 @@ def encode(
     notes = list(table.notes)
     tables = [table, test] if isinstance(test, Table) else [table]
     declared = table.categorical | _positions(table, "categorical", categorical)
-    positions = _select(table, target, _positions(table, "drop", drop), notes)
+    wanted = declared | _positions(table, "keep", keep)
+    positions = _select(table, target, _positions(table, "drop", drop), wanted, notes)
     columns = [
         _Column(table.name(position), _stacked(tables, position), position in declared)
         for position in positions
     ]
+    columns = [_without_full_stops(column, notes) for column in columns]
     size = len(table.places)
 
     def place(row: int) -> str:
         return table.place(row) if row < size else tables[-1].place(row - size)
 
+    for part in tables:
+        is_own = slice(size) if part is table else slice(size, None)
+        if pd.isna(columns[-1].values[is_own]).all():
+            raise ValueError(
+                f"{part.source}: the target, column {quoted(columns[-1].name)}, is empty. Fill it "
+                f"in or, if another column is the target, name that with {option('target')}."
+            )
     for column in columns:
         _check(column, place, is_target=column is columns[-1])
     rows = _complete_rows(columns, missing, place, notes)
@@ -79,7 +98,7 @@ def encode(
     *features, labels = columns
 
     y, classes = _codes(labels.values) if labels.is_categorical else (labels.values, None)
-    is_held_out = test.choose(y) if isinstance(test, Fraction) else rows >= size
+    is_held_out = test.choose(y) if isinstance(test, RandomSplit) else rows >= size
     if is_held_out.all() or (test is not None and not is_held_out.any()):
         raise ValueError(f"{tables[0 if is_held_out.all() else -1].source} has no complete row.")
     if classes:
@@ -110,42 +129,80 @@ def _positions(table: Table, keyword: str, columns: Any) -> set[int]:
     return positions
 
 
-def _select(table: Table, target: Any, dropped: set[int], notes: list[str]) -> list[int]:
-    """The positions of the features and, last, of the target."""
+def _select(
+    table: Table, target: Any, dropped: set[int], wanted: set[int], notes: list[str]
+) -> list[int]:
+    """The positions of the features and, last, of the target. No `wanted` one is left out."""
     kept = [position for position in range(len(table.columns)) if position not in dropped]
+    row_labels = {p for p in kept if p not in wanted and _labels_rows(table, p)}
     if target is not None:
         chosen = table.position("target", target)
         if chosen in dropped:
             raise ValueError(f"{option('target', target)} is also named in {option('drop')}.")
     elif kept:
-        # Beside an x, a y is a coordinate.
+        # A column named y is a coordinate, not the target, if there is also one named x.
         usual = _TARGET_NAMES[:-1] if table.named("x") else _TARGET_NAMES
-        chosen = next((p for name in usual for p in table.named(name) if p in kept), kept[-1])
+        last = max(set(kept) - row_labels or kept)
+        chosen = next((p for name in usual for p in table.named(name) if p in kept), last)
         notes.append(
             f"The target is column {quoted(table.name(chosen))}; {option('target')} picks another."
         )
+    others = [position for position in kept if position != chosen]
     features = []
-    for position in kept:
+    for position in others:
         name, values = table.name(position), table.columns[position]
-        is_unnamed = table.names is not None and table.names[position] in ("", "Unnamed: 0")
-        if position == chosen:
-            continue
-        if (is_unnamed or table.names is None) and pd.isna(values).all():
+        is_unnamed = table.names is None or name.startswith("Unnamed: ")
+        # 1, 2, 3, ... is a real feature if it is the only one or is named x, as in curve fitting.
+        may_count = table.is_file and len(others) > 1 and not re.fullmatch(r"x\d*", name)
+        is_counter = may_count and len(values) >= 5 and counts_rows(values)
+        if is_unnamed and pd.isna(values).all():
             notes.append(f"Left out column {position}, which is empty.")
-        elif is_unnamed and position == 0 and _numbers_rows(values):
-            notes.append("Left out the unnamed first column, which numbers the rows.")
+        elif position in row_labels or (is_counter and position not in wanted):
+            which = name if len(table.named(name)) == 1 else position
+            notes.append(
+                f"Left out column {quoted(name)}, which only labels the rows. If it is a feature, "
+                f"say so with {option('keep', which)}."
+            )
         else:
             features.append(position)
-            if name.lower() in ("id", "index") and _numbers_rows(values):
-                notes.append(f"{quoted(name)} is a feature; {option('drop', name)} leaves it out.")
     if not features:
-        raise ValueError(f"{table.source} needs a target column and at least one feature column.")
+        raise ValueError(
+            " ".join([f"{table.source} needs a target and at least one feature column.", *notes])
+        )
     return [*features, chosen]
 
 
-def _numbers_rows(values: Values) -> bool:
-    """Whether the values are whole numbers that all differ."""
-    return not is_text(values) and np.array_equal(np.unique(values).round(), np.sort(values))
+def _labels_rows(table: Table, position: int) -> bool:
+    """Whether a column is an index or an id, which says only which row is which."""
+    values = table.columns[position]
+    is_named_so = table.names is not None and _LABEL_COLUMN.fullmatch(table.names[position])
+    if not is_text(values):
+        if not is_named_so or not np.array_equal(values, values.round()):
+            return False
+        # An index starts again where tables were joined.
+        return len(np.unique(values)) == len(values) or (np.diff(values) == 1).mean() > 0.75
+    if len(values.categories) < len(values):
+        return False
+    if is_named_so:
+        return True
+    # Amounts and dates, such as "EUR 5" or "May 5", may all differ too, but are data.
+    has_number = values.categories.astype(str).str.contains(r"\b\d")
+    return table.is_file and len(values) >= 10 and has_number.mean() < 0.5
+
+
+def _without_full_stops(column: _Column, notes: list[str]) -> _Column:
+    """Takes "low." for "low" where both occur, as in files whose lines end in a full stop."""
+    if not is_text(column.values):
+        return column
+    words = {value for value in column.values.categories if isinstance(value, str)}
+    same = {f"{word}.": word for word in sorted(words) if f"{word}." in words}
+    if not same:
+        return column
+    notes.append(f"In {quoted(column.name)}, took {listed(same)} for {listed(same.values())}.")
+    values = column.values.copy()
+    for dotted, word in same.items():
+        values[values == dotted] = word
+    return replace(column, values=values.remove_unused_categories())
 
 
 def _stacked(tables: Sequence[Table], position: int) -> Values:
@@ -162,7 +219,7 @@ def _stacked(tables: Sequence[Table], position: int) -> Values:
             f"{test.source} must have the columns of {train.source}, but none of its "
             f"{len(test.columns)} is a clear match for {quoted(train.name(position))}."
         )
-    return joined(train.columns[position], test.columns[matches[0]])
+    return stack(train.columns[position], test.columns[matches[0]])
 
 
 def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> None:
@@ -184,28 +241,39 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
     counts = np.bincount(codes[codes >= 0], minlength=len(categories))
     is_word = [isinstance(value, str) for value in categories]
     words = list(compress(categories, is_word))
-    give_up = f"pick another {option('target')}"
+    avoid = f"pick another {option('target')}"
     if not is_target:
-        give_up = f"leave the column out with {option('drop', column.name)}"
-    keep = f"take each value as a category with {option('categorical', column.name)}"
+        avoid = f"leave the column out with {option('drop', column.name)}"
+    declare = f"If the values are categories, say so with {option('categorical', column.name)}"
 
     if all(map(is_number, words)):
-        fix = f"Correct it, name the decimal mark with {option('decimal')}, or {keep}"
+        fix = (
+            f"Correct it or, if all numbers are written so, name the mark with {option('decimal')}"
+        )
         raise refuse(words[0], "has a decimal or thousands mark that does not fit", fix)
-    with_digits = [word for word in words if re.match(r"\W{0,3}\d", word)]
-    numbers = len(counts) - len(words)
-    if 2 * counts[is_word].sum() <= counts.sum() or numbers + len(with_digits) > 10:
-        value = (with_digits or words)[0]
-        raise refuse(value, "is not a plain number", f"Correct it, {give_up}, or {keep}")
+    quantities = [w for w in words if re.match(r"\W{0,3}\d", w) and not _is_range(w)]
+    numbers = [value for value in categories if not isinstance(value, str)]
+    if 2 * counts[is_word].sum() <= counts.sum() or len(numbers) + len(quantities) > 10:
+        # As categories, measurements would make a wrong table, so that is not offered for them.
+        is_measured = len(numbers) > 10 or any(number % 1 for number in numbers)
+        fix = f"Correct it, or {avoid}" + ("" if is_measured else f". {declare}")
+        raise refuse((quantities or words)[0], "is not a plain number", fix)
     if len(counts) > min(max(counts.sum() / 2, 4), MOST_CATEGORIES):
         cause = f"is one of {len(counts):,} different texts, like an id"
-        raise refuse(words[0], cause, f"Either {give_up}, or {keep}")
+        raise refuse(words[0], cause, f"{avoid[0].upper()}{avoid[1:]}. {declare}")
     spellings: dict[str, str] = {}
     for word in words:
         if (other := spellings.setdefault(word.lower(), word)) != word:
             raise refuse(
-                word, f"differs from {quoted(other)} only in case", f"Correct it, or {keep}"
+                word, f"differs from {quoted(other)} only in case", f"Correct it. {declare}"
             )
+
+
+def _is_range(text: str) -> bool:
+    """Whether `text` is a range such as "5-9". A month such as "2024-05" is not."""
+    match = _RANGE.fullmatch(text)
+    low, high = (parse_number(end, ".") for end in match.groups()) if match else (None, None)
+    return low is not None and high is not None and low < high
 
 
 def _complete_rows(

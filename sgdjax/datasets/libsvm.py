@@ -14,11 +14,11 @@ from sgdjax.datasets.messages import option, quoted
 
 MAX_FEATURES = 2**31 - 1
 _LABEL_AND_ENTRY = re.compile(r"([\d,]+|[-+]?[\w.]+([eE][-+]\d+)?)\s+(qid|-?\d+):[^:\s]*(\s|$)")
-# Rows with no label, or with commas between their entries, which are no table either.
+# Broken LIBSVM, with no label or with commas between entries. It must not be read as a table.
 _MISSHAPEN = re.compile(r"([-+\d.]+, ?)?(\d+:[-+\d.eE]+(,? |,|$))+")
 
 
-def recognises(file: TextFile) -> bool:
+def is_libsvm(file: TextFile) -> bool:
     """Whether the first lines hold labels and `index:value` entries."""
     lines = [tokens for tokens in map(_tokens, file.head()) if tokens]
     rows = [tokens for tokens in lines if _LABEL_AND_ENTRY.match(" ".join(tokens[:2]))]
@@ -53,29 +53,37 @@ def read(files: Sequence[TextFile], n_features: int | None) -> list[Dataset]:
 
 
 class _Lines:
-    """Feeds scikit-learn a stream, and remembers the line that it stopped on."""
+    """A stream for scikit-learn that remembers its last line, so that an error can name it."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self.stream, self.read = stream, stream.read
+    def __init__(self, stream: TextIO, sort: bool) -> None:
+        self.stream, self.read, self.sort = stream, stream.read, sort
         self.number, self.text = 0, ""
 
     def __iter__(self) -> Iterator[bytes]:
         for text in self.stream:
             self.number += 1
             self.text = text
-            yield text.encode()
+            yield (" ".join(sorted(_tokens(text), key=_index)) if self.sort else text).encode()
 
 
-def _parse(file: TextFile) -> tuple[sparse.csr_array, np.ndarray]:
+def _index(token: str) -> int:
+    """The index of an entry. The label and `qid:` have none, and sort first."""
+    index, colon, _ = token.partition(":")
+    return int(index) if colon and index.isdecimal() else -1
+
+
+def _parse(file: TextFile, sort: bool = False) -> tuple[sparse.csr_array, np.ndarray]:
     from sklearn.datasets import load_svmlight_file
 
     with file.open() as stream:
-        lines = _Lines(stream)
+        lines = _Lines(stream, sort)
         try:
             X, y = load_svmlight_file(lines, zero_based=True)
         except UnicodeError:
             raise
         except (ValueError, OverflowError) as error:
+            if "sorted" in str(error) and not sort:  # Sorting is slow, so only these files pay.
+                return _parse(file, sort=True)
             cause = _cause(lines.text, error)
             raise ValueError(f"{file.path}, line {lines.number}: {cause}.") from None
 
@@ -109,7 +117,7 @@ def _cause(line: str, error: Exception) -> str:
         return f"the row starts with {quoted(label)} and has no label"
     if not _is_number(label):
         return f"the label {quoted(label)} is not a number"
-    previous = -1
+    seen = set()
     for entry in entries:
         index, _, value = entry.partition(":")
         if index == "qid":
@@ -118,9 +126,9 @@ def _cause(line: str, error: Exception) -> str:
             return f"{quoted(entry)} is not an index and a number, such as 3:0.5"
         if int(index) > MAX_FEATURES:
             return f"the index {index} is past the limit of 2^31 - 1; renumber the features"
-        if int(index) <= previous:
-            return f"index {index} follows {previous}, but indices must be sorted and unique"
-        previous = int(index)
+        if int(index) in seen:
+            return f"index {index} occurs twice"
+        seen.add(int(index))
     return f"{quoted(line.strip())} is not in LIBSVM format ({error})"
 
 

@@ -10,36 +10,44 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from sgdjax.datasets import arrays, delimited, features, libsvm, tables
-from sgdjax.datasets.dataset import Dataset, Fraction, in_best_form, split
+from sgdjax.datasets.dataset import Dataset, RandomSplit, dense_if_small, split
 from sgdjax.datasets.files import TextFile, existing
 from sgdjax.datasets.messages import listed, option, require_choice, require_count
 from sgdjax.datasets.tables import Table
 
 Columns = str | int | Sequence[str | int] | None
+
+_TABLE_READERS = {
+    ".parquet": tables.read_parquet,
+    ".pq": tables.read_parquet,
+    ".npy": tables.read_npy,
+}
+_ARRAY_READERS = {".npz": arrays.read_npz, ".mat": arrays.read_mat}
+
 LIBSVM_URL = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets"
 
 
-class _Files(NamedTuple):
+class _Download(NamedTuple):
     train: str
     test: str | None = None
     n_features: int | None = None  # Where the last features may be unused.
 
 
 _LIBSVM = {
-    **{f"a{i}a": _Files(f"binary/a{i}a", f"binary/a{i}a.t", 123) for i in range(1, 10)},
-    **{f"w{i}a": _Files(f"binary/w{i}a", f"binary/w{i}a.t", 300) for i in range(1, 9)},
-    "australian": _Files("binary/australian"),
-    "covtype.binary": _Files("binary/covtype.libsvm.binary.scale.bz2"),
-    "heart_scale": _Files("binary/heart_scale"),
-    "ijcnn1": _Files("binary/ijcnn1.bz2", "binary/ijcnn1.t.bz2"),
-    "mushrooms": _Files("binary/mushrooms"),
-    "phishing": _Files("binary/phishing"),
-    "rcv1.binary": _Files("binary/rcv1_train.binary.bz2", "binary/rcv1_test.binary.bz2"),
-    "real-sim": _Files("binary/real-sim.bz2"),
-    "dna.scale": _Files("multiclass/dna.scale", "multiclass/dna.scale.t"),
-    "news20": _Files("multiclass/news20.bz2", "multiclass/news20.t.bz2"),
-    "abalone_scale": _Files("regression/abalone_scale"),
-    "cpusmall": _Files("regression/cpusmall"),
+    **{f"a{i}a": _Download(f"binary/a{i}a", f"binary/a{i}a.t", 123) for i in range(1, 10)},
+    **{f"w{i}a": _Download(f"binary/w{i}a", f"binary/w{i}a.t", 300) for i in range(1, 9)},
+    "australian": _Download("binary/australian"),
+    "covtype.binary": _Download("binary/covtype.libsvm.binary.scale.bz2"),
+    "heart_scale": _Download("binary/heart_scale"),
+    "ijcnn1": _Download("binary/ijcnn1.bz2", "binary/ijcnn1.t.bz2"),
+    "mushrooms": _Download("binary/mushrooms"),
+    "phishing": _Download("binary/phishing"),
+    "rcv1.binary": _Download("binary/rcv1_train.binary.bz2", "binary/rcv1_test.binary.bz2"),
+    "real-sim": _Download("binary/real-sim.bz2"),
+    "dna.scale": _Download("multiclass/dna.scale", "multiclass/dna.scale.t"),
+    "news20": _Download("multiclass/news20.bz2", "multiclass/news20.t.bz2"),
+    "abalone_scale": _Download("regression/abalone_scale"),
+    "cpusmall": _Download("regression/cpusmall"),
 }
 
 BUILTIN = ("breast_cancer", "diabetes", "digits", "iris", "wine")
@@ -55,6 +63,7 @@ def load(
     split_seed: int = 0,
     missing: str | None = None,
     drop: Columns = (),
+    keep: Columns = (),
     categorical: Columns = (),
     separator: str | None = None,
     decimal: str | None = None,
@@ -70,16 +79,18 @@ def load(
     (('size',), ('a', 'b'), [1.0, 0.0, 1.0])
 
     Args:
-        source: A LIBSVM, CSV or TSV file (also as .gz, .bz2 or .xz), a .parquet or .npz file, a
-            DataFrame, or a pair `(X, y)` whose `X` is an array, a SciPy matrix or a DataFrame.
+        source: A LIBSVM, CSV, TSV or ARFF file (also as .gz, .bz2, .xz or .zip), an .xlsx,
+            .parquet, .npy, .npz or .mat file, a DataFrame, or a pair `(X, y)` whose `X` is an
+            array, a SciPy matrix or a DataFrame.
         target: The column to predict, by name or by position from 0. By default it is the one
-            named target, label, class or y, or else the last. For .npz, the name of an array.
+            named target, label, class or y, or else the last. For .npz and .mat, an array's name.
         n_features: The width of a LIBSVM file whose last features are never used.
         test: Data to hold out as `.test`: a second source, or a fraction of the rows.
         split_seed: Picks the rows of that fraction.
         missing: "drop" leaves out rows with a missing value. "fill" uses the training mean for
             numbers and a category of its own for text, and leaves out rows with no target.
         drop: Columns to leave out.
+        keep: Columns to keep as features, though they seem only to number or name the rows.
         categorical: Columns whose values are categories, though they look like numbers or ids.
         separator: One character, "tab", or "space" for any run of white space.
         decimal: The decimal mark, "." or ",".
@@ -95,10 +106,10 @@ def load(
     require_choice("header", header, True, False)
     require_count("n_features", n_features, minimum=1, maximum=libsvm.MAX_FEATURES)
     require_count("skip_rows", skip_rows)
-    fraction = Fraction.of(test, split_seed)
+    fraction = RandomSplit.of(test, split_seed)
     sources = [source] if test is None or fraction else [source, test]
     layout = _given(separator=separator, decimal=decimal, header=header, skip_rows=skip_rows)
-    columns = _given(missing=missing, drop=drop, categorical=categorical)
+    columns = _given(missing=missing, drop=drop, keep=keep, categorical=categorical)
     parts = [_read(each, target, encoding, layout) for each in sources]
 
     if len({type(part) for part in parts}) > 1:
@@ -114,22 +125,34 @@ def load(
         _refuse(_given(target=target) | columns | layout, "applies to tables, not LIBSVM files")
         parts = libsvm.read(parts, n_features)
     _refuse(columns | layout, "applies to tables, not arrays")
-    data = arrays.aligned(parts)
-    return in_best_form(split(data, fraction.choose(data.y)) if fraction else data)
+    data = arrays.with_held_out(parts)
+    return dense_if_small(split(data, fraction.choose(data.y)) if fraction else data)
 
 
 def _read(source: Any, target: Any, encoding: str | None, layout: dict[str, Any]) -> Any:
-    """A `Table`, a `Dataset` of arrays, or a LIBSVM `TextFile`, which waits for its partner."""
+    """Reads a `Table` or a `Dataset`.
+
+    A LIBSVM file comes back unread, since its width depends on the held-out file too.
+    """
     path = existing(source) if isinstance(source, str | os.PathLike) else None
-    if path and path.suffix.lower() not in (".npz", ".parquet", ".pq"):
+    suffix = path.suffix.lower() if path else ""
+    if path and suffix in (".xlsx", ".xlsm"):
+        text_options = _given(separator=layout.get("separator"), encoding=encoding)
+        _refuse(text_options, "applies only to text files")
+        return delimited.read_workbook(path, **layout)
+    if path and suffix not in _TABLE_READERS | _ARRAY_READERS:
         file = TextFile(path, encoding)
-        is_libsvm = "separator" not in layout and libsvm.recognises(file)
+        if tables.is_arff(file):
+            _refuse(layout, "does not apply to ARFF files")
+            return tables.read_arff(file)
+        is_libsvm = "separator" not in layout and libsvm.is_libsvm(file)
         return file if is_libsvm else delimited.read(file, **layout)
     _refuse(_given(**layout | {"decimal": None}, encoding=encoding), "applies only to text files")
     decimal = layout.get("decimal")
+    if path and suffix in _ARRAY_READERS:
+        return _ARRAY_READERS[suffix](path, target)
     if path:
-        is_npz = path.suffix.lower() == ".npz"
-        return arrays.read_npz(path, target) if is_npz else tables.read_parquet(path, decimal)
+        return _TABLE_READERS[suffix](path, decimal)
     if isinstance(source, pd.DataFrame):
         return tables.from_frame(source, decimal)
     if not (isinstance(source, tuple) and len(source) == 2):
@@ -195,7 +218,9 @@ def fetch(
         test = None
     elif test is True:
         if files.test is None:
-            raise ValueError(f"{name} has no published test set; give a fraction, as in test=0.2.")
+            raise ValueError(
+                f"{name} has no published test set; give a fraction, as in {option('test', 0.2)}."
+            )
         test = _download(f"{url.rstrip('/')}/{files.test}", cache)
     train = _download(f"{url.rstrip('/')}/{files.train}", cache)
     data = load(train, n_features=files.n_features, test=test, split_seed=split_seed)
@@ -218,7 +243,7 @@ def _download(url: str, cache: str | os.PathLike[str] | None) -> Path:
         raise ValueError(f"Cannot download {url} to {folder}: {error}") from None
     # With no checksum to compare, at least keep an error page out of the cache.
     with suppress(ValueError):
-        if libsvm.recognises(TextFile(path)):
+        if libsvm.is_libsvm(TextFile(path)):
             return path
     path.unlink()
     raise ValueError(f"{url} did not send a LIBSVM file. Check the address and the network.")

@@ -1,16 +1,18 @@
 """Tables as columns of numbers and text, and what their cells mean."""
 
+import io
 import re
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from sgdjax._text import counted
+from sgdjax.datasets.files import TextFile, reading
 from sgdjax.datasets.messages import listed, option
 
 Values: TypeAlias = np.ndarray | pd.Categorical
@@ -69,17 +71,29 @@ def parse_column(column: pd.Series, decimal: str | None, fallback: str = ".") ->
         column = column.map(lambda cell: cell if isinstance(cell, float) else str(cell), "ignore")
     codes, distinct = pd.factorize(column)
     cells = [_value(cell, decimal or fallback, bool(decimal)) for cell in distinct.tolist()]
-    words = {cell.lower() for cell in cells if isinstance(cell, str)}
-    has_numbers = any(isinstance(cell, float) and not np.isnan(cell) for cell in cells)
-    if not words or (has_numbers and words <= _MISSING_NUMBER):
-        return np.array([np.nan if isinstance(c, str) else c for c in [*cells, np.nan]])[codes]
-    return _categories(np.array([*cells, np.nan], object))[codes]
+    return _simplified(_categories(np.array([*cells, np.nan], object))[codes])
 
 
-def joined(first: Values, second: Values) -> Values:
+def _simplified(column: pd.Categorical) -> Values:
+    """The column as numbers, if its only text stands for missing numbers."""
+    cells = column.categories.tolist()
+    words = [cell.lower() for cell in cells if isinstance(cell, str)]
+    if words and not (len(words) < len(cells) and _MISSING_NUMBER.issuperset(words)):
+        return column
+    return np.array([np.nan if isinstance(c, str) else c for c in [*cells, np.nan]])[column.codes]
+
+
+def stack(first: Values, second: Values) -> Values:
     """One column below another."""
     both = np.concatenate([first, second])
     return _categories(both) if is_text(first) or is_text(second) else both
+
+
+def counts_rows(column: Values) -> bool:
+    """Whether a column is 0, 1, 2, ... or 1, 2, 3, ..."""
+    if is_text(column) or not len(column) or column[0] not in (0, 1):
+        return False
+    return bool((np.diff(column) == 1).all())
 
 
 def is_text(column: Values) -> bool:
@@ -117,7 +131,8 @@ class Table:
         unit: What `places` counts.
         categorical: The positions of the columns that the source declares as categories.
         notes: What was decided.
-        frame: The same rows as pandas parsed them, if nobody else holds them.
+        frame: The same rows as pandas parsed them, if `floats` may share their memory.
+        is_file: Whether the table was read from a file, and so may have saved row labels.
     """
 
     source: str
@@ -128,17 +143,33 @@ class Table:
     categorical: frozenset[int] = frozenset()
     notes: tuple[str, ...] = ()
     frame: pd.DataFrame | None = None
+    is_file: bool = True
 
     def name(self, position: int) -> str:
-        """The name of a column, or else its position."""
-        return (self.names and self.names[position]) or str(position)
+        """The name of a column. Without a header, that is its position."""
+        if self.names is None:
+            return str(position)
+        return self.names[position] or f"Unnamed: {position}"
 
     def place(self, row: int) -> str:
         """Where to find a row."""
         return f"{self.source}, {self.unit} {self.places[row]}"
 
+    def without(self, rows: np.ndarray, reason: str | None = None) -> Self:
+        """The table less these rows, with a note if there is a reason to give."""
+        if not len(rows):
+            return self
+        kept = np.delete(np.arange(len(self.places)), rows)
+        columns = [column[kept] for column in self.columns]
+        columns = [_simplified(c.remove_unused_categories()) if is_text(c) else c for c in columns]
+        notes = self.notes
+        if reason:
+            more = f", and {len(rows) - 1:,} more like it" if len(rows) > 1 else ""
+            notes += (f"Left out {self.unit} {self.places[rows[0]]}, which {reason}{more}.",)
+        return replace(self, columns=columns, places=self.places[kept], notes=notes, frame=None)
+
     def floats(self, positions: list[int]) -> np.ndarray | None:
-        """These columns as a matrix, if pandas holds them as one and a copy can be spared."""
+        """These columns as a matrix, with no copy where possible. None unless all are float64."""
         if self.frame is None or not (self.frame.dtypes.iloc[positions] == np.float64).all():
             return None
         matrix = self.frame.iloc[:, positions].to_numpy()
@@ -167,14 +198,16 @@ class Table:
         )
 
 
-def from_frame(frame: pd.DataFrame, decimal: str | None = None, source: str = "DataFrame") -> Table:
-    """A table of a DataFrame's columns. The index is no feature."""
+def from_frame(frame: pd.DataFrame, decimal: str | None = None, path: Path | None = None) -> Table:
+    """A table of a DataFrame's columns, which may have come from `path`. The index is left out."""
     return Table(
-        source,
+        str(path or "DataFrame"),
         [clean(name) for name in frame.columns],
         [parse_column(column, decimal) for _, column in frame.items()],
         np.arange(len(frame)),
         categorical=frozenset(i for i, kind in enumerate(frame.dtypes) if kind == "category"),
+        frame=frame if path else None,
+        is_file=path is not None,
     )
 
 
@@ -190,10 +223,45 @@ def from_pair(X: pd.DataFrame, y: Any, decimal: str | None = None) -> Table:
 
 def read_parquet(path: Path, decimal: str | None = None) -> Table:
     """Reads a Parquet file."""
-    try:
+    with reading(path, "Parquet", extra="parquet"):
         frame = pd.read_parquet(path)
-    except ImportError:
-        raise ValueError(f"To read {path}, run: pip install 'sgdjax[parquet]'") from None
-    except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot read {path} as Parquet: {error}") from None
-    return replace(from_frame(frame, decimal, str(path)), frame=frame)
+    return from_frame(frame, decimal, path)
+
+
+def read_npy(path: Path, decimal: str | None = None) -> Table:
+    """Reads a NumPy matrix as a table with no header, or a structured array. Never unpickles."""
+    with reading(path, ".npy"), path.open("rb") as stream:
+        array = np.lib.format.read_array(stream)
+    if array.ndim != (1 if array.dtype.names else 2) or array.dtype.kind == "c":
+        raise ValueError(
+            f"{path} holds {array.dtype} of shape {array.shape}, which is no table. Save features "
+            "and targets together, with numpy.savez(path, X=..., y=...)."
+        )
+    table = from_frame(_frame_of(array), decimal, path)
+    return table if array.dtype.names else replace(table, names=None)
+
+
+def is_arff(file: TextFile) -> bool:
+    """Whether a file is in Weka's ARFF format."""
+    starts = (line.lstrip().lower() for line in file.head())
+    return file.suffix == ".arff" or any(line.startswith("@relation") for line in starts)
+
+
+def read_arff(file: TextFile) -> Table:
+    """Reads an ARFF file. Its nominal attributes are categories, even if they look like numbers."""
+    from scipy.io.arff import loadarff
+
+    with file.open() as stream:
+        text = io.StringIO(stream.read())
+    with reading(file.path, "dense ARFF"):
+        rows, header = loadarff(text)
+    nominal = frozenset(i for i, kind in enumerate(header.types()) if kind == "nominal")
+    return replace(from_frame(_frame_of(rows), None, file.path), categorical=nominal)
+
+
+def _frame_of(array: np.ndarray) -> pd.DataFrame:
+    """A DataFrame of an array's columns or fields, with bytes as text."""
+    columns = {name: array[name] for name in array.dtype.names or ()} or dict(enumerate(array.T))
+    return pd.DataFrame(
+        {k: v.astype(str) if v.dtype.kind == "S" else v for k, v in columns.items()}
+    )

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import io, sparse
 
 import sgdjax as sj
 
@@ -57,12 +57,12 @@ def test_an_unusable_npz(tmp_path, arrays, message):
 @pytest.mark.parametrize(
     ("pair", "test", "message"),
     [
-        ((X, Y[:2]), None, r"\(3, 2\) and \(2,\)"),
-        ((X * 1j, Y), None, "not real numbers"),
-        ((X, [1, None, "a"]), None, "all numbers or all text"),
-        ((X, ["a", np.nan, "b"]), None, "no missing values"),
-        ((X, [0, 1, np.nan]), None, "row 2: a value of y is NaN"),
-        ((sparse.csr_array(np.where(X == 2, np.inf, X)), Y), None, "row 1: a value of X"),
+        ((X, Y[:2]), None, r"3 rows of X, but has shape \(2,\)"),
+        ((X * 1j, Y), None, "real numbers"),
+        ((X, [1, 2, "a"]), None, "mixes labels"),
+        ((X, ["a", np.nan, "b"]), None, "no label in row 1"),
+        ((X, [0, 1, np.nan]), None, "y has NaN in row 2"),
+        ((sparse.csr_array(np.where(X == 2, np.inf, X)), Y), None, "X has inf in row 1"),
         ((X, Y), (X[:, :1], Y), "has 1 feature, but the training data has 2"),
         ((X, [*"aab"]), (X, [*"abc"]), "label 'c' does not occur"),
         ((X, [*"aab"]), (X, Y), "both be numbers or both be text"),
@@ -71,3 +71,24 @@ def test_an_unusable_npz(tmp_path, arrays, message):
 def test_unusable_arrays(pair, test, message):
     with pytest.raises(ValueError, match=message):
         sj.datasets.load(pair, test=test)
+
+
+@pytest.mark.parametrize("kind", [np.array, sparse.csc_array])
+@pytest.mark.parametrize("direction", ["row", "column"])
+def test_matlab(tmp_path, kind, direction):
+    path = tmp_path / "data.mat"
+    io.savemat(path, {"X": kind(X), "y": Y, "price": -Y}, oned_as=direction)
+    data = sj.datasets.load(path)
+    assert data.X.tolist() == X.tolist() and data.y.tolist() == Y.tolist()
+    assert sj.datasets.load(path, target="price").y.tolist() == (-Y).tolist()
+
+
+def test_npy_is_a_table_with_no_header(tmp_path):
+    np.save(path := tmp_path / "data.npy", np.column_stack([X, Y]))
+    data = sj.datasets.load(path)
+    assert data.X.tolist() == X.tolist() and data.y.tolist() == Y.tolist()
+    assert sj.datasets.load(path, target=0).y.tolist() == X[:, 0].tolist()
+    for array, message in [(Y, "no table"), (X.astype(object), "holds Python objects")]:
+        np.save(path, array)
+        with pytest.raises(ValueError, match=message):
+            sj.datasets.load(path)

@@ -68,7 +68,6 @@ def test_truth_values_and_accents_have_one_meaning():
         (pd.date_range("2024-01-01", periods=12).repeat(4), "not a plain number"),
         ([[i] for i in range(12)], "not a plain number"),
         (["1", "2", "about 3", "4"], "not a plain number"),
-        (["0,5", "1,5"] * 5, "--decimal"),
         (["yes", "no", "Yes", "no"], "only in case"),
     ],
 )
@@ -131,3 +130,55 @@ def test_a_held_out_fraction_does_not_leak_into_the_fill():
     data = sj.datasets.load(frame, missing="fill", test=0.3)
     X = np.vstack([data.X, data.test.X])
     assert X[X[:, -1] == 0, 0] == pytest.approx(data.X[data.X[:, -1] > 0, 0].mean())
+
+
+@pytest.mark.parametrize("values", [["0,5", "1,5"] * 5, ["1.5", "2.5", "about 3", "4"]])
+def test_measurements_are_never_offered_as_categories(values):
+    with pytest.raises(ValueError, match="column 'c'") as error:
+        sj.datasets.load(column_of(values))
+    assert "categorical" not in str(error.value)
+
+
+@pytest.mark.parametrize("form", ["{}-{}", "{} to {}", "[{}-{})", "({}, {}]"])
+def test_ranges_are_categories(form):
+    data = sj.datasets.load(column_of([form.format(7 * i, 7 * i + 6) for i in range(14)] * 3))
+    assert data.X.shape == (42, 15) and (data.X[:, :14].sum(axis=0) == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("sample", range(12)),
+        ("sample", range(1, 13)),
+        ("PatientId", range(900, 0, -75)),
+        ("Unnamed: 0", [*range(6), *range(6)]),
+        ("car", [f"Model {letter}" for letter in "ABCDEFGHIJKL"]),
+    ],
+)
+def test_a_column_that_labels_the_rows_is_left_out_unless_kept(tmp_path, name, values):
+    frame = pd.DataFrame({"a": np.arange(12) / 4, name: values, "b": np.arange(12) % 2})
+    data = loaded(tmp_path, frame.to_csv(index=False))
+    assert data.feature_names == ("a",) and f"Left out column {name!r}" in data.notes[-1]
+    if name != "car":
+        assert loaded(tmp_path, frame.to_csv(index=False), keep=name).X[:, 1].tolist() == [*values]
+
+
+@pytest.mark.parametrize(("name", "start"), [("year", 1990), ("x", 0), ("paid", 5)])
+def test_a_feature_may_count_up(tmp_path, name, start):
+    frame = pd.DataFrame({name: start + np.arange(12), "a": 0.5, "price": np.arange(12)})
+    assert loaded(tmp_path, frame.to_csv(index=False)).feature_names == (name, "a")
+
+
+def test_labels_that_end_in_a_full_stop_match_those_that_do_not(tmp_path):
+    test = saved(tmp_path, "|A remark\n7, 0.5, >50K.\n8, 1.5, <=50K.\n9, 1.5, >50K.\n", "test")
+    data = loaded(tmp_path, "3, 2.5, <=50K\n5, 1.5, >50K\n4, 0.5, <=50K\n", test=test)
+    assert data.classes == ("<=50K", ">50K") and data.test.y.tolist() == [1, 0, 1]
+    assert "'>50K.'" in " ".join(data.notes)
+
+
+def test_an_empty_target_is_called_that(tmp_path):
+    empty = "kind,home,mass,year\ncat,sea,1,\ndog,sea,2,\n"
+    for text, test in [(empty, None), (ANIMALS, saved(tmp_path, empty, "test.csv"))]:
+        with pytest.raises(ValueError, match="the target, column 'year', is empty") as error:
+            loaded(tmp_path, text, test=test)
+        assert "drop" not in str(error.value)

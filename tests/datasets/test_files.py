@@ -1,4 +1,5 @@
 import gzip
+import zipfile
 
 import pytest
 
@@ -20,7 +21,14 @@ TABLE = "größe,y\n1,2\n3,4\n"
         ("cut.csv.gz", gzip.compress(b"1,2\n" * 9000, mtime=0)[:-9], "damaged"),
         ("late", b"1 1:1\n" * 9000 + b"# \xfc\n", "--encoding"),
         ("late.csv", b"1,2\n" * 9000 + b"\xfc,2\n", "--encoding"),
-        ("book.xlsx", b"PK\x03\x04\x14\x00\xff\x9c", "Save a workbook as CSV"),
+        ("book.xlsx", b"PK\x03\x04\x14\x00\xff\x9c", "as an Excel workbook"),
+        ("book.xls", b"\xd0\xcf\x11\xe0", "an old Excel workbook.*Save it as CSV"),
+        ("rows.jsonl", b'{"a":1,"y":2}\n' * 3, "is JSON"),
+        ("all.tar.gz", gzip.compress(b"1,2\n" * 3, mtime=0), "an archive"),
+        ("text.zip", b"a,b\n1,2\n", "as a zip archive"),
+        ("text.mat", b"a,b\n1,2\n", "as a MATLAB file"),
+        ("text.npy", b"a,b\n1,2\n", r"as \.npy"),
+        ("rows.arff", b"@relation r\n@attribute c {a,b}\n@data\nz\n", "ARFF: z value not in"),
         ("text.parquet", b"a,b\n1,2\n", "as Parquet"),
         ("text.npz", b"a,b\n1,2\n", r"as \.npz"),
     ],
@@ -47,3 +55,17 @@ def test_another_encoding_must_be_named(tmp_path, encoding):
 
 def test_naming_utf8_still_allows_a_byte_order_mark(tmp_path):
     assert loaded(tmp_path, "\ufeff" + TABLE, encoding="UTF8").feature_names == ("größe",)
+
+
+@pytest.mark.parametrize("text", [TABLE, "2 1:1\n4 1:3\n"])
+def test_a_zip_archive_of_one_file(tmp_path, text):
+    with zipfile.ZipFile(path := tmp_path / "data.zip", "w") as archive:
+        archive.writestr("folder/", "")
+        archive.writestr("folder/data.txt", text)
+        archive.writestr("__MACOSX/folder/._data.txt", b"\0\5")
+    data = sj.datasets.load(path)
+    assert data.X.tolist() == [[1], [3]] and data.y.tolist() == [2, 4]
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("more.csv", text)
+    with pytest.raises(ValueError, match=r"holds 'folder/data\.txt', 'more\.csv'"):
+        sj.datasets.load(path)

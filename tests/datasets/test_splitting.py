@@ -1,7 +1,7 @@
 import numpy as np
 
 import sgdjax as sj
-from sgdjax.datasets.dataset import Fraction
+from sgdjax.datasets.dataset import RandomSplit
 
 Y = np.random.default_rng(0).permutation(np.repeat([0, 1, 2, 3], [60, 30, 10, 1]))
 
@@ -16,10 +16,12 @@ def test_a_fraction_divides_the_rows_by_its_seed():
 
 def test_each_class_has_its_share_and_a_lone_example_is_trained_on():
     for seed in range(50):
-        held_out = Y[Fraction(0.2, seed).choose(Y)]
+        held_out = Y[RandomSplit(0.2, seed).choose(Y)]
         assert np.bincount(held_out, minlength=4).tolist() == [12, 6, 2, 0]
 
 
 def test_every_row_of_a_regression_is_equally_likely_to_be_held_out():
-    shares = np.mean([Fraction(0.3, seed).choose(np.arange(10.0)) for seed in range(1000)], axis=0)
+    shares = np.mean(
+        [RandomSplit(0.3, seed).choose(np.arange(10.0)) for seed in range(1000)], axis=0
+    )
     np.testing.assert_allclose(shares, 0.3, atol=0.06)

@@ -31,6 +31,20 @@ FORMS = {
     "NumPy's header": "# " + CLEAN,
     "NumPy's header and spaces": "# " + CLEAN.replace(",", " "),
     "pandas' index": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())),
+    "pandas' index, saved twice": ",Unnamed: 0,size,mass,kind\n"
+    + "".join(f"{i},{i},{row}\n" for i, row in enumerate(BODY.split())),
+    "R's row numbers": '"size" "mass" "kind"\n'
+    + "".join(f'"{n}" {r}\n' for n, r in zip("8352", BODY.split(), strict=True)).replace(",", " "),
+    "R's row names": "size,mass,kind\n"
+    + "".join(f"{name},{row}\n" for name, row in zip("wxyz", BODY.split(), strict=True)),
+    "single quotes": "".join("'" + row.replace(",", "','") + "'\n" for row in CLEAN.split()),
+    "spaces, then a tab": "".join("{}  {}\t{}\n".format(*r.split(",")) for r in CLEAN.split()),
+    "a repeated header": CLEAN.replace("4,", "size,mass,kind\n4,"),
+    "totals": CLEAN + "Total,1242.75,\n",
+    "totals and means": CLEAN + "\n3.75,1242.75,Sum\n0.94,310.7,Mean\n",
+    "totals with no label": CLEAN + "3.75,1242.75,\n",
+    "ARFF": "% Weka\n@RELATION r\n@attribute size real\n@attribute 'mass' numeric\n"
+    "@attribute kind {b,a}\n@data\n" + BODY,
     "thousands commas": CLEAN.replace("1200.25", '"1,200.25"'),
     "thousands points": GERMAN.replace("1200", "1.200"),
     "thousands spaces": GERMAN.replace("1200", "1\N{NO-BREAK SPACE}200"),
@@ -51,6 +65,7 @@ def test_other_containers_give_the_clean_result(tmp_path):
     frame = pd.DataFrame(X, columns=["size", "mass"], index=[9, 3, 3, 1]).assign(kind=[*"baba"])
     frame.to_parquet(tmp_path / "data.parquet")
     (tmp_path / "data.csv.gz").write_bytes(gzip.compress(GERMAN.encode()))
+    frame.to_excel(tmp_path / "data.xlsx", startrow=2, startcol=3, index=False)
     features = frame[["size", "mass"]]
     for source in [
         *tmp_path.iterdir(),
@@ -122,7 +137,9 @@ def test_random_tables_saved_in_random_ways(tmp_path):
         ("400,410,kind\n1,2,a\n3,4,a\n", "line 1: .*--header", {"header": True}, [1, 2]),
         ("400,410,kind\n1,2,a\n3,4,a\n", "--no-header", {"header": False}, [400, 410]),
         ("0,1,2\n5,6,7\n8,9,1\n", "--header", {"header": True}, [5, 6]),
-        ("a y\nr1 2 3\nr2 5 6\n", "3 fields.*2 names", {"skip_rows": 1, "drop": 0}, [2]),
+        ("2019,2021,2024\n" + "5,6,7\n8,9,1\n" * 2, "--header", {"header": True}, [5, 6]),
+        ("10,20,30\n" + "15,16,37\n8,29,21\n" * 3, "--header", {"header": True}, [15, 16]),
+        ("3,1,7\n" + "2.5,0.5,6.5\n4.5,1.5,8.5\n" * 3, "--header", {"header": False}, [3, 1]),
         ("words\n" * 30 + "1 2\n3 4\n", "--skip-rows", {"skip_rows": 30}, [1]),
         ("a:y\n1:2\n3:4\n", "--separator", {"separator": ":"}, [1]),
     ],
@@ -141,8 +158,9 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(
         (CLEAN + "\n1,2,a,9\n", "line 7: the row has more than the table's 3 fields"),
         ("Title\n" + CLEAN + BODY * 300 + "1,2,a,9\n", "line 1207: the row has more"),
         (CLEAN + '1,2,"a\n3,4,b\n', "line 6: a quote is never closed"),
-        (CLEAN + "Total,1242.75,\n", "line 6: 'Total' marks a row of totals"),
-        (CLEAN + CLEAN, "line 6: 'size' in column 'size' is not a plain number"),
+        (CLEAN + "Total,9999,\n", "line 6: 'Total' marks a row of totals"),
+        ("a,y\n7,5,0\n3,5,1\n", "3 fields, but the header on line 1 has 2 names. Name every"),
+        (CLEAN.replace(",", " ") + "8 a\n", "line 6: the row has fewer.*Write NA"),
         (GERMAN + "1.5;2;a\n", "line 6: '1.5' in column 'size' has a decimal or thousands mark"),
         ("a;y\n" + "1;2\n" * 3000 + "1.250;2\n", "line 3002: '1.250'.*--decimal"),
         ("size,mass,kind\n", "a header but no rows"),
@@ -187,3 +205,36 @@ def test_notes_say_what_was_decided(tmp_path):
     for decision in [r"'[red]Title\x1b'", "';' and a decimal comma", "column 'kind'", "'a', 'b'"]:
         assert decision in notes
     assert "no header" in loaded(tmp_path, BODY).notes[0]
+
+
+@pytest.mark.parametrize("names", [[0, 1, 2], [0, 1, "label"], [2019, 2020, 2021]])
+@pytest.mark.parametrize("index", [range(4), range(1, 5)])
+def test_pandas_defaults_with_numbers_for_names(tmp_path, names, index):
+    frame = pd.DataFrame(np.column_stack([X, [1, 0, 1, 0]]), index, names)
+    data = loaded(tmp_path, frame.to_csv())
+    assert data.X.tolist() == X and data.y.tolist() == [1, 0, 1, 0]
+    assert loaded(tmp_path, frame.to_csv(), target=names[0]).y.tolist() == [row[0] for row in X]
+
+
+@pytest.mark.parametrize("word", ["average", "total", "Mean"])
+def test_a_last_row_is_no_total_for_its_label_alone(tmp_path, word):
+    data = loaded(tmp_path, f"a,b,y\n4,good,0\n9,bad,1\n2,good,1\n8,bad,1\n7,{word},1\n")
+    assert data.X[:, 0].tolist() == [4, 9, 2, 8, 7]
+
+
+def test_a_workbook_names_its_sheet_and_rows(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame().to_excel(book, sheet_name="Blank")
+        frame = pd.DataFrame({"a": [1.25, None, 3.125], "y": [True, False, True]})
+        frame.to_excel(book, sheet_name="Data", startrow=2)
+    with pytest.raises(ValueError, match="row 5: a value is missing"):
+        sj.datasets.load(path)
+    data = sj.datasets.load(path, missing="drop")
+    assert data.X.tolist() == [[1.25], [3.125]] and "sheet 'Data'" in data.notes[0]
+
+
+def test_arff_declares_its_categories(tmp_path):
+    text = "@relation r\n@attribute a {1,2}\n@attribute b real\n@attribute c {u,v}\n@data\n"
+    data = loaded(tmp_path, text + "1,?,u\n?,3,v\n2,5,u\n", "data.arff", missing="fill")
+    assert data.feature_names == ("a=1", "a=2", "a=(missing)", "b")
+    assert data.X.tolist() == [[1, 0, 0, 4], [0, 0, 1, 3], [0, 1, 0, 5]]
