@@ -1,13 +1,12 @@
 """Exact curves, each by the cheapest of the methods that apply."""
 
+import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sgdjax.exact.dynamics import Dynamics
-from sgdjax.exact.projection import USUAL_PASSES, projected
-from sgdjax.exact.recurrence import Recurrence
 
 # Costs are in operations of a matrix product, which take about as long as these other things.
 _CALL = 2e5
@@ -16,6 +15,43 @@ _TABLE_ENTRY = 10
 # The most entries of the moment for which a step's matrix is applied, and for which it is squared.
 _LONGEST_TABULATED = 4000
 _LONGEST_SQUARED = 800
+#: About how many passes over the data the subspace takes.
+USUAL_PASSES = 200
+_ACCURACY = 1e-6
+_CHECKED_STEPS = 24
+#: Below this share of its start, the decaying part of a curve is no longer followed closely.
+_NEGLIGIBLE = 1e-3
+
+
+class Recurrence(NamedTuple):
+    """The sequence `observable @ step^k @ start`."""
+
+    step: np.ndarray
+    start: np.ndarray
+    observable: np.ndarray
+
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        """The values at these k."""
+        last = int(steps.max(initial=0))
+        stride = math.isqrt(last) + 1
+        if len(steps) <= 2 * stride:
+            return self.observable @ _powers(self.step, self.start, steps)
+        # For many values, one product pairs every long stride with every short one.
+        long = _powers(self.step, self.start, np.arange(0, last + 1, stride))
+        short = _powers(self.step.T, self.observable, np.arange(stride))
+        if len(steps) * len(self.start) < last:
+            return np.einsum("ik,ik->k", long[:, steps // stride], short[:, steps % stride])
+        return (long.T @ short).ravel()[steps]
+
+
+def _powers(matrix: np.ndarray, vector: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    """`matrix^k @ vector` as a column for each exponent k, by repeated squaring."""
+    columns = np.repeat(vector[:, None], len(exponents), axis=1)
+    for bit in range(int(exponents.max(initial=0)).bit_length()):
+        matrix = matrix @ matrix if bit else matrix
+        is_set = (exponents >> bit) & 1 == 1
+        columns[:, is_set] = matrix @ columns[:, is_set]
+    return columns
 
 
 class Curves:
@@ -85,3 +121,57 @@ class Curves:
 
     def _observable(self, weights: np.ndarray) -> np.ndarray:
         return np.diag(np.append(weights, 0))[self._upper]
+
+
+def projected(dynamics: Dynamics, rate: float, weights: np.ndarray, steps: int) -> Recurrence:
+    """`weights @ E e**2` up to `steps`, as a system in the subspace, the mean error and 1."""
+    basis, reduced, borders = _subspace(dynamics, rate, weights, steps)
+    count, moment = len(basis), dynamics.expansion.start
+    step = np.diag(1 - rate * np.r_[np.zeros(count), dynamics.sums[-1]])
+    step[:count, :count] -= rate * reduced
+    step[:count, count:] = rate**2 * borders
+    start = np.r_[basis @ moment[:-1, :-1].ravel(), moment[-1]]
+    return Recurrence(step, start, np.linalg.norm(weights) * np.eye(1, len(start))[0])
+
+
+def _subspace(
+    dynamics: Dynamics, rate: float, weights: np.ndarray, steps: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An orthonormal basis as rows, A in that basis, and how `[E e, 1]` drives each row."""
+    d, sums = dynamics.size, dynamics.sums[:-1, :-1].ravel()
+    entrywise = np.abs(sums - rate * dynamics.products[:-1, :-1].ravel())
+    checked = np.unique(np.geomspace(1, steps, _CHECKED_STEPS).round())[:, None]
+    damping = 1 / (entrywise + 1 / (rate * checked))
+    rounding = 20 * np.finfo(float).eps * max(sums.max(), entrywise.max()) * damping.max(axis=1)
+    basis, images, borders = np.empty((2, d * d)), np.empty((2, d * d)), []
+    reduced, direction = np.empty((0, 0)), np.diag(weights).ravel()
+    for count in range(1, d * (d + 1) // 2 + 1):
+        if count > len(basis):
+            basis, images = (np.vstack([rows, np.empty_like(rows)]) for rows in (basis, images))
+        new = basis[count - 1] = direction / np.linalg.norm(direction)
+        kicked = dynamics.adjoint_kick(new.reshape(d, d))
+        images[count - 1] = sums * new - rate * kicked[:-1, :-1].ravel()
+        borders.append(np.append(2 * kicked[-1, :-1], kicked[-1, -1]))
+        reduced = np.pad(reduced, (0, 1))
+        reduced[-1] = reduced[:, -1] = basis[:count] @ images[count - 1]
+
+        states = _relative_states(reduced, rate, checked)
+        errors = damping * (states @ images[:count] - (states @ reduced) @ basis[:count])
+        excess = np.linalg.norm(errors, axis=1) / (_ACCURACY + rounding)
+        if excess.max() <= 1:
+            break
+        worst = errors[np.argmax(excess)].reshape(d, d)
+        direction = (worst + worst.T).ravel()
+        for _ in range(2):  # Once leaves too much of the old directions.
+            direction -= (basis[:count] @ direction) @ basis[:count]
+    return basis[:count], reduced, np.array(borders)
+
+
+def _relative_states(reduced: np.ndarray, rate: float, steps: np.ndarray) -> np.ndarray:
+    """`(I - rate * reduced)^k` times the first unit vector, as rows of a size that stays near 1."""
+    values, vectors = np.linalg.eigh(reduced)
+    factors = 1 - rate * values
+    logs = steps * np.log(np.maximum(np.abs(factors), np.finfo(float).tiny))
+    logs += np.log(np.maximum(np.abs(vectors[0]), np.finfo(float).tiny))
+    scale = np.maximum(logs.max(axis=1, keepdims=True), math.log(_NEGLIGIBLE))
+    return (np.sign(vectors[0]) * np.sign(factors) ** steps * np.exp(logs - scale)) @ vectors.T

@@ -14,8 +14,7 @@ from typing import Self
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg, eigsh
 
-from sgdjax.exact.expansion import Expansion
-from sgdjax.exact.terms import Terms
+from sgdjax.exact.expansion import Expansion, Terms
 from sgdjax.samplers import Sampler
 from sgdjax.theory.sampling import checked_moments
 

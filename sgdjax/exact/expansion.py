@@ -5,15 +5,15 @@ the optimum as one more column. For ridge and quadratic problems nothing is left
 """
 
 import abc
+import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from sgdjax import solving, theory
-from sgdjax.exact.terms import Block, Terms
 from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, starts
 from sgdjax.samplers import SecondMoments
 from sgdjax.theory.spectrum import Curvature
@@ -22,6 +22,75 @@ MOST_FEATURES = 500
 MOST_ENTRIES = 5 * 10**7
 _STARTS_AVERAGED = 2**14
 _ROWS_IN_CACHE = 2048
+
+
+class Block(NamedTuple):
+    """Terms of one rank: `left` and `right` run over (term, rank, coordinate)."""
+
+    left: np.ndarray
+    right: np.ndarray
+    sizes: np.ndarray
+    weights: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """The matrices `J_i = left_i.T @ right_i + sizes_i * shared`, each with a weight w_i."""
+
+    blocks: list[Block]
+    shared: np.ndarray
+
+    @cached_property
+    def transposed(self) -> Self:
+        """The same for every `J_i.T`."""
+        blocks = [block._replace(left=block.right, right=block.left) for block in self.blocks]
+        return dataclasses.replace(self, blocks=blocks, shared=self.shared.T)
+
+    @property
+    def operations(self) -> float:
+        """The arithmetic in one `sandwich`."""
+        width = max(self.shared.shape)
+        return (
+            4.0
+            * width
+            * sum(b.left.size + b.left.size * b.left.shape[1] / width for b in self.blocks)
+        )
+
+    def sandwich(self, matrix: np.ndarray) -> np.ndarray:
+        """`sum_i w_i J_i @ matrix @ J_i.T` for a symmetric matrix, in one pass over the terms."""
+        half = self._beside_shared @ matrix @ self.shared.T
+        total = half + half.T
+        for left, right, _, weights in self.blocks:
+            carried = (_stacked(right) @ matrix).reshape(right.shape)
+            if left.shape[1] == 1:  # Products of 1-by-1 matrices would be far slower.
+                scaled = (weights * np.einsum("isk,isk->i", carried, right))[:, None, None] * left
+            else:
+                scaled = (weights[:, None, None] * (carried @ right.mT)) @ left
+            total += _stacked(left).T @ _stacked(scaled)
+        return total
+
+    def squares(self) -> np.ndarray:
+        """`sum_i w_i J_i**2`, entry by entry."""
+        total = 2 * self._beside_shared * self.shared
+        for left, right, _, weights in self.blocks:
+            if left.shape[1] == 1:
+                total += (weights * np.square(left[:, 0].T)) @ np.square(right[:, 0])
+            else:
+                total += np.tensordot(weights, np.square(left.mT @ right), 1)
+        return total
+
+    @cached_property
+    def _beside_shared(self) -> np.ndarray:
+        """The B for which `shared` adds `B M shared.T`, and its transpose, to a sandwich of M."""
+        total = np.zeros_like(self.shared)
+        for left, right, sizes, weights in self.blocks:
+            total += _stacked((weights * sizes)[:, None, None] * left).T @ _stacked(right)
+            total += weights @ np.square(sizes) / 2 * self.shared
+        return total
+
+
+def _stacked(factors: np.ndarray) -> np.ndarray:
+    return factors.reshape(-1, factors.shape[-1])
 
 
 class Expansion(abc.ABC):

@@ -8,18 +8,21 @@ from collections.abc import Callable
 
 from sgdjax import samplers, solving, theory
 from sgdjax._arguments import number
-from sgdjax.planning.confirming import Confirmation
-from sgdjax.planning.costs import GRADIENT_EVALUATIONS, StepCost, step_cost
-from sgdjax.planning.local import local_model
-from sgdjax.planning.plans import Plan, checked_tolerance, recipe
-from sgdjax.planning.rounding import HARMLESS_SHARE, rounding_share
-from sgdjax.planning.sampling import Sampling
-from sgdjax.planning.search import Search
+from sgdjax.planning.plans import (
+    HARMLESS_SHARE,
+    Plan,
+    Sampling,
+    checked_tolerance,
+    recipe,
+    rounding_share,
+)
+from sgdjax.planning.search import GRADIENT_EVALUATIONS, Search, StepCost, step_cost
+from sgdjax.planning.surrogate import local_model
+from sgdjax.planning.validate import Confirmation
 from sgdjax.problems import FunctionProblem, LinearProblem, Problem
 from sgdjax.solving.design import blas_on_one_thread
 from sgdjax.sweeping.progress import Progress, reporter
-from sgdjax.theory.linear import LinearConstants
-from sgdjax.theory.quadratic import QuadraticConstants
+from sgdjax.theory.models import LinearConstants, QuadraticConstants
 
 
 def plan(

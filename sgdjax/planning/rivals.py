@@ -6,8 +6,7 @@ import numpy as np
 
 from sgdjax import samplers, theory
 from sgdjax.estimators import Estimator
-from sgdjax.planning.plans import Plan, Status
-from sgdjax.planning.snippets import in_brief
+from sgdjax.planning.plans import Plan, Status, in_brief
 
 
 class Rival(NamedTuple):

@@ -1,22 +1,56 @@
-"""The sampling and the batch size that the local model favours."""
+"""The search for the cheapest sampling, batch size and schedule, on the surrogate."""
 
 import contextlib
 import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sgdjax.planning.costs import StepCost
-from sgdjax.planning.local import Expanded, LocalModel
-from sgdjax.planning.modes import MOST_STEPS, Modes
-from sgdjax.planning.rounding import HARMLESS_SHARE, default_float, rounding_share
-from sgdjax.planning.sampling import BY_IMPORTANCE, Sampling
+from sgdjax import samplers, sweeping
+from sgdjax.planning.plans import (
+    BY_IMPORTANCE,
+    HARMLESS_SHARE,
+    Sampling,
+    default_float,
+    rounding_share,
+)
 from sgdjax.planning.schedules import CONSTANT, Course
+from sgdjax.planning.surrogate import MOST_STEPS, Expanded, LocalModel, Modes
+from sgdjax.problems import Problem
 
+_LARGEST_TIMED = 512
 #: Of the choices within this factor of the least cost, the simplest is taken.
 _AS_GOOD = 1.03
 _COST = operator.attrgetter("cost")
+
+
+class StepCost(NamedTuple):
+    """The cost of a step with b examples: `per_step + per_example * b`."""
+
+    per_step: float
+    per_example: float
+
+    def of(self, batch_size: float, steps: float) -> float:
+        """The cost of a run."""
+        return steps * (self.per_step + self.per_example * batch_size)
+
+
+GRADIENT_EVALUATIONS = StepCost(0.0, 1.0)
+
+
+def step_cost(problem: Problem, sampler: Any = samplers.nice) -> StepCost:
+    """Measures the seconds that one compiled run of SGD takes on this device.
+
+    Args:
+        problem: What to minimise.
+        sampler: A factory, which is timed with one example and with up to 512.
+    """
+    sizes = sorted({1, min(problem.n, _LARGEST_TIMED)})
+    given = {"sampler": sampler, "learning_rate": 1e-20, "metrics": ["loss"]}
+    seconds = sweeping.seconds_per_step(problem, batch_size=sizes, **given).values.tolist()
+    per_example = max(seconds[-1] - seconds[0], 0) / max(sizes[-1] - 1, 1)
+    return StepCost(max(seconds[0] - per_example, 0), per_example)
 
 
 class Candidate(NamedTuple):

@@ -1,14 +1,12 @@
 """Newton's method for a linear model, with conjugate gradients for its steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdjax.solving.conjugate import conjugate_gradients
-from sgdjax.solving.null_space import Flats
-from sgdjax.solving.objective import Operator, Point
-from sgdjax.solving.progress import Progress
+from sgdjax.solving.objective import Flats, Operator, Point
+from sgdjax.solving.solution import Progress
 
 #: A solve ends once a step promises less than this share of the objective.
 _TOLERANCE = 1e-18
@@ -159,3 +157,52 @@ def _line_search(start: Point, step: np.ndarray, change: np.ndarray, decrement: 
         length = (low + high) / 2 if low else high / (2 if high == 1 else 8)
     # Fresh predictions, because updated ones drift.
     return best if best is start else start.objective.at(best.params)
+
+
+class Attempt(NamedTuple):
+    """An approximate solution, whether it met the tolerance, and the products that it took."""
+
+    solution: np.ndarray
+    solved: bool
+    products: int
+
+
+def conjugate_gradients(
+    times: Operator,
+    target: np.ndarray,
+    precondition: Operator,
+    tolerance: float,
+    max_products: int,
+    on_product: Callable[[], None],
+    *,
+    impatient: bool = False,
+) -> Attempt:
+    """Solves `times(x) = target` until the residual has shrunk by the factor `tolerance`.
+
+    Unlike SciPy's version, it measures the residual in the preconditioner's norm, which does not
+    depend on units, and it stops unsolved on meeting a curvature that is not positive. If
+    `impatient`, it also stops once a product gains less than half of the average so far.
+    """
+    solution, residual = np.zeros_like(target), target.copy()
+    direction = precondition(residual).copy()
+    size = np.vdot(residual, direction)
+    goal, total_gain = tolerance**2 * size, 0.0
+    if size <= 0:
+        return Attempt(solution, True, 0)
+    for products in range(1, max_products + 1):
+        on_product()
+        image = times(direction)
+        curvature = np.vdot(direction, image)
+        if not curvature > 0:
+            return Attempt(solution, False, products)
+        gain = size**2 / curvature
+        total_gain += gain
+        solution += size / curvature * direction
+        residual -= size / curvature * image
+        preconditioned = precondition(residual)
+        size, previous = np.vdot(residual, preconditioned), size
+        if size <= goal or (impatient and gain <= total_gain / products / 2):
+            return Attempt(solution, True, products)
+        direction *= size / previous
+        direction += preconditioned
+    return Attempt(solution, False, max_products)

@@ -1,12 +1,19 @@
-"""What a solve returns."""
+"""What a solve reports: its progress while it runs, and its result."""
 
+import contextlib
 import dataclasses
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from sgdjax._pytree import PyTree
 from sgdjax.problems.inputs import frozen
+
+_SECONDS_BEFORE_SHOWING = 1.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,3 +53,40 @@ def gave_up(params: PyTree, loss: float) -> Solution:
         "makes it easier."
     )
     return Solution(params, loss, False, message)
+
+
+class Progress:
+    """Counts passes over the data. It stays silent off a terminal, and at first."""
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._cleanup = cleanup
+        self._is_wanted = sys.stderr is not None and sys.stderr.isatty()
+        self._began = time.monotonic()
+        self._passes = 0
+        self._error = ""
+        self._status: Any = None
+
+    def show(self, relative_error: float) -> None:
+        """Notes an estimate of how far the objective is above its minimum."""
+        self._error = f", relative error about {abs(relative_error):.0e}"
+        self.tick()
+
+    def tick(self) -> None:
+        """Notes one pass over the data."""
+        self._passes += 1
+        seconds = time.monotonic() - self._began
+        if not self._is_wanted or seconds < _SECONDS_BEFORE_SHOWING:
+            return
+        text = f"Solving for the optimum: {seconds:.0f} s, {self._passes} passes{self._error}"
+        if self._status is None:
+            from rich.console import Console
+
+            self._status = self._cleanup.enter_context(Console(stderr=True).status(text))
+        self._status.update(text)
+
+
+@contextlib.contextmanager
+def shown_progress() -> Iterator[Progress]:
+    """A `Progress` whose line is cleared afterwards."""
+    with contextlib.ExitStack() as cleanup:
+        yield Progress(cleanup)

@@ -4,8 +4,13 @@ The analysis is that of Gower et al., "SGD: General Analysis and Improved Rates"
 """
 
 from sgdjax.theory.base import Constants
-from sgdjax.theory.batching import optimal_batch_size, work
-from sgdjax.theory.building import constants
+from sgdjax.theory.batching import (
+    balanced_mix,
+    importance,
+    optimal_batch_size,
+    smoothest_importance,
+    work,
+)
 from sgdjax.theory.convergence import (
     SwitchingSchedule,
     bound,
@@ -13,6 +18,7 @@ from sgdjax.theory.convergence import (
     step_size,
     switching_schedule,
 )
+from sgdjax.theory.models import constants
 from sgdjax.theory.sampling import (
     exact_smoothness,
     expected_smoothness,
@@ -20,7 +26,6 @@ from sgdjax.theory.sampling import (
     gradient_noise,
     weak_growth,
 )
-from sgdjax.theory.scores import balanced_mix, importance, smoothest_importance
 
 __all__ = [
     "Constants",

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import sgdjax as sj
-from sgdjax.exact.terms import Terms
+from sgdjax.exact.expansion import Terms
 from tests.support import laws
 
 RANDOM = np.random.default_rng(0)

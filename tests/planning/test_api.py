@@ -6,7 +6,7 @@ import xarray as xr
 
 import sgdjax as sj
 from sgdjax.planning import StepCost
-from sgdjax.planning.verifying import Runs
+from sgdjax.planning.validate import Runs
 
 N, D = 200, 4
 RANDOM = np.random.default_rng(0)

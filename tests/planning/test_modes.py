@@ -3,9 +3,9 @@ import pytest
 
 import sgdjax as sj
 from sgdjax.exact.api import rates_of
-from sgdjax.planning.aiming import Aim
-from sgdjax.planning.local import Expanded, Probed
 from sgdjax.planning.schedules import Course
+from sgdjax.planning.surrogate import Expanded, Probed
+from sgdjax.planning.validate import Aim
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(300, 12)) * 0.85 ** np.arange(12)

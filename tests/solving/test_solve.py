@@ -11,7 +11,7 @@ from scipy.special import expit
 
 import sgdjax as sj
 from sgdjax.problems import from_function, from_loss, logistic, quadratic, ridge, softmax
-from sgdjax.solving import dispatch, has_optimum, loss_curvatures, loss_slopes, progress
+from sgdjax.solving import api, has_optimum, loss_curvatures, loss_slopes
 from tests.support.linear_models import data
 
 X, Y = data("logistic")
@@ -34,7 +34,7 @@ def test_only_convex_problems_of_a_size_that_fits_are_solved_by_default(monkeypa
     assert has_optimum(quadratic([[1]], [1]))
     assert not has_optimum(ridge(X, Y, regularizer=jnp.sum))
     assert not has_optimum(from_function(jnp.cos, 1.0))
-    monkeypatch.setattr(dispatch, "_MAX_SCORES", 100)
+    monkeypatch.setattr(api, "_MAX_SCORES", 100)
     assert not has_optimum(softmax(X, Y))
     with pytest.raises(ValueError, match="needs 120 scores"):
         sj.solve(softmax(X, Y))
@@ -50,7 +50,7 @@ def test_only_a_slow_solve_on_a_terminal_shows_progress(is_terminal, delay, show
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_SECONDS_BEFORE_SHOWING", delay)
+    monkeypatch.setattr("sgdjax.solving.solution._SECONDS_BEFORE_SHOWING", delay)
     sj.solve(logistic(X, Y))
     assert ("Solving for the optimum" in screen.getvalue()) == shows
 

@@ -10,9 +10,8 @@ from jax.flatten_util import ravel_pytree
 
 from sgdjax._pytree import PyTree
 from sgdjax.problems import Problem
-from sgdjax.solving.conjugate import conjugate_gradients
-from sgdjax.solving.progress import Progress
-from sgdjax.solving.solution import Solution
+from sgdjax.solving.newton import conjugate_gradients
+from sgdjax.solving.solution import Progress, Solution
 
 _MAX_LBFGS_STEPS = 2000
 _MAX_NEWTON_STEPS = 30

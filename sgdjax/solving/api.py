@@ -7,9 +7,8 @@ import numpy as np
 
 from sgdjax._pytree import PyTree
 from sgdjax.problems import LinearProblem, Problem, QuadraticProblem
-from sgdjax.solving import progress
 from sgdjax.solving.derivatives import float64_on_cpu
-from sgdjax.solving.solution import Solution
+from sgdjax.solving.solution import Solution, shown_progress
 
 #: A solve holds several float64 arrays with a score for each example and class; 2 GB each here.
 _MAX_SCORES = 2**28
@@ -51,9 +50,8 @@ def has_optimum(problem: Problem) -> bool:
 
 def _solve(problem: Problem) -> Solution:
     # SciPy's solvers load here, on first use.
+    from sgdjax.solving.convex import solve_linear, solve_quadratic
     from sgdjax.solving.design import blas_on_one_thread
-    from sgdjax.solving.linear import solve_linear
-    from sgdjax.solving.quadratic import solve_quadratic
 
     if isinstance(problem, LinearProblem) and _scores(problem) > _MAX_SCORES:
         raise ValueError(
@@ -61,15 +59,15 @@ def _solve(problem: Problem) -> Solution:
             f"limit is {_MAX_SCORES:,}. Use fewer rows, or sweep with metrics=['loss']."
         )
     start = _start(problem)
-    with float64_on_cpu(), progress.shown() as shown:
+    with float64_on_cpu(), shown_progress() as progress:
         if isinstance(problem, QuadraticProblem):
             return solve_quadratic(problem, start)
         if isinstance(problem, LinearProblem) and problem.penalty is None:
             with blas_on_one_thread():
-                return solve_linear(problem, start, shown)
-        from sgdjax.solving.general import solve_general
+                return solve_linear(problem, start, progress)
+        from sgdjax.solving.local import solve_general
 
-        return solve_general(problem, start, shown)
+        return solve_general(problem, start, progress)
 
 
 def _start(problem: Problem) -> PyTree:
