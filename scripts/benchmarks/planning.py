@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import sgdjax as sj
-from sgdjax.planning.validate import Runs
+from sgdjax.planning import Runs
 from sgdjax.results.intervals import margin
 
 TOLERANCES = (1e-2, 1e-3)

@@ -83,6 +83,11 @@ def stability_limit(problem: Problem, sampler: Sampler) -> float:
         return _dynamics(problem, sampler).stability_limit
 
 
+def applies_to(problem: Problem) -> bool:
+    """Whether the problem is a quadratic or ridge regression, and within the limits on size."""
+    return expansion.is_quadratic(problem) and expansion.can_expand(problem)
+
+
 def rates_of(schedule: Any, steps: int) -> np.ndarray:
     """A schedule's first step sizes, in float64."""
     with solving.float64_on_cpu():

@@ -4,21 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable
+
+import jax
+import numpy as np
 
 from sgdjax import samplers, solving, theory
 from sgdjax._arguments import number
+from sgdjax.exact.expansion import start_points
 from sgdjax.planning.plans import (
     HARMLESS_SHARE,
     Plan,
     Sampling,
     checked_tolerance,
+    default_float,
+    needed_float,
     recipe,
     rounding_share,
 )
-from sgdjax.planning.search import GRADIENT_EVALUATIONS, Search, StepCost, step_cost
+from sgdjax.planning.search import Search, StepCost, step_cost
 from sgdjax.planning.surrogate import local_model
-from sgdjax.planning.validate import Confirmation
+from sgdjax.planning.validate import Validation
 from sgdjax.problems import FunctionProblem, LinearProblem, Problem
 from sgdjax.solving.design import blas_on_one_thread
 from sgdjax.sweeping.progress import Progress, reporter
@@ -38,11 +45,12 @@ def plan(
     """Finds how plain SGD reaches `E|x - x*|^2 <= tolerance * |x0 - x*|^2` at the least cost.
 
     It solves for the optimum, searches a model of SGD near it, and confirms the result: exactly on
-    ridge and quadratics, otherwise by short sweeps. The plan is for JAX's present default float.
+    ridge and quadratics, otherwise by short sweeps. If float32 steps would round
+    away, the plan is for float64, and says so in `dtype`.
 
     Args:
         problem: A quadratic, a smooth linear model, or a smooth `from_loss` problem.
-        tolerance: The mean squared distance to reach, over the start's.
+        tolerance: The target for `E|x - x*|^2 / |x0 - x*|^2`, below 1.
         minimize: "gradient_evaluations"; "seconds", for which steps are timed on this device; or
             a `StepCost` of your own, in seconds.
         importance: Whether rows may be drawn with unequal probabilities.
@@ -66,21 +74,38 @@ def plan(
     with reporter(progress, "Planning") as report, blas_on_one_thread():
         report(0.0)
         constants = constants_for(problem)
+        _warn_of_a_far_intercept(constants)
         report(0.1)
         has_theory = isinstance(constants, LinearConstants | QuadraticConstants)
         model = local_model(constants)
-        search = Search(model, tolerance, cost)
-        candidate = search.best(
-            lambda x: report(0.1 + 0.2 * x), importance=importance and has_theory, schedule=schedule
-        )
+        with jax.enable_x64(needed_float(constants, tolerance, time_constant=1) == "float64"):
+            candidate = Search(model, tolerance, cost).best(
+                lambda x: report(0.1 + 0.2 * x),
+                importance=importance and has_theory,
+                decay=schedule,
+            )
         report(0.3)
-        confirmation = Confirmation(model, candidate, tolerance, lambda x: report(0.3 + 0.7 * x))
-        found = confirmation.plan(effort)
-        best = _cheapest([found, _proved(constants, tolerance) if has_theory else None], cost)
+        time_constant = candidate.surrogate.time_constant(candidate.schedule)
+        with jax.enable_x64(needed_float(constants, tolerance, time_constant) == "float64"):
+            validation = Validation(
+                model, candidate, tolerance, effort, lambda x: report(0.3 + 0.7 * x)
+            )
+            found = validation.plan()
+        plans = [*filter(None, [found, _proved(constants, tolerance) if has_theory else None])]
         report(1.0)
-    if minimize == "gradient_evaluations":
-        return best
-    return dataclasses.replace(best, seconds=cost(best.sampling).of(best.batch_size, best.steps))
+    if not plans:
+        raise ValueError(
+            "No run that was tried reached the tolerance, and no theorem applies. SGD may head for "
+            "another minimum than sj.solve's. Tune with sj.sweep."
+        )
+
+    def total_cost(plan: Plan) -> float:
+        with jax.enable_x64(plan.dtype == "float64"):
+            return cost(plan.sampling).of(plan.batch_size, plan.steps)
+
+    best = min(plans, key=total_cost)
+    is_timed = minimize != "gradient_evaluations"
+    return dataclasses.replace(best, seconds=total_cost(best)) if is_timed else best
 
 
 def constants_for(problem: Problem) -> theory.Constants:
@@ -104,8 +129,8 @@ def _require_smooth(problem: Problem) -> None:
         problem.prediction_loss.curvature is None or problem.l1 is not None
     ):
         raise ValueError(
-            f"A plan needs a smooth objective, and this {problem.name} problem has kinks. Use the "
-            "squared hinge and no l1, or tune with sj.sweep."
+            f"A plan needs a smooth objective, and this {problem.name} problem is nonsmooth. "
+            "Use the squared hinge and no l1, or tune with sj.sweep."
         )
     if problem.mixes_examples or isinstance(problem, FunctionProblem):
         raise ValueError(
@@ -121,34 +146,40 @@ def _cost_of(problem: Problem, minimize: str | StepCost) -> Callable[[Sampling],
         number("The cost of a step with one example", minimize.of(1, 1))
         return lambda sampling: minimize
     if minimize == "gradient_evaluations":
-        return lambda sampling: GRADIENT_EVALUATIONS
+        return lambda sampling: StepCost(per_step=0.0, per_example=1.0)
     if minimize != "seconds":
         raise ValueError(
             f"minimize must be 'gradient_evaluations', 'seconds' or a StepCost, not {minimize!r}."
         )
 
     @functools.cache
-    def timed(factory: str, is_weighted: bool) -> StepCost:
+    def timed(factory: str, is_weighted: bool, dtype: str) -> StepCost:
         scores = {"importance": range(problem.n, 2 * problem.n)} if is_weighted else {}
         return step_cost(problem, functools.partial(getattr(samplers, factory), **scores))
 
-    return lambda sampling: timed(sampling.factory, sampling.by is not None)
+    return lambda sampling: timed(sampling.factory, sampling.by is not None, default_float())
 
 
 def _proved(constants: theory.Constants, tolerance: float) -> Plan | None:
     """The paper's recipe, where it applies and its steps do not round away."""
     with contextlib.suppress(ValueError):  # The theorem needs strong convexity everywhere.
         proved = recipe(constants, tolerance)
-        memory = proved.steps / math.log(2 / tolerance)  # The bound's time constant.
-        if rounding_share(constants, tolerance, memory) <= HARMLESS_SHARE:
+        time_constant = proved.steps / math.log(2 / tolerance)
+        if rounding_share(constants, tolerance, time_constant) <= HARMLESS_SHARE:
             return proved
     return None
 
 
-def _cheapest(plans: list[Plan | None], cost: Callable[[Sampling], StepCost]) -> Plan:
-    if not any(plans):
-        raise ValueError(
-            "No run that was tried reached the tolerance, and no theorem applies. SGD may head for "
-            "another minimum than sj.solve's, or need float64. Tune with sj.sweep."
+def _warn_of_a_far_intercept(constants: theory.Constants) -> None:
+    problem = constants.problem
+    if not (isinstance(problem, LinearProblem) and problem.intercept and problem.classes is None):
+        return
+    gaps = start_points(problem)[:, -1] - constants.optimum[-1]
+    share = np.mean(np.square(gaps)) / constants.initial_squared_distance
+    if share > 0.99:
+        warnings.warn(
+            f"The intercept makes up {share:.2%} of the squared distance from the start to the "
+            "optimum. The tolerance is relative to that distance, so this plan is mostly about the "
+            "intercept. To plan for the weights, centre X and y.",
+            stacklevel=3,
         )
-    return min(filter(None, plans), key=lambda p: cost(p.sampling).of(p.batch_size, p.steps))

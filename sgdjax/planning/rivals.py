@@ -6,7 +6,7 @@ import numpy as np
 
 from sgdjax import samplers, theory
 from sgdjax.estimators import Estimator
-from sgdjax.planning.plans import Plan, Status, in_brief
+from sgdjax.planning.plans import Plan, Status
 
 
 class Rival(NamedTuple):
@@ -45,4 +45,7 @@ class Rival(NamedTuple):
 
     @property
     def step_size(self) -> str:
-        return in_brief(self.arguments["learning_rate"], self.steps)
+        rate = self.arguments["learning_rate"]
+        if callable(rate):
+            return f"{rate.peak:.3g} to {float(rate(self.steps - 1)):.3g}"
+        return f"{rate:.3g}"

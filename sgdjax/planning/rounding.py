@@ -1,5 +1,8 @@
 """Moved."""
 
-from sgdjax.planning.plans import default_float
+import jax
+import numpy as np
 
-__all__ = ["default_float"]
+
+def default_float() -> np.finfo:
+    return np.finfo(jax.dtypes.canonicalize_dtype(float))

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from sgdjax._pytree import pytree
 
-#: The shape of a course that keeps its step size.
+#: The hold, fall and taper of a constant step size.
 CONSTANT = (0.0, 0.0, 0.0)
-# A run is modelled as stages of constant step size, which are shortest where it changes fastest.
+# A run is modelled as stages of constant step size, which are shortest where it changes shortest.
 _HELD = np.append(0, np.geomspace(1 / 64, 1, 7))
 _FALLING = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2
 
@@ -21,6 +21,11 @@ class DecaySchedule:
     """An Optax schedule that holds its peak, then falls as 1/k times a linear ramp.
 
     With `t = max(k - hold, 0)`, it is `peak * (1 - taper * min(t / span, 1)) / (1 + slope * t)`.
+
+    Example:
+        >>> schedule = DecaySchedule(peak=0.5, hold=10, slope=0.1, span=20, taper=0.5)
+        >>> [float(schedule(k)) for k in (0, 10, 20)]
+        [0.5, 0.5, 0.1875]
     """
 
     peak: Any
@@ -34,8 +39,8 @@ class DecaySchedule:
         return self.peak * (1 - self.taper * jnp.minimum(t / self.span, 1)) / (1 + self.slope * t)
 
 
-class Course(NamedTuple):
-    """A run's length and schedule, in the terms that are searched. Arrays hold many at once.
+class ScheduleParams(NamedTuple):
+    """A `DecaySchedule` and its length, in the variables that are searched. They may be arrays.
 
     Attributes:
         log_steps: The logarithm of the number of steps.
@@ -65,7 +70,7 @@ class Course(NamedTuple):
 
     @property
     def learning_rate(self) -> float | DecaySchedule:
-        """In few digits, so that a printed plan is the one that was confirmed."""
+        """The schedule, in few digits so that a printed plan is the one that was confirmed."""
         peak = _rounded(np.exp(self.log_peak))
         if self.is_constant:
             return peak

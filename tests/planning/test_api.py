@@ -5,8 +5,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.planning import StepCost
-from sgdjax.planning.validate import Runs
+from sgdjax.planning import Runs, StepCost
 
 N, D = 200, 4
 RANDOM = np.random.default_rng(0)
@@ -117,15 +116,53 @@ def test_seconds_come_from_a_line_through_two_timings(monkeypatch):
     assert plan.seconds == pytest.approx(plan.steps * 1e-3 + plan.work * 1e-6)
 
 
-def test_float32_takes_a_larger_batch_where_steps_would_round_away():
+def test_a_plan_takes_float64_where_float32_steps_would_round_away():
     rows, optimum = X[:, :2] * [1, 0.05], np.array([1200.0, 2000.0])
     problem = sj.problems.ridge(rows, rows @ optimum, l2=0, init=optimum + 0.5)
-    narrow = sj.plan(problem, 1e-2, importance=False, effort=0)
+    plan = sj.plan(problem, 1e-10, importance=False)
     with jax.enable_x64():
-        wide = sj.plan(problem, 1e-2, importance=False, effort=0)
-    assert narrow.batch_size >= 2 * wide.batch_size and narrow.steps < wide.steps
-    with pytest.raises(ValueError, match=r"In float32.*float64"):
-        sj.plan(problem, 1e-10)
+        assert repr(plan) == repr(sj.plan(problem, 1e-10, importance=False))
+    assert plan.dtype == "float64" and plan.status == "exact"
+    assert sj.planning.recipe(problem, 1e-10).dtype == "float64"
+    assert '"jax_enable_x64", True' in plan.code
+    with pytest.raises(ValueError, match="round away in float64"):
+        sj.plan(problem, 1e-30)
+
+
+@pytest.mark.parametrize("effort", [1, 0])
+def test_shifting_the_target_with_the_start_changes_no_plan(effort):
+    def planned(shift):
+        problem = sj.problems.ridge(X, Y + shift, intercept=True, init=[0] * D + [shift])
+        return sj.plan(problem, 1e-2, effort=effort)
+
+    near, far = planned(0), planned(1e7)
+    assert (near.dtype, far.dtype) == ("float32", "float64") and "x64" not in near.code
+    assert (far.status, far.sampling, far.work) == (near.status, near.sampling, near.work)
+
+
+def test_a_measured_plan_is_checked_in_the_float_that_it_needs():
+    def loss(w, row):
+        return (row[0] @ w[:-1] + w[-1] - row[1]) ** 2 / 2
+
+    start = [0.0] * D + [1e6]
+    plan = sj.plan(sj.problems.from_loss(loss, (X, Y + 1e6), start), 1e-2)
+    same = sj.problems.ridge(X, Y + 1e6, l2=0, intercept=True, init=start)
+    assert (plan.status, plan.dtype) == ("measured", "float64")
+    assert 0.6e-2 < _exact_errors(same, plan)[-1] < 1.1e-2
+
+
+def test_a_plan_that_is_mostly_about_the_intercept_says_so():
+    with pytest.warns(UserWarning, match="mostly about the intercept"):
+        sj.plan(sj.problems.ridge(X, Y + 1e5, intercept=True))
+
+
+@pytest.mark.parametrize("name", ["saga", "svrg"])
+def test_the_recipe_of_a_variance_reduced_method_reaches_its_tolerance(name):
+    plan = sj.planning.recipe(RIDGE, 1e-2, estimator=getattr(sj.estimators, name)())
+    runs = Runs(RIDGE, {**plan.arguments, "seeds": 8}, 1e-2).measure(plan.steps, records=1)
+    assert runs.errors[-1] <= 1e-2 and runs.work[-1] == pytest.approx(plan.work, rel=0.5)
+    with pytest.raises(ValueError, match="Only plain SGD"):
+        _ = plan.code
 
 
 @pytest.mark.parametrize(
@@ -137,8 +174,8 @@ def test_float32_takes_a_larger_batch_where_steps_would_round_away():
         ({"minimize": "time"}, "minimize must be"),
         ({"minimize": StepCost(0, 0)}, "cost of a step"),
         ({"problem": (X, Y)}, "got a tuple"),
-        ({"problem": sj.problems.svm(X, Y > 0)}, "kinks"),
-        ({"problem": sj.problems.ridge(X, Y, l1=0.1)}, "kinks"),
+        ({"problem": sj.problems.svm(X, Y > 0)}, "nonsmooth"),
+        ({"problem": sj.problems.ridge(X, Y, l1=0.1)}, "nonsmooth"),
         ({"problem": sj.landscapes.valley()}, "from_function"),
         ({"problem": sj.problems.ridge(X, 0 * Y)}, "start is the optimum"),
         ({"problem": sj.problems.quadratic(-np.eye(2), [1, 1])}, "needs the optimum"),
