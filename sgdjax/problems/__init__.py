@@ -2,13 +2,11 @@
 
 from sgdjax.problems.base import Problem
 from sgdjax.problems.custom import LossProblem, ModelProblem, from_loss, from_model
-from sgdjax.problems.functions import FunctionProblem, from_function
+from sgdjax.problems.functions import FunctionProblem, QuadraticProblem, from_function, quadratic
 from sgdjax.problems.labels import LossChoice, loss_for
-from sgdjax.problems.linear import LinearProblem
+from sgdjax.problems.linear import LinearProblem, logistic, ridge, softmax, svm
 from sgdjax.problems.losses import Loss
-from sgdjax.problems.models import logistic, ridge, softmax, svm
-from sgdjax.problems.quadratics import QuadraticProblem, quadratic
-from sgdjax.problems.sparse import SparseMatrix
+from sgdjax.problems.storage import SparseMatrix
 
 __all__ = [
     "FunctionProblem",

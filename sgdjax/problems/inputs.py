@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from sgdjax import _arrays
-from sgdjax._arrays import column_names as column_names
 from sgdjax._arrays import frozen, one_for_each_row
 
 #: Sparse entries are addressed in int32, with room to read a block past the end.

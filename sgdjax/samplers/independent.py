@@ -1,11 +1,13 @@
-"""Independent sampling: as if each row tossed its own coin, at the cost of the heads alone.
+"""Independent (Poisson) sampling, at a cost that follows the batch size and not the number of rows.
 
-Among rows that share a probability, the heads are a binomial number of distinct, uniform rows.
-Unequal probabilities are rounded up to a few levels, and a second coin undoes the rounding.
+Among rows that share a probability, a draw is a binomial number of distinct, uniform rows. Unequal
+probabilities are first rounded up, so that the rows fall into a few buckets of equal probability.
+The rows drawn from the buckets are candidates, and rejection sampling thins them to the true law.
 """
 
+import bisect
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +17,41 @@ from jax.typing import ArrayLike
 from sgdjax._arguments import is_traced, number, whole_number
 from sgdjax._indexing import lookup
 from sgdjax._pytree import pytree, static
-from sgdjax.samplers import binomial, levels
-from sgdjax.samplers.base import Batch, Sampler, SecondMoments, checked_rows, checked_sizes
-from sgdjax.samplers.choosing import WORD
-from sgdjax.samplers.hashing import stream
-from sgdjax.samplers.importance import Importance, capped, shares
-from sgdjax.samplers.permutation import permute
+from sgdjax.samplers.base import (
+    Batch,
+    Importance,
+    Sampler,
+    SecondMoments,
+    capped,
+    checked_rows,
+    checked_sizes,
+    shares,
+)
+from sgdjax.samplers.hashing import WORD, Stream, below, mix, permute, stream
+
+_BUCKETS = 8
+# A grid of 8 by 8 or more is well shuffled in four rounds.
+_SMALLEST_BUCKET = 64
+_FEISTEL_ROUNDS = 4
+#: A batch overflows its capacity with a probability below this.
+_OVERFLOW = 1e-12
 
 
-class _Coins(Sampler):
+class _Buckets(NamedTuple):
+    """Bucket j is a grid of `heights[j] << bits[j]` ranks, which follow those of bucket j - 1.
+
+    The last grid in use can reach past the last row.
+    """
+
+    heights: Any
+    bits: Any
+
+    def sizes(self) -> np.ndarray:
+        """The number of ranks in each bucket, on the host."""
+        return self.heights.astype(np.int64) << self.bits
+
+
+class _Bernoulli(Sampler):
     tails: Any
     can_pad = True
     name = "independent"
@@ -43,8 +71,8 @@ class _Coins(Sampler):
 
 
 @pytree
-class Independent(_Coins):
-    """See `independent`. `tails` is the `binomial.tails` of the number of rows drawn."""
+class Independent(_Bernoulli):
+    """See `independent`. `tails` is the `_binomial_tails` of the number of rows drawn."""
 
     batch_size: Any
     tails: Any
@@ -53,7 +81,7 @@ class Independent(_Coins):
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         random = stream(key, step)
-        is_used = binomial.filled(random.word(0), random.word(1), self.tails)
+        is_used = _binomial_mask(random.word(0), random.word(1), self.tails)
         indices = permute(random, jnp.arange(self.capacity, dtype=jnp.int32) % self.n, self.n)
         # About half of a batch is padding, which is cheapest to read if it is all one row.
         weights = is_used.astype(float) / jnp.asarray(self.batch_size, float)
@@ -64,13 +92,13 @@ class Independent(_Coins):
 
 
 @pytree
-class WeightedIndependent(_Coins):
+class WeightedIndependent(_Bernoulli):
     """See `independent`. The tables over rows end with a row n of weight 0, for padding.
 
     Attributes:
         batch_size: The sum of the probabilities.
-        tails: For each level, the `binomial.tails` of its number of candidates.
-        grids: Where the levels lie in `rows`.
+        tails: For each bucket, the `_binomial_tails` of its number of candidates.
+        buckets: Where the buckets lie in `rows`.
         rows: The rows, in order of falling probability.
         thresholds: A candidate is kept if a random word is at most this.
         row_weights: 1 / (n p_i).
@@ -78,7 +106,7 @@ class WeightedIndependent(_Coins):
 
     batch_size: Any
     tails: Any
-    grids: levels.Grids
+    buckets: _Buckets
     rows: Any
     thresholds: Any
     row_weights: Any
@@ -87,13 +115,13 @@ class WeightedIndependent(_Coins):
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         random = stream(key, step)
-        counters = 2 * jnp.arange(levels.COUNT, dtype=jnp.uint32)
-        counts = binomial.count(random.word(counters), random.word(counters + 1), self.tails)
-        ranks, is_candidate = levels.distinct_ranks(random, self.grids, counts, self.capacity)
+        counters = 2 * jnp.arange(_BUCKETS, dtype=jnp.uint32)
+        counts = _binomial_count(random.word(counters), random.word(counters + 1), self.tails)
+        ranks, is_candidate = _distinct_ranks(random, self.buckets, counts, self.capacity)
         ranks = jnp.where(is_candidate, jnp.minimum(ranks, self.n), self.n)
         # Without the barrier XLA repeats the shuffle inside each lookup, at twice the cost.
         rows = lookup(self.rows, jax.lax.optimization_barrier(ranks))
-        is_kept = random.word(rows + 2 * levels.COUNT) <= lookup(self.thresholds, rows)
+        is_kept = random.word(rows + 2 * _BUCKETS) <= lookup(self.thresholds, rows)
         weights = jnp.where(is_kept, lookup(self.row_weights, rows), 0)
         return Batch(jnp.minimum(rows, self.n - 1), weights)
 
@@ -147,15 +175,15 @@ def independent(
 
 def _weighted(n: int, batch_size: float, probabilities: np.ndarray) -> WeightedIndependent:
     rows = np.argsort(-probabilities, kind="stable")
-    grids, chances = levels.split(probabilities[rows])
-    sizes = grids.sizes()
-    capacity = binomial.capacity(sizes, chances)
+    buckets, chances = _bucketed(probabilities[rows])
+    sizes = buckets.sizes()
+    capacity = _binomial_capacity(sizes, chances)
     thresholds = np.zeros(n + 1, np.uint32)
     thresholds[rows] = np.ceil(probabilities[rows] / np.repeat(chances, sizes)[:n] * WORD) - 1
     return WeightedIndependent(
         batch_size,
-        binomial.tails(sizes, chances, capacity),
-        grids,
+        _binomial_tails(sizes, chances, capacity),
+        buckets,
         np.append(rows, n).astype(np.int32),
         thresholds,
         np.append(1 / (n * probabilities), 0),
@@ -166,8 +194,8 @@ def _weighted(n: int, batch_size: float, probabilities: np.ndarray) -> WeightedI
 
 def _uniform(n: int, batch_size: Any, capacity: int | None) -> Independent:
     batch_size = _checked_mean(n, batch_size)
-    needed = binomial.capacity(n, batch_size / n)
-    sampler = Independent(batch_size, binomial.tails(n, batch_size / n, needed), n, needed)
+    needed = _binomial_capacity(n, batch_size / n)
+    sampler = Independent(batch_size, _binomial_tails(n, batch_size / n, needed), n, needed)
     return sampler if capacity is None else sampler.padded(capacity)
 
 
@@ -178,3 +206,108 @@ def _checked_mean(n: int, batch_size: Any) -> float:
             f"batch_size {size:.10g} is larger than the data, which has {n} rows. Use at most {n}."
         )
     return int(size) if size.is_integer() else size
+
+
+def _bucketed(falling: np.ndarray) -> tuple[_Buckets, np.ndarray]:
+    """Buckets that waste little probability by rounding up, and the probability of each."""
+    n, sums = len(falling), np.append(0, np.cumsum(falling))
+    waste = sums[-1] / 1024
+    while (found := _buckets_within(falling, sums, waste)) is None:
+        waste *= 1.25
+    if _binomial_capacity(found[0].sizes(), found[1]) < n:
+        return found
+    # Then a coin for every row is no dearer, and any order of a single column will do.
+    first = np.arange(_BUCKETS) == 0
+    return _Buckets(np.uint32(n) * first, np.zeros(_BUCKETS, np.uint32)), first.astype(float)
+
+
+def _distinct_ranks(
+    random: Stream, buckets: _Buckets, counts: jax.Array, capacity: int
+) -> tuple[jax.Array, jax.Array]:
+    """`counts[j]` distinct, uniform ranks of each bucket j, and which slots hold one."""
+    slots = jnp.arange(capacity, dtype=jnp.uint32)
+    position, first, height, bits = slots, 0 * slots, buckets.heights[0], buckets.bits[0]
+    taken, passed = counts[0], np.uint32(0)
+    for bucket in range(1, _BUCKETS):
+        passed = passed + (buckets.heights[bucket - 1] << buckets.bits[bucket - 1])
+        is_reached = slots >= taken
+        position = jnp.where(is_reached, slots - taken, position)
+        first = jnp.where(is_reached, passed, first)
+        height = jnp.where(is_reached, buckets.heights[bucket], height)
+        bits = jnp.where(is_reached, buckets.bits[bucket], bits)
+        taken = taken + counts[bucket]
+    salt = mix(random.low + first)
+    return first + _shuffled(position, height, bits, salt, random.high), slots < taken
+
+
+def _shuffled(
+    position: jax.Array, height: Any, bits: Any, salt: jax.Array, pepper: jax.Array
+) -> jax.Array:
+    """A Feistel network on a grid. `permutation.permute` needs its size at compile time."""
+    mask = (np.uint32(1) << bits) - 1
+    row, column = position >> bits, position & mask
+    for _ in range(_FEISTEL_ROUNDS):
+        row += below(mix((column + salt) ^ pepper), height)
+        row = jnp.minimum(row, row - height)
+        salt += pepper | 1
+        column = (column ^ mix((row + salt) ^ pepper)) & mask
+        salt += pepper | 1
+    return (row << bits) | column
+
+
+def _buckets_within(
+    falling: np.ndarray, sums: np.ndarray, waste: float
+) -> tuple[_Buckets, np.ndarray] | None:
+    """Buckets that are as long as this waste in each allows, or None if they leave rows out."""
+    heights, bits = np.zeros((2, _BUCKETS), np.uint32)
+    chances = np.zeros(_BUCKETS)
+    n, start = len(falling), 0
+
+    def wasted(stop: int) -> float:
+        return falling[start] * (stop - start) - (sums[stop] - sums[start])
+
+    for bucket in range(_BUCKETS):
+        size = max(bisect.bisect(range(start + 1, n + 1), waste, key=wasted), _SMALLEST_BUCKET)
+        shift = size.bit_length() // 2
+        height = -(-size >> shift)
+        heights[bucket], bits[bucket], chances[bucket] = height, shift, falling[start]
+        start += height << shift
+        if start >= n:
+            return _Buckets(heights, bits), chances
+    return None
+
+
+def _binomial_capacity(trials: Any, chances: Any) -> int:
+    """A length that a binomial count, or a sum of several, all but never exceeds."""
+    trials, chances = np.atleast_1d(trials, chances)
+    certain = int(trials[chances == 1].sum())
+    trials, chances = trials[chances < 1], chances[chances < 1]
+    total = int(trials.sum())
+    # Hoeffding (1956): of all coins with a given mean, equal ones have the heaviest tail.
+    chance = trials @ chances / max(total, 1)
+    spare = bisect.bisect(range(total), -_OVERFLOW, key=lambda k: -float(_tail(k, total, chance)))
+    return max(1, certain + spare)
+
+
+def _binomial_tails(trials: Any, chances: Any, length: int) -> np.ndarray:
+    """P(count > k) for k in range(length), as its upper and lower words along a first axis."""
+    tail = _tail(np.arange(length), np.asarray(trials)[..., None], np.asarray(chances)[..., None])
+    upper, fraction = np.divmod(tail * WORD, 1)
+    words = np.where(tail < 1, np.stack([upper, fraction * WORD]), WORD - 1)
+    return words.astype(np.uint32)
+
+
+def _binomial_mask(upper: jax.Array, lower: jax.Array, tails: Any) -> jax.Array:
+    """True in as many leading places as the count that two random words stand for."""
+    return (upper < tails[0]) | ((upper == tails[0]) & (lower < tails[1]))
+
+
+def _binomial_count(upper: jax.Array, lower: jax.Array, tails: Any) -> jax.Array:
+    """The counts, as uint32, of several binomials."""
+    return jnp.sum(_binomial_mask(upper[:, None], lower[:, None], tails), axis=1, dtype=jnp.uint32)
+
+
+def _tail(k: Any, trials: Any, chance: Any) -> np.ndarray:
+    import scipy.special
+
+    return np.where(k < trials, scipy.special.betainc(k + 1, np.maximum(trials - k, 1), chance), 0)

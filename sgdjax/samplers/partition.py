@@ -11,10 +11,18 @@ from jax.typing import ArrayLike
 from sgdjax._arguments import whole_number
 from sgdjax._indexing import lookup
 from sgdjax._pytree import pytree, static
-from sgdjax.samplers.base import Batch, Sampler, SecondMoments, checked_rows, checked_sizes
-from sgdjax.samplers.choosing import AliasTable, choose
-from sgdjax.samplers.hashing import stream
-from sgdjax.samplers.importance import Importance, positive_array, require_concrete, shares
+from sgdjax.samplers.base import (
+    Batch,
+    Importance,
+    Sampler,
+    SecondMoments,
+    checked_rows,
+    checked_sizes,
+    positive_array,
+    require_concrete,
+    shares,
+)
+from sgdjax.samplers.hashing import AliasTable, choose, stream
 
 
 @pytree

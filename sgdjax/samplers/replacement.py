@@ -9,10 +9,16 @@ from jax.typing import ArrayLike
 
 from sgdjax._indexing import lookup
 from sgdjax._pytree import pytree, static
-from sgdjax.samplers.base import Batch, FixedSize, SecondMoments, checked_sizes, uniform_weights
-from sgdjax.samplers.choosing import AliasTable, choose
-from sgdjax.samplers.hashing import stream
-from sgdjax.samplers.importance import Importance, shares
+from sgdjax.samplers.base import (
+    Batch,
+    FixedSize,
+    Importance,
+    SecondMoments,
+    checked_sizes,
+    shares,
+    uniform_weights,
+)
+from sgdjax.samplers.hashing import AliasTable, choose, stream
 
 
 @pytree

@@ -16,8 +16,7 @@ from sgdjax.samplers.base import (
     checked_sizes,
     uniform_weights,
 )
-from sgdjax.samplers.hashing import Stream, stream
-from sgdjax.samplers.permutation import permute
+from sgdjax.samplers.hashing import Stream, permute, stream
 
 
 @pytree

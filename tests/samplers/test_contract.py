@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 import sgdjax as sj
-from sgdjax.samplers.choosing import WORD, AliasTable
+from sgdjax.samplers.hashing import WORD, AliasTable
 from tests.support import laws
 
 N, CAPACITY, STEP = 1500, 96, 2**31 - 1
