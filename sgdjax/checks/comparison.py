@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sgdjax import _xla
 from sgdjax._arguments import number
 from sgdjax._pytree import PyTree
 from sgdjax.checks.differences import FlatFunction, ScalarFunction, SlopeMeter, in_best_precision
@@ -214,7 +215,7 @@ def _check(
     rtol = number("rtol", rtol, allow_zero=True)
 
     def compare(function: FlatFunction) -> Report:
-        gradient = jax.jit(jax.grad(fn)) if grad is None else grad
+        gradient = _xla.jit(jax.grad(fn)) if grad is None else grad
         claimed = function.flatten(gradient(function.restore(function.point)))
         findings = _search(_examiner(function, claimed, rtol), claimed.size)
         return Report(subject, tuple(findings))
@@ -271,7 +272,7 @@ def _search(examine: Callable[[range], Finding], size: int) -> list[Finding]:
         block = min(suspects, key=urgency)
         searched.add(block)
         parts = {part: examine(part) for part in _split(block, _BLOCKS)}
-        # Errors too small to show one by one can add up to one that shows, and then it stays.
+        # Errors too small to detect in any part can add up in the block, which is then reported.
         if not found[block].is_error or any(part.is_error for part in parts.values()):
             del found[block]
             found |= parts

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
+from sgdjax import _xla
 from sgdjax._arguments import is_traced, number
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
@@ -22,7 +23,7 @@ _Result = TypeVar("_Result")
 # Shifted copies of the parameters are evaluated together, up to this many copies and numbers.
 _MAX_COPIES = 64
 _MAX_NUMBERS = 2**22
-_RUNGS = 16
+_STEP_COUNT = 16
 _PROBE_LINES = 5
 _PROBE_ORDER = 6
 _STANDARD_DEVIATIONS = 6
@@ -69,7 +70,8 @@ def numerical_gradient(
             # Dividing by the distance as it was rounded removes one source of error.
             return function.restore((values_at(upper) - below) / (upper - lower))
 
-        return jax.jit(gradient)(function.point)
+        # Inside the user's own jit, the outer program's options apply.
+        return (gradient if _is_inside_jit() else _xla.jit(gradient))(function.point)
 
     dtypes = jax.tree.map(
         lambda leaf: jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", float)), params
@@ -152,7 +154,7 @@ def in_best_precision(
     can_widen = jax.default_backend() != "tpu" and not any(map(is_traced, jax.tree.leaves(params)))
     with full_precision():
         if can_widen:
-            # Convolutions, loop carries and custom VJPs refuse mixed dtypes. A fault that has
+            # Convolutions, loop carries and custom VJPs refuse mixed dtypes. An error that has
             # nothing to do with dtypes is raised again below.
             with contextlib.suppress(TypeError, ValueError), jax.enable_x64(True):
                 return work(FlatFunction(fn, params, widen=True))
@@ -169,6 +171,10 @@ def _require_floats(params: PyTree) -> None:
             )
     if not any(np.size(leaf) for leaf in jax.tree.leaves(params)):
         raise ValueError(f"params must hold at least one number, but got {params!r}.")
+
+
+def _is_inside_jit() -> bool:
+    return is_traced(jnp.zeros(()) + 0)
 
 
 def _is_float(dtype: Any) -> bool:
@@ -204,7 +210,12 @@ class Slopes(NamedTuple):
 
 
 class SlopeMeter:
-    """Measures `function` along any number of directions with one compiled program.
+    """Measures the slopes of `function` along any number of directions with one compiled program.
+
+    No one step size suits every function: rounding spoils short steps, and curvature or a nearby
+    kink spoils long ones. So each direction is tried with a geometric sequence of steps. The
+    estimate that is kept agrees best with those from shorter steps, given the rounding noise
+    measured in the function.
 
     Attributes:
         scale: For each coordinate, the size of a long step: a power of two, so that steps add
@@ -219,13 +230,13 @@ class SlopeMeter:
                 batch_size=function.batch_size,
             )
 
-        self._along = jax.jit(along)
+        self._along = _xla.jit(along)
         self._point = jax.device_put(function.point)
         self._ratio = 4.0 if function.rounding < 1e-10 else 2.0
-        self._ladder = 0.5 / self._ratio ** np.arange(_RUNGS)
+        self._steps = 0.5 / self._ratio ** np.arange(_STEP_COUNT)
         self.scale = 2 ** np.round(np.log2(np.maximum(np.abs(function.point), 1)))
 
-        value = self._values(0 * self.scale, np.zeros(2 * _RUNGS + 1))[0]
+        value = self._values(0 * self.scale, np.zeros(2 * _STEP_COUNT + 1))[0]
         if not math.isfinite(value):
             raise ValueError(f"fn is {value} at params. Check it at a point where it is finite.")
         self._rounding = function.rounding
@@ -233,47 +244,47 @@ class SlopeMeter:
 
     def measure(self, direction: np.ndarray) -> Slopes:
         """The slopes of `t -> function(point + t * direction)` at zero."""
-        values = self._values(direction, np.concatenate([[0], self._ladder, -self._ladder]))
+        values = self._values(direction, np.concatenate([[0], self._steps, -self._steps]))
         with np.errstate(invalid="ignore", over="ignore"):
-            above, below = values[1:].reshape(2, _RUNGS) - values[0]
-            central, gap = (above - below) / (2 * self._ladder), (above + below) / self._ladder
+            above, below = values[1:].reshape(2, _STEP_COUNT) - values[0]
+            central, gap = (above - below) / (2 * self._steps), (above + below) / self._steps
             middle, jump = self._extrapolate(central, 2), self._extrapolate(gap, 1)
             sides = np.stack([middle - jump / 2, middle + jump / 2], axis=1)
-            uncertainties = self._uncertainties(sides, np.abs(values[1:].reshape(2, _RUNGS)))
-        rung = int(np.argmin(uncertainties))
-        curvature = abs(gap[self._ladder == _CURVATURE_STEP][0]) / _CURVATURE_STEP
-        left, right = sides[rung]
-        return Slopes(left, right, uncertainties[rung], curvature if curvature < np.inf else 0)
+            uncertainties = self._uncertainties(sides, np.abs(values[1:].reshape(2, _STEP_COUNT)))
+        best = int(np.argmin(uncertainties))
+        curvature = abs(gap[self._steps == _CURVATURE_STEP][0]) / _CURVATURE_STEP
+        left, right = sides[best]
+        return Slopes(left, right, uncertainties[best], curvature if curvature < np.inf else 0)
 
     def _values(self, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return np.asarray(self._along(self._point, direction, steps), np.float64)
 
     def _extrapolate(self, estimates: np.ndarray, order: int) -> np.ndarray:
-        """Richardson's rule: cancels an error of this order between each rung and the next."""
+        """Richardson extrapolation: cancels an error of this order between neighbouring steps."""
         gain = self._ratio**order
         return (gain * estimates[1:] - estimates[:-1]) / (gain - 1)
 
     def _uncertainties(self, sides: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """For each rung but the last, its noise plus how much shorter steps disagree with it."""
+        """For each step but the last, its noise plus how much shorter steps disagree with it."""
         noise = np.maximum(self._noise, self._rounding * sizes.max(axis=0)[1:] / 3)
-        noise = _STANDARD_DEVIATIONS * noise * 2 / self._ladder[1:]
+        noise = _STANDARD_DEVIATIONS * noise * 2 / self._steps[1:]
         distance = np.abs(sides[:, None] - sides).max(axis=2)
-        contradiction = np.triu(distance - noise).max(axis=1, initial=0)
-        # Slopes that still move at the shortest steps have no limit.
-        if not contradiction[-2] <= noise[-2] + np.abs(sides[-1]).max() / 100:
+        disagreement = np.triu(distance - noise).max(axis=1, initial=0)
+        # If the estimates still change at the shortest steps, there is no derivative.
+        if not disagreement[-2] <= noise[-2] + np.abs(sides[-1]).max() / 100:
             return np.full(len(sides) - 1, np.inf)
-        uncertainties = (noise + contradiction)[:-1] + 2 * np.diagonal(distance, 1)
+        uncertainties = (noise + disagreement)[:-1] + 2 * np.diagonal(distance, 1)
         return np.where(np.isnan(uncertainties), np.inf, uncertainties)
 
     def _measure_noise(self, random: np.random.Generator) -> float:
         """The standard deviation of the rounding error in a value, cancellation included.
 
-        High differences of closely spaced values remove all that is smooth. The lines leave the
-        point out and the median is taken, so that kinks do not pass for noise.
+        High-order differences of closely spaced values cancel the smooth part and leave the noise.
+        The lines omit the point itself and their median is taken, so that kinks do not count.
         """
         noise = 0.0
         for spacing in self._rounding ** (1 / 2), self._rounding ** (1 / 3):
-            steps = spacing * np.arange(1, 2 * _RUNGS + 2)
+            steps = spacing * np.arange(1, 2 * _STEP_COUNT + 2)
             directions = self.scale * random.uniform(-1, 1, (_PROBE_LINES, self.scale.size))
             lines = np.stack([self._values(direction, steps) for direction in directions])
             lines = lines[np.isfinite(lines).all(axis=1)]
@@ -281,7 +292,7 @@ class SlopeMeter:
                 break
             squares = np.mean(np.diff(lines, _PROBE_ORDER) ** 2, axis=1)
             noise = math.sqrt(np.median(squares) / math.comb(2 * _PROBE_ORDER, _PROBE_ORDER))
-            # Values that seldom move hide a rounding that is coarser than this spacing can show.
+            # Many equal neighbours mean that rounding is coarser than this spacing: widen it.
             if np.mean(np.diff(lines) != 0) > 0.5:
                 break
         return noise

@@ -82,7 +82,7 @@ class LinearProblem(Problem):
             return self.X.multiply(rows, params)
         if params.ndim == 1:
             return rows.astype(float) @ params
-        # Made class by class, the scores vectorise over the examples, of which there are more.
+        # With the classes first, SIMD runs along the examples, which is the longer axis.
         return jnp.moveaxis(jnp.inner(params.T, rows.astype(float)), 0, -1)
 
     def weighted_losses(self, predictions: jax.Array, y: Any, sample_weight: Any) -> jax.Array:

@@ -18,11 +18,12 @@ class Loss:
         name: The problem's name in results and in the command.
         value: Maps predictions and targets, with any leading axes, to one loss for each.
         curvature: The least and the greatest curvature in the prediction; None if not smooth.
-        margins: For a classifier, the linear functions of a prediction that the loss wants
-            large, along a last axis.
+        margins: For a classifier, maps predictions and targets to margins, along a last axis.
+            They are linear in the prediction, and the loss falls as they grow.
         multiclass: Whether a prediction is one score a class, and a target the class's position.
             Otherwise both are numbers, and two classes are -1 and +1.
-        saturates: Whether the loss only tends to its least value as the margins grow.
+        saturates: Whether the loss never reaches its infimum, so that separable data leave no
+            finite minimiser.
     """
 
     name: str
@@ -33,17 +34,17 @@ class Loss:
     saturates: bool = False
 
 
-def signed(prediction: jax.Array, y: jax.Array) -> jax.Array:
-    """The one margin of two classes."""
+def binary_margin(prediction: jax.Array, y: jax.Array) -> jax.Array:
+    """The margin `y * prediction` of a binary classifier."""
     return (y * prediction)[..., None]
 
 
-def one_against_rest(scores: jax.Array, y: jax.Array) -> jax.Array:
+def one_vs_rest(scores: jax.Array, y: jax.Array) -> jax.Array:
     """The right class's score, and the negated scores of the others."""
     return jnp.where(_is_right(scores, y), scores, -scores)
 
 
-def leads(scores: jax.Array, y: jax.Array) -> jax.Array:
+def score_gaps(scores: jax.Array, y: jax.Array) -> jax.Array:
     """How far the right class's score lies above each class's score."""
     return jnp.sum(jnp.where(_is_right(scores, y), scores, 0), -1, keepdims=True) - scores
 
@@ -74,11 +75,11 @@ _softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
 
 def _hinge(margins: OfPredictions, squared: bool) -> Loss:
     def value(predictions: jax.Array, y: jax.Array) -> jax.Array:
-        shortfalls = jax.nn.relu(1 - margins(predictions, y))
-        return jnp.sum(jnp.square(shortfalls) if squared else shortfalls, -1)
+        violations = jax.nn.relu(1 - margins(predictions, y))
+        return jnp.sum(jnp.square(violations) if squared else violations, -1)
 
     name, curvature = ("squared_hinge", (0.0, 2.0)) if squared else ("svm", None)
-    return Loss(name, value, curvature, margins, multiclass=margins is not signed)
+    return Loss(name, value, curvature, margins, multiclass=margins is not binary_margin)
 
 
 SQUARED = Loss("ridge", lambda prediction, y: (prediction - y) ** 2 / 2, (1.0, 1.0))
@@ -86,20 +87,20 @@ LOGISTIC = Loss(
     "logistic",
     lambda prediction, y: _softplus(-y * prediction),
     (0.0, 0.25),
-    signed,
+    binary_margin,
     saturates=True,
 )
 SOFTMAX = Loss(
     "softmax",
-    lambda scores, y: jax.nn.logsumexp(-leads(scores, y), -1),
+    lambda scores, y: jax.nn.logsumexp(-score_gaps(scores, y), -1),
     (0.0, 0.5),
-    leads,
+    score_gaps,
     multiclass=True,
     saturates=True,
 )
 #: By whether the hinge is squared, and whether there are more than two classes.
 HINGES = {
-    (squared, many): _hinge(one_against_rest if many else signed, squared)
+    (squared, many): _hinge(one_vs_rest if many else binary_margin, squared)
     for squared in (False, True)
     for many in (False, True)
 }

@@ -13,24 +13,24 @@ from sgdjax._indexing import IN_BOUNDS
 from sgdjax._pytree import pytree, static
 from sgdjax._vmap import largest_under_vmap
 
-#: Entries read in one turn of the loop: enough to hide its overhead, few enough to stay in cache.
+#: Entries read in one iteration: enough to hide the loop's overhead, few enough to stay in cache.
 _BLOCK = 2048
 #: A sparse entry costs about as much to read as this many dense ones.
 _COST_OF_SPARSE_ENTRY = 32
-#: Narrower rows are faster dense however few entries they have.
+#: Rows with fewer columns than this are faster dense, however few entries they have.
 _NARROW = 512
 #: Sparse data is never expanded to more entries than this, 512 MB in float32.
 _MAX_EXPANDED = 2**27
-#: More entries than this, 2 MB in float32, leave the cache.
+#: More entries than this, 2 MB in float32, no longer fit in the L2 cache.
 _CACHED = 2**19
 
 
 @pytree
 class SparseMatrix:
-    """A matrix in compressed rows, as a pytree.
+    """A matrix in compressed sparse row (CSR) form, as a pytree.
 
-    Rows are read in strips of `width` entries. A batch reads only the strips that its own rows
-    have, so a few long rows cost neither memory nor time for the others.
+    A row is read in strips: `width` consecutive entries at a time. A batch reads only the strips of
+    its own rows, so a few long rows cost neither memory nor time for the others.
 
     Attributes:
         values: The entries, row after row, then zeros.
@@ -106,30 +106,30 @@ class SparseMatrix:
     def _multiply_ragged(self, starts: jax.Array, stops: jax.Array, params: jax.Array) -> jax.Array:
         counts = -((starts - stops) // self.width)
         ends = jnp.cumsum(counts, dtype=counts.dtype)
-        per_turn = min(4 * len(starts), _BLOCK // self.width)
-        turns = largest_under_vmap(-(-ends[-1] // per_turn))
+        per_block = min(4 * len(starts), _BLOCK // self.width)
+        block_count = largest_under_vmap(-(-ends[-1] // per_block))
 
-        def block(turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            strips = turn * per_turn + jnp.arange(per_turn, dtype=ends.dtype)
+        def block(index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            strips = index * per_block + jnp.arange(per_block, dtype=ends.dtype)
             # Spare strips fall past the stop of the last row, and so read as zeros.
             rows = jnp.searchsorted(ends[:-1], strips, side="right", method="scan_unrolled")
             offsets = (strips - (ends - counts)[rows]) * self.width
             return rows, *self._strips(starts[rows] + offsets, stops[rows])
 
         def forward(params: jax.Array) -> jax.Array:
-            def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-                rows, values, columns = block(turn)
+            def add(index: jax.Array, total: jax.Array) -> jax.Array:
+                rows, values, columns = block(index)
                 return total.at[rows].add(_dot(values, columns, params), **IN_BOUNDS)
 
-            return jax.lax.fori_loop(jnp.zeros_like(turns), turns, add, zero_products)
+            return jax.lax.fori_loop(jnp.zeros_like(block_count), block_count, add, zero_products)
 
         def backward(slopes: jax.Array) -> jax.Array:
-            def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-                rows, values, columns = block(turn)
+            def add(index: jax.Array, total: jax.Array) -> jax.Array:
+                rows, values, columns = block(index)
                 terms = jnp.einsum("sw,s...->sw...", values, slopes[rows])
                 return total.at[columns].add(terms, **IN_BOUNDS)
 
-            return jax.lax.fori_loop(jnp.zeros_like(turns), turns, add, zero_params)
+            return jax.lax.fori_loop(jnp.zeros_like(block_count), block_count, add, zero_params)
 
         params = params.astype(float)
         zero_params = jnp.zeros(params.shape)
@@ -207,7 +207,7 @@ def _is_faster_sparse(entries: Any, n: int, d: int) -> bool:
 
 
 def _narrowest_type(values: np.ndarray, size: int) -> np.dtype:
-    # In pieces, so that ordinary data is turned down at once and no large temporary is made.
+    # In pieces, so that ordinary floats fail at the first and no large temporary is made.
     pieces = (values[start : start + 2**16] for start in range(0, len(values), 2**16))
     with np.errstate(invalid="ignore"):
         if size > _CACHED and all((piece.astype(np.int8) == piece).all() for piece in pieces):

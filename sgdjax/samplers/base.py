@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 
 class SecondMoments(NamedTuple):
-    """All that the theory needs of a sampling, in float64.
+    """What the theory needs to know of a sampling, in float64.
 
     For any vectors `u_i`, the batch's estimate of their mean has
 
@@ -144,24 +144,24 @@ def uniform_weights(batch_size: ArrayLike, capacity: int) -> jax.Array:
     return is_used.astype(float) / jnp.asarray(batch_size, float)
 
 
-def shares(importance: Importance, batch_size: Any, *lengths: int) -> np.ndarray:
+def normalized_importance(importance: Importance, batch_size: Any, *lengths: int) -> np.ndarray:
     """The scores, which must have one of these lengths, scaled to sum to 1."""
     require_concrete(batch_size, "importance")
     scores = importance(batch_size) if callable(importance) else importance
     scores = positive_array("importance", scores, *lengths)
     scores = scores / scores.max()
-    # A draw cannot tell a smaller share from 0, and the row's weight would overflow.
+    # 32 random bits cannot tell a smaller probability from 0, and its weight would overflow.
     scores = np.maximum(scores, 2 * scores.mean() / WORD)
     return scores / scores.sum()
 
 
-def capped(shares: np.ndarray, total: float) -> np.ndarray:
+def capped_probabilities(shares: np.ndarray, total: float) -> np.ndarray:
     """`min(1, scale * shares)`, with the scale that makes them sum to `total`."""
     if total == len(shares):
         return np.ones_like(shares)
-    falling = np.sort(shares)[::-1]
-    scales = (total - np.arange(len(shares))) / np.cumsum(falling[::-1])[::-1]
-    return np.minimum(1, scales[np.argmax(scales * falling <= 1)] * shares)
+    descending = np.sort(shares)[::-1]
+    scales = (total - np.arange(len(shares))) / np.cumsum(descending[::-1])[::-1]
+    return np.minimum(1, scales[np.argmax(scales * descending <= 1)] * shares)
 
 
 def positive_array(name: str, values: Any, *lengths: int) -> np.ndarray:

@@ -15,9 +15,11 @@ from jax.typing import ArrayLike
 
 from sgdjax._indexing import lookup
 
+#: 2**32 over the golden ratio: its multiples are spread evenly over the words.
 _GOLDEN = np.uint32(0x9E3779B9)
+#: The number of values that a word, a uint32, can take.
 WORD = 2**32
-_MOST_UNROLLED_ROUNDS = 5
+_MAX_UNROLLED_ROUNDS = 5
 
 
 def mix(word: jax.Array) -> jax.Array:
@@ -29,20 +31,20 @@ def mix(word: jax.Array) -> jax.Array:
 
 
 class Stream(NamedTuple):
-    """64 bits that stand for an endless row of random words."""
+    """A sequence of random words, any of which can be computed directly from 64 bits of key."""
 
     low: jax.Array
     high: jax.Array
 
     def word(self, counter: ArrayLike) -> jax.Array:
-        """The words at these places of the row."""
+        """The words at these positions of the sequence."""
         return mix(mix(self.low + jnp.asarray(counter, jnp.uint32) * _GOLDEN) ^ self.high)
 
 
 def stream(key: jax.Array, step: ArrayLike) -> Stream:
     """The stream of one step of one run."""
     *_, high, low = jax.random.key_data(key)
-    # Seeds are small neighbouring numbers: spread them before the step meets them.
+    # Seeds and steps are both small numbers, so the seed is hashed before they are combined.
     low = mix(low + _GOLDEN)
     high = mix(high ^ low)
     low = mix(low + mix(jnp.asarray(step, jnp.uint32) ^ high))
@@ -55,7 +57,7 @@ def below(word: jax.Array, bound: ArrayLike) -> jax.Array:
 
 
 def choose(random: Stream, slots: ArrayLike, count: ArrayLike) -> jax.Array:
-    """An int32 from range(count) for each slot. It spends words 3 slot and 3 slot + 1."""
+    """A uniform int32 from range(count) for each slot, from words `3 * slot` and the next."""
     # With one word, some of ten million outcomes would be 0.2% more likely than others.
     counter, count = 3 * jnp.asarray(slots, jnp.uint32), jnp.asarray(count, jnp.uint32)
     coarse, fine = random.word(counter), random.word(counter + 1)
@@ -64,12 +66,12 @@ def choose(random: Stream, slots: ArrayLike, count: ArrayLike) -> jax.Array:
 
 
 class AliasTable(NamedTuple):
-    """Walker's alias method: choose a column, then toss a coin between it and its alias.
+    """Walker's alias method: choose a column uniformly, then either it or its alias.
 
     Attributes:
         count: The number of columns in use.
-        threshold: A column stands for itself if a random word is below this.
-        alias: What it stands for otherwise.
+        threshold: A column is the outcome if a random word is below this.
+        alias: The outcome otherwise.
     """
 
     count: Any
@@ -78,12 +80,12 @@ class AliasTable(NamedTuple):
 
     @classmethod
     def build(cls, probabilities: np.ndarray, length: int | None = None) -> Self:
-        """A table, padded to `length`, for probabilities that it keeps to 2**-32 of their mean."""
+        """A table padded to `length`. Each probability is exact to 2**-32 of their mean."""
         count = len(probabilities)
         masses = _whole_masses(probabilities)
         light, heavy = np.flatnonzero(masses < WORD), np.flatnonzero(masses >= WORD)
-        # Heavy outcomes take turns to top up the light columns. One that gives away more than
-        # its surplus is topped up by the next.
+        # Outcomes above the mean fill the other columns in order. One that gives away more than
+        # its surplus has its own column filled by the next.
         needed = np.append(0, np.cumsum(WORD - masses[light]))
         spare = np.cumsum(masses[heavy] - WORD)
         overdrawn = needed[np.searchsorted(needed, spare)] - spare
@@ -97,8 +99,8 @@ class AliasTable(NamedTuple):
     def choose(self, random: Stream, slots: ArrayLike) -> jax.Array:
         """An outcome for each slot."""
         column = choose(random, slots, self.count)
-        coin = random.word(3 * jnp.asarray(slots, jnp.uint32) + 2)
-        return jnp.where(coin < lookup(self.threshold, column), column, lookup(self.alias, column))
+        word = random.word(3 * jnp.asarray(slots, jnp.uint32) + 2)
+        return jnp.where(word < lookup(self.threshold, column), column, lookup(self.alias, column))
 
 
 def _whole_masses(probabilities: np.ndarray) -> np.ndarray:
@@ -119,7 +121,12 @@ def _high_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def permute(random: Stream, positions: jax.Array, n: int) -> jax.Array:
-    """The values, as int32, at `positions` of the permutation that `random` picks."""
+    """The values, as int32, at `positions` of a random permutation of range(n).
+
+    Lay range(n) out in rows of a power-of-two width, the last row being short. Each round rotates
+    every column by its own random amount, then every row. Rotations map this grid onto itself, so
+    unlike a plain Feistel network they need no rejection loop.
+    """
     if n == 1:
         return jnp.zeros_like(positions, jnp.int32)
     bits = n.bit_length() // 2
@@ -127,39 +134,39 @@ def permute(random: Stream, positions: jax.Array, n: int) -> jax.Array:
     full_rows, last_width = (np.uint32(part) for part in divmod(n, 1 << bits))
 
     def one_round(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        row, column, salt = carry
+        row, column, round_key = carry
         height = full_rows + (column < last_width).astype(jnp.uint32)
-        row = _rotate(row, _amount(column, salt, random.high, height), height)
-        salt += random.high | 1
+        row = _rotate(row, _amount(column, round_key, random.high, height), height)
+        round_key += random.high | 1
         length = jnp.where(row < full_rows, width, last_width)
-        column = _rotate(column, _amount(row, salt, random.high, length), length)
-        return row, column, salt + (random.high | 1)
+        column = _rotate(column, _amount(row, round_key, random.high, length), length)
+        return row, column, round_key + (random.high | 1)
 
     # The offsets make each position's value uniform, whatever the short row does.
     index = _rotate(positions.astype(jnp.uint32), _offset(random.low, n), np.uint32(n))
     carry = (index >> bits, index & (width - 1), random.low)
-    count = rounds(n)
+    count = _round_count(n)
     row, column, _ = jax.lax.fori_loop(
-        0, count, one_round, carry, unroll=count <= _MOST_UNROLLED_ROUNDS
+        0, count, one_round, carry, unroll=count <= _MAX_UNROLLED_ROUNDS
     )
     return _rotate((row << bits) | column, _offset(random.high, n), np.uint32(n)).astype(jnp.int32)
 
 
-def rounds(n: int) -> int:
+def _round_count(n: int) -> int:
     """Enough rounds that no pair of positions is measurably more likely than another.
 
-    Two positions move as one through a round with probability about 1/n, and small grids need
-    more rounds for the same safety.
+    Two positions are rotated alike throughout a round with probability about 1/n, so a small n
+    needs more rounds.
     """
     return max(3, math.ceil(30 / math.log2(n)) + (8 if n < 32 else 0))
 
 
-def _amount(line: jax.Array, salt: jax.Array, pepper: jax.Array, length: jax.Array) -> jax.Array:
-    return below(mix((line + salt) ^ pepper), length)
+def _amount(line: jax.Array, round_key: jax.Array, key: jax.Array, length: jax.Array) -> jax.Array:
+    return below(mix((line + round_key) ^ key), length)
 
 
 def _rotate(place: jax.Array, amount: jax.Array, length: jax.Array | np.uint32) -> jax.Array:
-    # Below `length` the unsigned difference wraps round to a huge number.
+    # The sum modulo `length`: if it is below `length`, the unsigned difference wraps and is huge.
     return jnp.minimum(place + amount, place + amount - length)
 
 

@@ -22,10 +22,10 @@ from sgdjax.samplers.base import (
     Importance,
     Sampler,
     SecondMoments,
-    capped,
+    capped_probabilities,
     checked_rows,
     checked_sizes,
-    shares,
+    normalized_importance,
 )
 from sgdjax.samplers.hashing import WORD, Stream, below, mix, permute, stream
 
@@ -38,9 +38,10 @@ _OVERFLOW = 1e-12
 
 
 class _Buckets(NamedTuple):
-    """Bucket j is a grid of `heights[j] << bits[j]` ranks, which follow those of bucket j - 1.
+    """Bucket j holds `heights[j] << bits[j]` ranks, which follow those of bucket j - 1.
 
-    The last grid in use can reach past the last row.
+    A row's rank is its position in order of falling probability. A bucket is shuffled as a grid,
+    hence its size. The last one in use can reach past the last row.
     """
 
     heights: Any
@@ -52,6 +53,8 @@ class _Buckets(NamedTuple):
 
 
 class _Bernoulli(Sampler):
+    """What the uniform and the weighted independent samplers share."""
+
     tails: Any
     can_pad = True
     name = "independent"
@@ -136,7 +139,8 @@ def independent(
     """Takes each row i with its own probability p_i, independently of the others.
 
     A batch has a random size, and can be empty. A row's weight is `1 / (n p_i)`, whatever the
-    size turns out to be. A draw costs O(capacity) whatever `n` is.
+    size turns out to be. This is also known as Poisson sampling. A draw costs O(capacity)
+    whatever `n` is.
 
     Args:
         n: The number of rows.
@@ -168,21 +172,23 @@ def independent(
     if importance is None:
         return _uniform(n, batch_size, capacity)
     batch_size = batch_size if is_traced(batch_size) else _checked_mean(n, batch_size)
-    probabilities = capped(shares(importance, batch_size, n), batch_size)
+    probabilities = capped_probabilities(
+        normalized_importance(importance, batch_size, n), batch_size
+    )
     sampler = _weighted(n, batch_size, probabilities)
     return sampler if capacity is None else sampler.padded(capacity)
 
 
 def _weighted(n: int, batch_size: float, probabilities: np.ndarray) -> WeightedIndependent:
     rows = np.argsort(-probabilities, kind="stable")
-    buckets, chances = _bucketed(probabilities[rows])
+    buckets, bucket_p = _bucketed(probabilities[rows])
     sizes = buckets.sizes()
-    capacity = _binomial_capacity(sizes, chances)
+    capacity = _binomial_capacity(sizes, bucket_p)
     thresholds = np.zeros(n + 1, np.uint32)
-    thresholds[rows] = np.ceil(probabilities[rows] / np.repeat(chances, sizes)[:n] * WORD) - 1
+    thresholds[rows] = np.ceil(probabilities[rows] / np.repeat(bucket_p, sizes)[:n] * WORD) - 1
     return WeightedIndependent(
         batch_size,
-        _binomial_tails(sizes, chances, capacity),
+        _binomial_tails(sizes, bucket_p, capacity),
         buckets,
         np.append(rows, n).astype(np.int32),
         thresholds,
@@ -208,15 +214,15 @@ def _checked_mean(n: int, batch_size: Any) -> float:
     return int(size) if size.is_integer() else size
 
 
-def _bucketed(falling: np.ndarray) -> tuple[_Buckets, np.ndarray]:
-    """Buckets that waste little probability by rounding up, and the probability of each."""
-    n, sums = len(falling), np.append(0, np.cumsum(falling))
+def _bucketed(descending: np.ndarray) -> tuple[_Buckets, np.ndarray]:
+    """Buckets that add little probability by rounding up, and the probability of each."""
+    n, sums = len(descending), np.append(0, np.cumsum(descending))
     waste = sums[-1] / 1024
-    while (found := _buckets_within(falling, sums, waste)) is None:
+    while (found := _buckets_within(descending, sums, waste)) is None:
         waste *= 1.25
     if _binomial_capacity(found[0].sizes(), found[1]) < n:
         return found
-    # Then a coin for every row is no dearer, and any order of a single column will do.
+    # Making every row a candidate then costs no more: one bucket, with probability 1.
     first = np.arange(_BUCKETS) == 0
     return _Buckets(np.uint32(n) * first, np.zeros(_BUCKETS, np.uint32)), first.astype(float)
 
@@ -236,69 +242,69 @@ def _distinct_ranks(
         height = jnp.where(is_reached, buckets.heights[bucket], height)
         bits = jnp.where(is_reached, buckets.bits[bucket], bits)
         taken = taken + counts[bucket]
-    salt = mix(random.low + first)
-    return first + _shuffled(position, height, bits, salt, random.high), slots < taken
+    round_key = mix(random.low + first)
+    return first + _shuffled(position, height, bits, round_key, random.high), slots < taken
 
 
 def _shuffled(
-    position: jax.Array, height: Any, bits: Any, salt: jax.Array, pepper: jax.Array
+    position: jax.Array, height: Any, bits: Any, round_key: jax.Array, key: jax.Array
 ) -> jax.Array:
-    """A Feistel network on a grid. `permutation.permute` needs its size at compile time."""
+    """A Feistel network on a grid. `hashing.permute` needs its size at compile time."""
     mask = (np.uint32(1) << bits) - 1
     row, column = position >> bits, position & mask
     for _ in range(_FEISTEL_ROUNDS):
-        row += below(mix((column + salt) ^ pepper), height)
+        row += below(mix((column + round_key) ^ key), height)
         row = jnp.minimum(row, row - height)
-        salt += pepper | 1
-        column = (column ^ mix((row + salt) ^ pepper)) & mask
-        salt += pepper | 1
+        round_key += key | 1
+        column = (column ^ mix((row + round_key) ^ key)) & mask
+        round_key += key | 1
     return (row << bits) | column
 
 
 def _buckets_within(
-    falling: np.ndarray, sums: np.ndarray, waste: float
+    descending: np.ndarray, sums: np.ndarray, waste: float
 ) -> tuple[_Buckets, np.ndarray] | None:
-    """Buckets that are as long as this waste in each allows, or None if they leave rows out."""
+    """The longest buckets that each round up by `waste` in all, or None if rows are left over."""
     heights, bits = np.zeros((2, _BUCKETS), np.uint32)
-    chances = np.zeros(_BUCKETS)
-    n, start = len(falling), 0
+    bucket_p = np.zeros(_BUCKETS)
+    n, start = len(descending), 0
 
     def wasted(stop: int) -> float:
-        return falling[start] * (stop - start) - (sums[stop] - sums[start])
+        return descending[start] * (stop - start) - (sums[stop] - sums[start])
 
     for bucket in range(_BUCKETS):
         size = max(bisect.bisect(range(start + 1, n + 1), waste, key=wasted), _SMALLEST_BUCKET)
         shift = size.bit_length() // 2
         height = -(-size >> shift)
-        heights[bucket], bits[bucket], chances[bucket] = height, shift, falling[start]
+        heights[bucket], bits[bucket], bucket_p[bucket] = height, shift, descending[start]
         start += height << shift
         if start >= n:
-            return _Buckets(heights, bits), chances
+            return _Buckets(heights, bits), bucket_p
     return None
 
 
-def _binomial_capacity(trials: Any, chances: Any) -> int:
-    """A length that a binomial count, or a sum of several, all but never exceeds."""
-    trials, chances = np.atleast_1d(trials, chances)
-    certain = int(trials[chances == 1].sum())
-    trials, chances = trials[chances < 1], chances[chances < 1]
+def _binomial_capacity(trials: Any, p: Any) -> int:
+    """What a binomial count, or a sum of several, exceeds with probability under `_OVERFLOW`."""
+    trials, p = np.atleast_1d(trials, p)
+    certain = int(trials[p == 1].sum())
+    trials, p = trials[p < 1], p[p < 1]
     total = int(trials.sum())
-    # Hoeffding (1956): of all coins with a given mean, equal ones have the heaviest tail.
-    chance = trials @ chances / max(total, 1)
-    spare = bisect.bisect(range(total), -_OVERFLOW, key=lambda k: -float(_tail(k, total, chance)))
+    # Hoeffding (1956): for a given mean, trials of equal probability have the heaviest tail.
+    mean_p = trials @ p / max(total, 1)
+    spare = bisect.bisect(range(total), -_OVERFLOW, key=lambda k: -float(_tail(k, total, mean_p)))
     return max(1, certain + spare)
 
 
-def _binomial_tails(trials: Any, chances: Any, length: int) -> np.ndarray:
+def _binomial_tails(trials: Any, p: Any, length: int) -> np.ndarray:
     """P(count > k) for k in range(length), as its upper and lower words along a first axis."""
-    tail = _tail(np.arange(length), np.asarray(trials)[..., None], np.asarray(chances)[..., None])
+    tail = _tail(np.arange(length), np.asarray(trials)[..., None], np.asarray(p)[..., None])
     upper, fraction = np.divmod(tail * WORD, 1)
     words = np.where(tail < 1, np.stack([upper, fraction * WORD]), WORD - 1)
     return words.astype(np.uint32)
 
 
 def _binomial_mask(upper: jax.Array, lower: jax.Array, tails: Any) -> jax.Array:
-    """True in as many leading places as the count that two random words stand for."""
+    """A binomial count by inversion of 64 random bits, as True in that many leading slots."""
     return (upper < tails[0]) | ((upper == tails[0]) & (lower < tails[1]))
 
 
@@ -307,7 +313,7 @@ def _binomial_count(upper: jax.Array, lower: jax.Array, tails: Any) -> jax.Array
     return jnp.sum(_binomial_mask(upper[:, None], lower[:, None], tails), axis=1, dtype=jnp.uint32)
 
 
-def _tail(k: Any, trials: Any, chance: Any) -> np.ndarray:
+def _tail(k: Any, trials: Any, p: Any) -> np.ndarray:
     import scipy.special
 
-    return np.where(k < trials, scipy.special.betainc(k + 1, np.maximum(trials - k, 1), chance), 0)
+    return np.where(k < trials, scipy.special.betainc(k + 1, np.maximum(trials - k, 1), p), 0)

@@ -18,16 +18,16 @@ from sgdjax.samplers.base import (
     SecondMoments,
     checked_rows,
     checked_sizes,
+    normalized_importance,
     positive_array,
     require_concrete,
-    shares,
 )
 from sgdjax.samplers.hashing import AliasTable, choose, stream
 
 
 @pytree
 class Consecutive(Sampler):
-    """A uniform choice among runs of `block_size` rows, of which the last can be short."""
+    """A uniform choice among blocks of `block_size` consecutive rows. The last can be short."""
 
     block_size: Any
     n: int = static()
@@ -111,7 +111,7 @@ def partition(
 ) -> Sampler:
     """Splits the rows into fixed blocks, and draws one block a step.
 
-    Blocks are runs of `batch_size` consecutive rows, the last being shorter if need be, so
+    A block is `batch_size` consecutive rows, the last being shorter if need be, so
     shuffle sorted data first. The sampler's own `batch_size` is the mean size of a draw.
 
     Args:
@@ -142,7 +142,7 @@ def partition(
         _require_partition(n, members, edges)
     count = len(edges) - 1
     importance = np.ones(count) if importance is None else importance
-    scores = shares(importance, batch_size or n / count, n, count)
+    scores = normalized_importance(importance, batch_size or n / count, n, count)
     if len(scores) == n:
         scores = np.add.reduceat(scores[members], edges[:-1])
     return _listed(n, members, edges, scores, capacity)
@@ -151,7 +151,7 @@ def partition(
 def subsets(
     n: int, sets: Iterable[Any], probabilities: Any = None, *, capacity: int | None = None
 ) -> Sampler:
-    """Any sampling at all, as a list of subsets of the rows with their probabilities.
+    """An arbitrary sampling, given as a list of subsets of the rows with their probabilities.
 
     A drawn row has the weight `1 / (n p_i)`, where p_i is the probability of the sets that hold it.
 
@@ -174,7 +174,7 @@ def subsets(
     probabilities = positive_array("probabilities", probabilities, count)
     if abs(probabilities.sum() - 1) > 1e-6:
         raise ValueError(f"probabilities must sum to 1, but sum to {probabilities.sum():.7g}.")
-    return _listed(n, members, edges, shares(probabilities, None, count), capacity)
+    return _listed(n, members, edges, normalized_importance(probabilities, None, count), capacity)
 
 
 def _listed(

@@ -15,7 +15,7 @@ from sgdjax.samplers.base import (
     Importance,
     SecondMoments,
     checked_sizes,
-    shares,
+    normalized_importance,
     uniform_weights,
 )
 from sgdjax.samplers.hashing import AliasTable, choose, stream
@@ -70,7 +70,7 @@ def replacement(
     n, batch_size, capacity = checked_sizes(n, batch_size, capacity)
     if importance is None:
         return Replacement(batch_size, None, None, n, capacity)
-    probabilities = shares(importance, batch_size, n)
+    probabilities = normalized_importance(importance, batch_size, n)
     table = AliasTable.build(probabilities)
     return Replacement(batch_size, table, 1 / (n * probabilities), n, capacity)
 

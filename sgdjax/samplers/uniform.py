@@ -60,8 +60,8 @@ class Shuffle(FixedSize):
         epoch, start = self._place(jnp.asarray(step, jnp.uint32))
         positions = start + jnp.arange(self.capacity, dtype=jnp.uint32) % n
         is_next = positions >= n
-        halves = zip(stream(key, epoch + 1), stream(key, epoch), strict=True)
-        random = Stream(*(jnp.where(is_next, later, now) for later, now in halves))
+        words = zip(stream(key, epoch + 1), stream(key, epoch), strict=True)
+        random = Stream(*(jnp.where(is_next, later, now) for later, now in words))
         indices = permute(random, jnp.where(is_next, positions - n, positions), self.n)
         return Batch(indices, uniform_weights(self.batch_size, self.capacity))
 
@@ -74,14 +74,14 @@ class Shuffle(FixedSize):
     def _place(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`divmod(step * batch_size, n)`, a few bits at a time so that uint32 never overflows."""
         n, size = np.uint32(self.n), jnp.asarray(self.batch_size, jnp.uint32)
-        laps, rest = step // n, step % n
+        cycles, rest = step // n, step % n
         width = max(31 - self.n.bit_length(), 1)
         epoch = start = jnp.zeros_like(step)
         for shift in reversed(range(0, self.capacity.bit_length(), width)):
             shifted = start << width
             total = shifted % n + rest * ((size >> shift) & np.uint32(2**width - 1))
             epoch, start = (epoch << width) + shifted // n + total // n, total % n
-        return laps * size + epoch, start
+        return cycles * size + epoch, start
 
 
 def takes_all(sampler: Sampler) -> bool:
@@ -92,7 +92,8 @@ def takes_all(sampler: Sampler) -> bool:
 def nice(n: int, batch_size: Any, *, capacity: int | None = None) -> Nice:
     """Draws `batch_size` distinct rows, every subset being equally likely, afresh at each step.
 
-    A draw costs O(batch_size) whatever `n` is.
+    This is the "tau-nice" sampling of Gower et al. (2019), "SGD: General Analysis and Improved
+    Rates". Each row has the weight `1 / batch_size`. A draw costs O(batch_size) whatever `n` is.
 
     Args:
         n: The number of rows.
@@ -112,7 +113,7 @@ def nice(n: int, batch_size: Any, *, capacity: int | None = None) -> Nice:
 def shuffle(n: int, batch_size: Any, *, capacity: int | None = None) -> Shuffle:
     """Random reshuffling: each epoch visits every row once, in a new random order.
 
-    Every batch is full. One that straddles two epochs ends the first and starts the second, so
+    Every batch is full. A batch that spans two epochs ends the first and starts the second, so
     it can hold a row twice. The arguments are those of `nice`.
 
     Example:
