@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sgdjax.checks import assert_gradients, gradcheck, gradgradcheck
+from sgdjax.checks import assert_gradients, gradcheck, gradgradcheck, numerical_gradient
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(40, 14)).astype(np.float32)
@@ -173,3 +173,32 @@ def test_the_raising_form():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_of_products_that_one_xla_miscompiles(dtype):
+    random = np.random.default_rng(0)
+    X, W = random.normal(size=(40_000, 3)).astype(dtype), random.normal(size=(3, 3)).astype(dtype)
+
+    def fn(W):
+        return jnp.mean((jnp.sum((X @ W.T) ** 2, axis=1) - 2) ** 2)
+
+    rows = X.astype(float) @ W.T
+    exact = 4 * ((np.sum(rows**2, axis=1) - 2)[:, None] * rows).T @ X / len(X)
+    assert gradcheck(fn, W, grad=lambda _: exact).ok
+    assert not gradcheck(fn, W, grad=lambda _: 1.01 * exact).ok
+    assert gradgradcheck(fn, W).ok
+    np.testing.assert_allclose(numerical_gradient(fn, W), exact, rtol=1e-4)
+
+
+def test_a_check_follows_a_variable_that_changed():
+    data = np.ones(2)
+
+    def fn(w):
+        return data @ w**2
+
+    for value in (1.0, 3.0):
+        data[:] = value
+        assert gradcheck(fn, np.ones(2)).worst.claimed == 2 * value
+        assert gradcheck(fn, np.ones(2), grad=lambda w: 2 * data * w).ok
+        np.testing.assert_allclose(numerical_gradient(fn, np.ones(2)), 2 * value, rtol=1e-6)
