@@ -1,6 +1,5 @@
-"""The commands, and what happens around each of them."""
+"""The commands. Each imports its work only when it runs, so that `--help` is quick."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -8,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import platformdirs
 import typer
 
 import sgdjax
-from sgdjax.cli import spelling, terminal
+from sgdjax.cli import terminal
+from sgdjax.cli.cache import compilation_cache
 from sgdjax.cli.options import (
     DataOptions,
     MethodOptions,
@@ -23,21 +22,19 @@ from sgdjax.cli.options import (
     with_option_groups,
 )
 
-_CACHE_BYTES = 2**28
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command. Bad input ends in one message and exit status 1."""
     os.environ.setdefault("MPLBACKEND", "agg")
-    # Imports and tracing make many objects that last, which the collector would keep rescanning.
+    # Imports and tracing create many long-lived objects. Scanning them less often saves time.
     gc.set_threshold(100_000)
     try:
-        app(arguments, prog_name="sgdjax")
+        with compilation_cache():
+            app(arguments, prog_name="sgdjax")
     except (ValueError, OSError, MemoryError) as error:
-        message = str(error) or "Out of memory. Use fewer seeds, settings or rows."
-        terminal.error(spelling.with_options(message))
+        terminal.error(str(error) or "Out of memory. Use fewer seeds, settings or rows.")
         sys.exit(1)
 
 
@@ -66,7 +63,6 @@ def sweep(
     report: ReportOptions,
 ) -> None:
     """Run every batch size and step size on many seeds, then tabulate and plot the result."""
-    _keep_compiled_programs()
     from sgdjax.cli.sweep import run_sweep
 
     run_sweep(data, problem, method, run, report)
@@ -76,7 +72,6 @@ def sweep(
 @with_option_groups
 def plan(data: DataOptions, problem: ProblemOptions, options: PlanOptions) -> None:
     """Find the sampling, batch size and step sizes that reach a tolerance with the least work."""
-    _keep_compiled_programs()
     from sgdjax.cli.plan import run_plan
 
     run_plan(data, problem, options)
@@ -105,19 +100,5 @@ def playground(
     """Write a page on which optimizers race over a contour map, from wherever you click."""
     if out.is_dir():
         raise ValueError(f"--out must be a file, such as page.html, but {out} is a folder.")
-    _keep_compiled_programs()
     sgdjax.playground(steps=steps, grid=grid).save(out)
     terminal.say(f"Open {out} in a browser.")
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up or it cannot be written."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = platformdirs.user_cache_path("sgdjax", appauthor=False) / "programs"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

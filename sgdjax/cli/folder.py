@@ -1,16 +1,27 @@
-"""The folder that a sweep writes to, and what may be replaced in it."""
+"""The output folder: which checkpoint a command continues, and what it may replace.
+
+A result names the checkpoint that it came from, a subfolder of `checkpoint/`. The library locks
+a checkpoint and decides whether a sweep continues it, so a sweep that it accepts there holds
+every run of the stored result. `--overwrite` runs in a checkpoint of its own, and deletes the old
+one only after the new result is saved.
+"""
 
 import contextlib
+import itertools
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import filelock
 import xarray as xr
 
-from sgdjax import results
+from sgdjax import results, sweeping
+from sgdjax._fingerprint import fingerprint
 
+Result = xr.Dataset | xr.DataTree
+
+DEFAULT = Path("sgdjax-out")
 RESULT = "result.nc"
 TABLES = {
     "summary.csv": results.to_csv,
@@ -19,102 +30,113 @@ TABLES = {
 }
 PLOTS = ("convergence", "batch_size", "heatmap", "bound", "time")
 
-_WAYS_OUT = "Choose another --out, or replace it with --overwrite."
 _REPORTS = (*TABLES, *(f"{name}.{kind}" for name in PLOTS for kind in ("png", "pdf", "svg")))
+_ADVICE = "Choose another --out, or replace what it holds with --overwrite."
 
 
-class Identity(NamedTuple):
-    """Fingerprints of a sweep: of what it runs, and of how many runs there are and how long."""
-
-    settings: str
-    extent: str
-
-    @property
-    def name(self) -> str:
-        return f"sweep-{self.settings}-{self.extent}"
+def unique_name(file: str, settings: Any) -> str:
+    """A file name such as `a9a-3f2c1e`, which differs between different settings."""
+    stem = re.sub(r"[^\w-]+", "_", Path(file).name.partition(".")[0])
+    return f"{stem[:40]}-{fingerprint(settings)[:6]}"
 
 
-class Folder(NamedTuple):
-    """A folder that a sweep may write to, with the place of its checkpoint."""
+def require_folder(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"--out must be a folder, but {out} is a file.")
 
-    path: Path
-    identity: Identity
-    checkpoint: Path
 
-    def store(self, result: xr.Dataset | xr.DataTree) -> None:
-        """Saves the finished result, and only then clears away what it replaces."""
-        result.attrs["command"] = self.identity.name
-        results.save(result, self.path / RESULT, overwrite=True)
-        for name in _REPORTS:
-            (self.path / name).unlink(missing_ok=True)
-        for other in set(_checkpoints(self.path)) - {self.checkpoint}:
-            shutil.rmtree(other)
-        self.checkpoint.rename(self.checkpoint.with_name(self.identity.name))
+def run_and_save(
+    out: Path,
+    run: Callable[[Path], Result],
+    methods: Collection[str],
+    *,
+    overwrite: bool,
+    upgrade_advice: str = "",
+) -> Result:
+    """Continues the sweep in `out`, or starts one there, and saves its result.
+
+    Args:
+        out: The folder.
+        run: Runs the sweep with the checkpoint that it is given.
+        methods: The names of the sweep's methods.
+        overwrite: Whether to replace a different or damaged sweep, rather than refuse.
+        upgrade_advice: Added to the refusal if version 0.1.0 made the checkpoint.
+    """
+    require_folder(out)
+    refusals = []
+    for checkpoint in _candidates(out, methods, overwrite):
+        try:
+            with _removed_if_refused(checkpoint):
+                result = run(checkpoint)
+        except getattr(sweeping, "CheckpointError", ValueError) as error:
+            advice = upgrade_advice if checkpoint.match("sweep-*-*") else ""
+            refusals.append(f"{error} {_ADVICE} {advice}".rstrip())
+        else:
+            _save(out, result, checkpoint, overwrite)
+            return result
+    raise ValueError(refusals[0])
+
+
+def _candidates(out: Path, methods: Collection[str], overwrite: bool) -> list[Path]:
+    """The checkpoints to try, in order."""
+    existing = sorted(out.glob("checkpoint/sweep-*"))
+    numbered = (out / "checkpoint" / f"sweep-{number}" for number in itertools.count(1))
+    new = next(path for path in numbered if path not in existing)
+    if overwrite:
+        # An existing one may hold this very sweep, stopped before it could replace the old result.
+        return [*existing, new]
+    if (out / RESULT).exists():
+        return [_checkpoint_of_result(out, methods)]
+    for name in _REPORTS:
+        if (out / name).exists():
+            raise ValueError(f"{out} already holds {name}. {_ADVICE}")
+    return existing or [new]
+
+
+def _checkpoint_of_result(out: Path, methods: Collection[str]) -> Path:
+    """The checkpoint behind the stored result, provided that `methods` drops none of its own."""
+    try:
+        stored = results.load(out / RESULT)
+    except ValueError as error:
+        raise ValueError(f"{error} {_ADVICE}") from error
+    compared = list(stored.children) if isinstance(stored, xr.DataTree) else []
+    if not set(compared) <= set(methods) or (len(methods) > 1 and not compared):
+        held = " and ".join(compared) or "one method"
+        raise ValueError(f"{out} holds a different sweep, of {held}. {_ADVICE}")
+    for checkpoint in out.glob("checkpoint/sweep-*"):
+        if checkpoint.name == stored.attrs.get("command") and _has_runs(checkpoint):
+            return checkpoint
+    raise ValueError(
+        f"{out} holds a result without its checkpoint, so it cannot be continued. "
+        f"`sgdjax report` redraws it. {_ADVICE}"
+    )
+
+
+def _has_runs(checkpoint: Path) -> bool:
+    return any(checkpoint.rglob("runs-*"))
 
 
 @contextlib.contextmanager
-def claimed(path: Path, identity: Identity, overwrite: bool) -> Iterator[Folder]:
-    """Locks the folder, if it is new, holds this sweep or a part of it, or may be overwritten."""
-    if path.exists() and not path.is_dir():
-        raise ValueError(f"--out must be a folder, but {path} is a file.")
-    fresh, lock_file = path / "checkpoint" / identity.name, path / "checkpoint" / ".lock"
-    made = [folder for folder in (fresh, *fresh.parents) if not folder.exists()]
-    lock_file.parent.mkdir(parents=True, exist_ok=True)
+def _removed_if_refused(checkpoint: Path) -> Iterator[None]:
+    """Removes the folders that a sweep creates, if its settings turn out to be invalid."""
+    created = [path for path in (checkpoint, *checkpoint.parents) if not path.exists()]
     try:
-        lock = filelock.FileLock(lock_file).acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"Another sweep is running in {path}. Choose another --out.") from None
-    with lock:
-        try:
-            checkpoint = fresh if overwrite else _to_continue(path, identity) or fresh
-            yield Folder(path, identity, checkpoint)
-        except ValueError:
-            if fresh in made and not _is_begun(fresh):
-                _remove_unused(made, lock_file)
-            raise
+        yield
+    except ValueError:
+        if created and not _has_runs(checkpoint):
+            shutil.rmtree(checkpoint, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                for parent in created[1:]:
+                    parent.rmdir()
+        raise
 
 
-def _remove_unused(made: list[Path], lock_file: Path) -> None:
-    """Takes back the folders that a refused sweep made, innermost first, if they are empty."""
-    shutil.rmtree(made[0], ignore_errors=True)
-    with contextlib.suppress(OSError):
-        if lock_file.parent in made:
-            lock_file.unlink()
-        for folder in made[1:]:
-            folder.rmdir()
-
-
-def _is_begun(checkpoint: Path) -> bool:
-    return any(checkpoint.rglob("*.npz"))
-
-
-def _to_continue(path: Path, identity: Identity) -> Path | None:
-    """The checkpoint of these settings, which itself refuses to lose seeds or epochs."""
-    kin = identity._replace(extent="").name
-    begun = list(filter(_is_begun, _checkpoints(path)))
-    ours = next((folder for folder in begun if folder.name.startswith(kin)), None)
-    if (path / RESULT).exists():
-        stored = _stored_name(path / RESULT)
-        behind_result = path / "checkpoint" / stored
-        if stored.startswith(kin) and behind_result in begun:
-            ours = behind_result
-        is_ours = stored == identity.name or ours == behind_result
-        obstacle = None if is_ours else "the results of a different sweep"
-    else:
-        obstacle = next((name for name in _REPORTS if (path / name).exists()), None)
-    if any(not folder.name.startswith(kin) for folder in begun):
-        obstacle = obstacle or "a different sweep that is not finished"
-    if obstacle:
-        raise ValueError(f"{path} already holds {obstacle}. {_WAYS_OUT}")
-    return ours
-
-
-def _checkpoints(path: Path) -> list[Path]:
-    return sorted((path / "checkpoint").glob("sweep-*-*"))
-
-
-def _stored_name(path: Path) -> str:
-    try:
-        return results.load(path).attrs.get("command", "")
-    except ValueError as error:
-        raise ValueError(f"{error} {_WAYS_OUT}") from error
+def _save(out: Path, result: Result, checkpoint: Path, overwrite: bool) -> None:
+    """Saves the result, and only then deletes what it replaces."""
+    result.attrs["command"] = checkpoint.name
+    results.save(result, out / RESULT, overwrite=True)
+    for name in _REPORTS:
+        (out / name).unlink(missing_ok=True)
+    if overwrite:
+        for other in set(out.glob("checkpoint/sweep-*")) - {checkpoint}:
+            shutil.rmtree(other)

@@ -6,18 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import optax
 
 from sgdjax import estimators, optim, samplers, theory
+from sgdjax._arguments import number
 from sgdjax._text import in_words
-from sgdjax.cli import lists
-from sgdjax.cli.options import MethodOptions
+from sgdjax.cli.options import MethodOptions, choices, items, literals, numbers
 from sgdjax.problems import LinearProblem
 
-_OPTIMIZERS = (
-    *("sgd", "momentum", "adagrad", "rmsprop", "adam"),
-    *("polyak", "newton", "bfgs", "lbfgs", "random_search"),
-)
 _SECOND_ORDER = ("newton", "bfgs", "lbfgs", "optax.lbfgs")
 _FOLLOW_THE_GRADIENT_SCALE = ("sgd", "momentum", "optax.sgd")
 _ESTIMATORS = ("minibatch", "saga", "svrg")
@@ -39,18 +36,17 @@ def _warmup_cosine(steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(0.0, 1.0, int(_WARM_UP_SHARE * steps), steps)
 
 
-# Named functions, because a checkpoint tells the package's own functions apart by name.
 _SCHEDULES = {"cosine": _cosine, "linear": _linear, "warmup-cosine": _warmup_cosine}
 
 
 class Variant(NamedTuple):
-    """One method, in plain values. `batch_size` is None for a sampler that fixes it."""
+    """One method, in plain values. A setting is None where the sampler or optimizer has none."""
 
     optimizer: str
     estimator: str
     sampler: str
     importance: str
-    learning_rate: list[float] | str
+    learning_rate: list[float] | str | None
     batch_size: list[int | str] | None
     hyperparameters: dict[str, Any]
 
@@ -73,13 +69,12 @@ class Variant(NamedTuple):
 
 def variants(options: MethodOptions, problem: LinearProblem) -> dict[str, Variant]:
     """Every combination of the listed parts and step size rules, named by how they differ."""
-    optimizers = lists.words("--optimizer", options.optimizer) or ["sgd"]
+    optimizers = items("--optimizer", options.optimizer) or ["sgd"]
     hyperparameters = _hyperparameters(options.hyperparameter or [], optimizers)
     found = [
         Variant(optimizer, estimator, sampler, importance, rate, size, hyperparameters[optimizer])
         for optimizer in optimizers
-        for estimator in lists.choices("--estimator", options.estimator, _ESTIMATORS)
-        or ["minibatch"]
+        for estimator in choices("--estimator", options.estimator, _ESTIMATORS) or ["minibatch"]
         for sampler, importance in _samplings(options, optimizer)
         for rate in _learning_rates(options, optimizer, optimizers, problem)
         for size in [_batch_sizes(options, sampler, problem.n)]
@@ -93,7 +88,9 @@ def variants(options: MethodOptions, problem: LinearProblem) -> dict[str, Varian
     return {_name(variant, found): variant for variant in found}
 
 
-def arguments(variant: Variant, options: MethodOptions, problem: LinearProblem) -> dict[str, Any]:
+def sweep_arguments(
+    variant: Variant, options: MethodOptions, problem: LinearProblem
+) -> dict[str, Any]:
     """The method as arguments of `sj.sweep`."""
     sampler = getattr(samplers, variant.sampler)
     if variant.importance != "uniform":
@@ -101,7 +98,7 @@ def arguments(variant: Variant, options: MethodOptions, problem: LinearProblem) 
         scores = theory.importance(constants, by=variant.importance, mix=options.importance_mix)
         sampler = functools.partial(sampler, importance=scores)
     given = {
-        "optimizer": _factory(variant.optimizer),
+        "optimizer": optim.by_name(variant.optimizer),
         "estimator": getattr(estimators, variant.estimator),
         "sampler": sampler,
         "batch_size": variant.batch_size,
@@ -128,7 +125,7 @@ def _name(variant: Variant, everyone: list[Variant]) -> str:
         rate = one.learning_rate if isinstance(one.learning_rate, str) else "tuned"
         return one.optimizer, one.estimator, one.sampler, one.importance, rate
 
-    # A part is named if it tells apart methods that agree on the parts before it.
+    # The name holds each part that tells this method from one that agrees on all earlier parts.
     own, alike, named = parts(variant), list(map(parts, everyone)), []
     for index, part in enumerate(own):
         if any(other[index] != part for other in alike):
@@ -137,53 +134,60 @@ def _name(variant: Variant, everyone: list[Variant]) -> str:
     return " ".join(named) or variant.optimizer
 
 
-def _factory(name: str) -> Callable[..., optax.GradientTransformation]:
-    if name in _OPTIMIZERS:
-        return getattr(optim, name)
-    factory: Any = name.startswith("optax.") and getattr(optax, name.removeprefix("optax."), None)
-    is_function = inspect.isfunction(factory)
-    if not is_function or name.startswith("optax.scale") or not _takes(factory, "learning_rate"):
-        raise ValueError(
-            f"--optimizer has no choice {name!r}. Choose from {', '.join(_OPTIMIZERS)}, "
-            "or one of Optax's, such as optax.adamw."
-        )
-    return factory
-
-
 def _takes(function: Callable, name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
 def _hyperparameters(given: list[str], optimizers: list[str]) -> dict[str, dict[str, Any]]:
-    factories = {optimizer: _factory(optimizer) for optimizer in optimizers}
+    """For each optimizer, the values of those hyperparameters that it takes."""
+    defaults = {optimizer: _hyperparameter_defaults(optimizer) for optimizer in optimizers}
     chosen: dict[str, dict[str, Any]] = {optimizer: {} for optimizer in optimizers}
     for text in given:
         name, _, listed = text.partition("=")
         if not listed:
             raise ValueError(f"--hyperparameter takes NAME=LIST, as in rho=0.5,0.9, not {text!r}.")
-        takers = [optimizer for optimizer in optimizers if _takes(factories[optimizer], name)]
-        if not takers or name == "learning_rate":
-            known = {key for f in factories.values() for key in inspect.signature(f).parameters}
+        takers = [optimizer for optimizer in optimizers if name in defaults[optimizer]]
+        if not takers:
+            known = sorted(set().union(*defaults.values()))
             raise ValueError(
                 f"{name!r} is not a hyperparameter of {' or '.join(optimizers)}, which "
-                f"has {', '.join(sorted(known - {'learning_rate'})) or 'none'}."
+                f"has {', '.join(known) or 'none'}."
             )
         if name in chosen[takers[0]]:
             raise ValueError(f"--hyperparameter gives {name} twice. List its values with commas.")
-        values = lists.literals("--hyperparameter", [listed])
+        values = literals("--hyperparameter", [listed])
         for optimizer in takers:
-            default = inspect.signature(factories[optimizer]).parameters[name].default
-            if isinstance(default, int | float) and not all(
-                isinstance(v, int | float) for v in values
-            ):
+            default = defaults[optimizer][name]
+            if _is_number(default) and not all(map(_is_number, values)):
                 raise ValueError(f"{name} takes values such as {default}, but got {listed!r}.")
             chosen[optimizer][name] = values if len(values) > 1 else values[0]
+    for optimizer in optimizers:
+        required = [
+            f"--hyperparameter {name}=VALUE"
+            for name, default in defaults[optimizer].items()
+            if default is inspect.Parameter.empty and name not in chosen[optimizer]
+        ]
+        if required:
+            raise ValueError(f"{optimizer} needs {' '.join(required)}.")
     return chosen
 
 
+def _hyperparameter_defaults(optimizer: str) -> dict[str, Any]:
+    parameters = inspect.signature(optim.by_name(optimizer)).parameters
+    return {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if name != "learning_rate" and parameter.kind is not parameter.VAR_KEYWORD
+    }
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
 def _samplings(options: MethodOptions, optimizer: str) -> list[tuple[str, str]]:
-    kinds = lists.choices("--importance", options.importance, _IMPORTANCE) or ["uniform"]
-    names = lists.choices("--sampler", options.sampler, _SAMPLERS)
+    kinds = choices("--importance", options.importance, _IMPORTANCE) or ["uniform"]
+    names = choices("--sampler", options.sampler, _SAMPLERS)
     if not names and kinds != ["uniform"]:
         names = ["independent"]
     if not names:
@@ -195,7 +199,7 @@ def _samplings(options: MethodOptions, optimizer: str) -> list[tuple[str, str]]:
 
 
 def _batch_sizes(options: MethodOptions, sampler: str, n: int) -> list[Any] | None:
-    sizes, rules = lists.numbers("--batch-size", options.batch_size, int, ["optimal"])
+    sizes, rules = numbers("--batch-size", options.batch_size, int, ["optimal"])
     if rules and options.tolerance is None:
         raise ValueError("--batch-size optimal needs a tolerance, such as --tolerance 1e-3.")
     if not _takes(getattr(samplers, sampler), "batch_size"):
@@ -206,14 +210,21 @@ def _batch_sizes(options: MethodOptions, sampler: str, n: int) -> list[Any] | No
 def _learning_rates(
     options: MethodOptions, optimizer: str, optimizers: list[str], problem: LinearProblem
 ) -> list[Any]:
+    """The step sizes of each of an optimizer's methods: a grid, the name of a rule, or None."""
     by_owner: dict[str, list[str]] = {}
     for text in options.learning_rate or ():
         owner, _, listed = text.rpartition("=")
         if owner and owner not in optimizers:
             raise ValueError(f"--learning-rate {text} is for {owner}, which --optimizer lacks.")
         by_owner.setdefault(owner, []).append(listed)
+    factory = optim.by_name(optimizer)
+    if not optim.rate_argument(factory).is_accepted:
+        if optimizer in by_owner or (by_owner and len(optimizers) == 1):
+            raise ValueError(f"{optimizer} has no --learning-rate. Leave that out.")
+        return [None]
     given = by_owner.get(optimizer, by_owner.get(""))
-    rates, rules = lists.numbers("--learning-rate", given, float, ["theory", "switching"])
+    rates, rules = numbers("--learning-rate", given, float, ["theory", "switching"])
+    rates = [number("--learning-rate", rate) for rate in rates]
     if rates or rules:
         return [rates] * bool(rates) + rules
     if options.tolerance is not None and optimizer == "sgd":
@@ -223,13 +234,13 @@ def _learning_rates(
 
 def _default_rates(optimizer: str, problem: LinearProblem) -> list[float]:
     """The optimizer's own default, or half-decades from where one row to where all rows do well."""
-    default = inspect.signature(_factory(optimizer)).parameters["learning_rate"].default
+    default = inspect.signature(optim.by_name(optimizer)).parameters["learning_rate"].default
     if default is not inspect.Parameter.empty:
         return [1.0 if default is None else default]
     lowest = -8
     if optimizer in _FOLLOW_THE_GRADIENT_SCALE:
         squared_norm = (problem.matrix**2).sum() / problem.n
         _, steepest = problem.prediction_loss.curvature or (0, 1)
-        smoothness = steepest * squared_norm + problem.l2
+        smoothness = steepest * squared_norm + np.max(problem.l2)
         lowest = round(2 * math.log10(0.003 / (smoothness or 1)))
     return [float(f"{3 if half % 2 else 1}e{half // 2}") for half in range(lowest, lowest + 9)]

@@ -1,9 +1,10 @@
-"""The commands' options, in groups that commands can share."""
+"""The commands' options, in groups that commands can share, and how lists in them are read."""
 
+import ast
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -50,7 +51,8 @@ class DataOptions:
     file: Annotated[
         str | None,
         typer.Argument(
-            help="A LIBSVM, CSV, TSV, Parquet or .npz file, or the name of a bundled data set. "
+            help="A LIBSVM, CSV, TSV, Parquet, Excel, ARFF, NumPy or MATLAB file, or the name "
+            "of a bundled data set. "
             "With none, a demonstration runs on breast_cancer."
         ),
     ] = None
@@ -67,15 +69,26 @@ class DataOptions:
         Literal["drop", "fill"] | None, _data("Drop rows with missing values, or fill them in.")
     ] = None
     drop: Annotated[list[str] | None, _data("A column to leave out.", metavar="COLUMN")] = None
+    keep: Annotated[
+        list[str] | None, _data("A column to use although it counts the rows.", metavar="COLUMN")
+    ] = None
     categorical: Annotated[
         list[str] | None, _data("A column to expand into one for each value.", metavar="COLUMN")
     ] = None
     standardize: Annotated[
-        bool | None, _data("Give each feature mean 0 and variance 1.", show_default="for tables")
+        bool | None,
+        _data("Give features mean 0 and variance 1, but for 0/1 ones.", show_default="for tables"),
     ] = None
-    intercept: Annotated[bool | None, _data("Add a column of ones.", show_default="for tables")] = (
-        None
-    )
+    standardize_indicators: Annotated[
+        bool, _data("Standardise the 0/1 features too.", "--standardize-indicators")
+    ] = False
+    intercept: Annotated[
+        bool | None, _data("Fit an intercept.", show_default="for tables and regression")
+    ] = None
+    penalize_intercept: Annotated[
+        bool | None,
+        _data("Make the intercept a column of ones, under --l2.", show_default="for classes"),
+    ] = None
     normalize_rows: Annotated[bool, _data("Scale rows to length 1.", "--normalize-rows")] = False
     n_features: Annotated[int | None, _data("The width of a LIBSVM file.")] = None
     separator: Annotated[str | None, _data("Between a table's cells, such as ';' or tab.")] = None
@@ -122,7 +135,7 @@ class MethodOptions:
         list[str] | None,
         _method(
             "Of sgd, momentum, adagrad, rmsprop, adam, polyak, newton, bfgs, lbfgs, random_search "
-            "and Optax's, such as optax.adamw.",
+            "and Optax's, such as optax.adamw and optax.contrib.muon.",
             metavar="LIST",
             show_default="sgd",
         ),
@@ -166,18 +179,29 @@ class MethodOptions:
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
     seeds: Annotated[int, _run("Runs for each setting.")] = 32
-    epochs: Annotated[float | None, _run("The length of a run.", show_default="20")] = None
+    epochs: Annotated[
+        float | None, _run("The length of a run, in batches that add up to the data.")
+    ] = None
+    passes: Annotated[
+        float | None,
+        _run(
+            "The work of a run, in gradient evaluations for each row, in place of --epochs.",
+            show_default="20 epochs, or 20 passes to compare optimizers or estimators",
+        ),
+    ] = None
     steps: Annotated[int | None, _run("The length of a run, in place of --epochs.")] = None
-    records: Annotated[int, _run("How often a run's metrics are kept.")] = 50
+    records: Annotated[int, _run("How many times a run's metrics are recorded.")] = 50
     spacing: Annotated[Literal["linear", "log"], _run("How the records are spread.")] = "linear"
     metrics: Annotated[
-        list[str] | None, _run("What to keep. Only 'loss' skips the solve.", metavar="LIST")
+        list[str] | None, _run("What to record. 'loss' alone needs no optimum.", metavar="LIST")
     ] = None
     time: Annotated[bool, _run("Also measure the time to the target.", "--time")] = False
     out: Annotated[
         Path | None, _run("The folder to write to.", show_default="a new one in sgdjax-out")
     ] = None
-    overwrite: Annotated[bool, _run("Replace another sweep in --out.", "--overwrite")] = False
+    overwrite: Annotated[
+        bool, _run("Replace a different or damaged sweep in --out.", "--overwrite")
+    ] = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +211,7 @@ class ReportOptions:
     ] = None
     target_value: Annotated[
         float | None,
-        _report("Count the work to this value.", show_default="the tightest that all reach"),
+        _report("Count the work to this value.", show_default="from the runs"),
     ] = None
     baseline: Annotated[
         str | None, _report("The method to compare others with.", show_default="the best")
@@ -214,3 +238,51 @@ class PlanOptions:
     seconds: Annotated[float, _verify("About the most time that a method may take.")] = 30
     out: Annotated[Path, _verify("The folder for the plot.")] = Path("sgdjax-out")
     format: Annotated[Literal["png", "pdf", "svg"], _verify("The plot's file type.")] = "png"
+
+
+def items(option: str, given: list[str] | None) -> list[str]:
+    """The items of an option, given with commas, by repeating the option, or both."""
+    listed = [item.strip() for text in given or () for item in text.split(",")]
+    if "" in listed:
+        raise ValueError(f"{option} has an empty item in {' '.join(given or ())!r}.")
+    return list(dict.fromkeys(listed))
+
+
+def choices(option: str, given: list[str] | None, known: Collection[str]) -> list[str]:
+    """The items of an option, which must be among `known`."""
+    listed = items(option, given)
+    for item in listed:
+        if item not in known:
+            raise ValueError(f"{option} has no choice {item!r}. Choose from {', '.join(known)}.")
+    return listed
+
+
+def numbers(
+    option: str, given: list[str] | None, kind: type, names: Collection[str]
+) -> tuple[list[Any], list[str]]:
+    """The numbers among the items of an option, in increasing order, and the `names` among them."""
+    listed = items(option, given)
+    values = set()
+    for item in (item for item in listed if item not in names):
+        try:
+            values.add(kind(item))
+        except ValueError:
+            raise ValueError(
+                f"{option} takes {'whole numbers' if kind is int else 'numbers'} with commas "
+                f"between them, or {' or '.join(names)}, but got {item!r}."
+            ) from None
+    return sorted(values), [item for item in listed if item in names]
+
+
+def literals(option: str, given: list[str]) -> list[Any]:
+    """The items of an option as numbers, true, false or none where they can be, or else text."""
+
+    def literal(item: str) -> Any:
+        try:
+            return ast.literal_eval(item.capitalize())
+        except (ValueError, SyntaxError):
+            return item
+
+    values = [literal(item) for item in items(option, given)]
+    has_floats = any(isinstance(value, float) for value in values)
+    return [float(value) if has_floats and type(value) is int else value for value in values]

@@ -1,17 +1,16 @@
-"""The work of `sgdjax plan`."""
+"""`sgdjax plan`."""
 
 import functools
 import math
-from pathlib import Path
 
-import jax
+import numpy as np
 import pandas as pd
 
 from sgdjax import estimators, planning, theory
 from sgdjax._arguments import number, whole_number
 from sgdjax._text import counted, shown
-from sgdjax.cli import terminal
-from sgdjax.cli.data import announced_problems, or_demonstration
+from sgdjax.cli import folder, terminal
+from sgdjax.cli.data import load_problem, precision
 from sgdjax.cli.options import DataOptions, PlanOptions, ProblemOptions
 from sgdjax.cli.report import rendered
 from sgdjax.planning.api import constants_for
@@ -21,9 +20,9 @@ from sgdjax.planning.rounding import default_float
 from sgdjax.planning.verifying import Measured, Runs
 from sgdjax.plots.predictions import forecasts
 from sgdjax.problems import LinearProblem
+from sgdjax.problems.identity import data_fingerprint
 from sgdjax.results.intervals import margin
 from sgdjax.results.storage import write_atomically
-from sgdjax.sweeping.identity import fingerprint, problem_fingerprint
 
 _MEANINGS = {
     "proved": "a theorem guarantees this work, and runs tend to need less",
@@ -40,11 +39,12 @@ _CONSTANTS = {
 }
 
 
-def run_plan(data: DataOptions, problem_options: ProblemOptions, options: PlanOptions) -> None:
+def run_plan(
+    data_options: DataOptions, problem_options: ProblemOptions, options: PlanOptions
+) -> None:
     _check(options)
-    data, problem_options = or_demonstration(data, problem_options)
-    with jax.enable_x64(problem_options.float64 or jax.enable_x64.value):
-        problem, _ = announced_problems(data, problem_options)
+    with precision(problem_options):
+        data, problem, _ = load_problem(data_options, problem_options)
         terminal.say(
             f"Planning for a tolerance of {options.tolerance:g}, in {default_float().dtype}."
         )
@@ -64,8 +64,7 @@ def run_plan(data: DataOptions, problem_options: ProblemOptions, options: PlanOp
             terminal.say(f"One run of the plan takes about {plan.seconds:.2g} s on this device.")
         _print_code(plan, problem)
         if options.verify:
-            stem = Path(str(data.file)).name.partition(".")[0]
-            _verify(constants, rivals, options, stem)
+            _verify(constants, rivals, options, data.name)
 
 
 def _check(options: PlanOptions) -> None:
@@ -73,8 +72,8 @@ def _check(options: PlanOptions) -> None:
     number("--effort", options.effort, allow_zero=True)
     whole_number("--seeds", options.seeds)
     number("--seconds", options.seconds)
-    if options.verify and options.out.exists() and not options.out.is_dir():
-        raise ValueError(f"--out must be a folder, but {options.out} is a file.")
+    if options.verify:
+        folder.require_folder(options.out)
 
 
 def _print_constants(constants: theory.Constants) -> None:
@@ -129,16 +128,17 @@ def _print_table(rivals: dict[str, Rival], n: int) -> None:
 def _print_code(plan: planning.Plan, problem: LinearProblem) -> None:
     terminal.say(f"The plan's sampling is {plan.sampling}; the other methods' is nice.", "")
     model = "svm(X, y, squared=True" if "hinge" in problem.name else f"{problem.name}(X, y"
+    intercept = ", intercept=True" if problem.intercept else ""
     terminal.say(
         "# The plan in Optax. With X and y prepared as above:",
-        f"# problem = sj.problems.{model}, l2={problem.l2})",
+        f"# problem = sj.problems.{model}, l2={float(np.max(problem.l2))}{intercept})",
         *["# It needs float64: JAX_ENABLE_X64=1."] * (default_float().bits == 64),
         *plan.code.splitlines(),
     )
 
 
 def _verify(
-    constants: theory.Constants, rivals: dict[str, Rival], options: PlanOptions, stem: str
+    constants: theory.Constants, rivals: dict[str, Rival], options: PlanOptions, data_name: str
 ) -> None:
     """Runs each method until it reaches the tolerance, its prediction ends or its time is up."""
     problem, start = constants.problem, constants.initial_squared_distance
@@ -171,8 +171,8 @@ def _verify(
     results = {name: one.result for name, one in measured.items()}
     ax = forecasts(results, predicted, options.tolerance * start)
     # Named after what it shows, so that it replaces no other plot.
-    settings = [problem_fingerprint(problem), str(default_float().dtype), repr(options)]
-    path = options.out / f"plan-{stem}-{fingerprint(settings)[:6]}.{options.format}"
+    settings = [data_fingerprint(problem), problem.name, str(default_float().dtype), repr(options)]
+    path = options.out / f"plan-{folder.unique_name(data_name, settings)}.{options.format}"
     write_atomically(path, rendered(ax, options.format))
     terminal.say(f"The plot is {path}.")
 

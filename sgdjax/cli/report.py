@@ -1,4 +1,4 @@
-"""Prints a result's table, and writes its tables and plots."""
+"""`sgdjax report`, which also ends every sweep: a result's tables and plots."""
 
 import dataclasses
 import io
@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
-import xarray as xr
 from matplotlib.axes import Axes
 
 from sgdjax import plots, results
 from sgdjax.cli import terminal
-from sgdjax.cli.folder import RESULT, TABLES
+from sgdjax.cli.folder import RESULT, TABLES, Result
 from sgdjax.cli.options import ReportOptions
 from sgdjax.plots.convergence import has_bound
 from sgdjax.results.storage import write_atomically
@@ -22,7 +21,7 @@ from sgdjax.results.tables import caption
 _DOTS_PER_INCH = 160
 
 
-def remember(result: xr.Dataset | xr.DataTree, options: ReportOptions, optimal: int | None) -> None:
+def remember_options(result: Result, options: ReportOptions, optimal: int | None) -> None:
     """Keeps the choices for the report with the result, so that `sgdjax report` repeats them."""
     result.attrs["report"] = json.dumps(dataclasses.asdict(options) | {"optimal": optimal})
 
@@ -41,7 +40,7 @@ def report_stored(source: Path, options: ReportOptions) -> None:
     write_report(result, path, options)
 
 
-def write_report(result: xr.Dataset | xr.DataTree, path: Path, options: ReportOptions) -> None:
+def write_report(result: Result, path: Path, options: ReportOptions) -> None:
     """Reports on the result that is stored at `path`."""
     table = results.summary(
         result, options.metric, target=options.target_value, baseline=options.baseline

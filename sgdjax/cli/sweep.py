@@ -1,30 +1,33 @@
 """`sgdjax sweep`."""
 
-import contextlib
-import dataclasses
 import functools
 import math
 from pathlib import Path
 from typing import Any
 
-import jax
-import xarray as xr
-
 from sgdjax import sweeping, theory
-from sgdjax._text import counted, shown
-from sgdjax.cli import folder, lists, terminal
-from sgdjax.cli.data import announced_problems, or_demonstration
-from sgdjax.cli.methods import Variant, variants
-from sgdjax.cli.methods import arguments as arguments_of
-from sgdjax.cli.options import DataOptions, MethodOptions, ProblemOptions, ReportOptions, RunOptions
-from sgdjax.cli.report import remember, write_report
+from sgdjax._arguments import number, whole_number
+from sgdjax._text import printable, shown
+from sgdjax.cli import folder, terminal
+from sgdjax.cli.data import Loaded, earlier_defaults, load_problem, precision
+from sgdjax.cli.methods import Variant, sweep_arguments, variants
+from sgdjax.cli.options import (
+    DataOptions,
+    MethodOptions,
+    ProblemOptions,
+    ReportOptions,
+    RunOptions,
+    items,
+)
+from sgdjax.cli.report import remember_options, write_report
 from sgdjax.engine.devices import Devices
 from sgdjax.problems import LinearProblem
+from sgdjax.problems.identity import data_fingerprint
 from sgdjax.solving import has_optimum, solve
-from sgdjax.sweeping.identity import fingerprint, problem_fingerprint
 
-_EPOCHS, _DEMO_EPOCHS = 20, 50
-_MOST_PARAMETERS_KEPT = 10_000
+_LENGTH, _DEMO_LENGTH = 20, 50
+_UNITS = {"epochs": "epoch", "steps": "step", "passes": "pass"}
+_MAX_PARAMETERS_KEPT = 10_000
 
 
 def run_sweep(
@@ -34,36 +37,59 @@ def run_sweep(
     run: RunOptions,
     report: ReportOptions,
 ) -> None:
-    if run.epochs is not None and run.steps is not None:
-        raise ValueError("Give either --epochs or --steps, not both.")
-    if run.epochs is None and run.steps is None:
-        run = dataclasses.replace(run, epochs=_EPOCHS if data_options.file else _DEMO_EPOCHS)
-    data_options, problem_options = or_demonstration(data_options, problem_options)
-
-    with jax.enable_x64(True) if problem_options.float64 else contextlib.nullcontext():
-        problem, test = announced_problems(data_options, problem_options)
+    given_length = _given_length(run)
+    with precision(problem_options):
+        data, problem, test = loaded = load_problem(data_options, problem_options)
         chosen = variants(method_options, problem)
         _check_report(report, list(chosen))
         methods = {
-            name: arguments_of(variant, method_options, problem) for name, variant in chosen.items()
+            name: sweep_arguments(variant, method_options, problem)
+            for name, variant in chosen.items()
         }
-        measures = {"test": test, "metrics": _metrics(run, report, problem, test)}
-        extent: dict[str, Any] = {"seeds": run.seeds, "epochs": run.epochs, "steps": run.steps}
-        extent |= {"records": run.records, "spacing": run.spacing}
-        dtype = jax.dtypes.canonicalize_dtype(float).name
-        settings = [problem_fingerprint(problem), dtype, measures, methods]
-        identity = folder.Identity(fingerprint(settings), fingerprint(extent))
-        stem = Path(str(data_options.file)).name.partition(".")[0]
-        out = run.out or Path("sgdjax-out", f"{stem}-{fingerprint(identity)[:6]}")
+        unit, length = given_length or _default_length(chosen, is_demo=data_options.file is None)
+        shared = {
+            unit: length,
+            "seeds": whole_number("--seeds", run.seeds),
+            "records": whole_number("--records", run.records),
+            "spacing": run.spacing,
+            "metrics": _metrics(run, report, loaded),
+            "keep_params": problem.init.size <= _MAX_PARAMETERS_KEPT,
+        }
+        hashes = [data_fingerprint(part) for part in (problem, test) if part]
+        settings = repr([hashes, problem.name, problem_options.float64, method_options, shared])
+        out = run.out or folder.DEFAULT / folder.unique_name(data.name, settings)
+        _announce(chosen, method_options.schedule, run.seeds, unit, length)
 
-        with folder.claimed(out, identity, run.overwrite) as claim:
-            _announce(chosen, method_options.schedule, run, dtype)
-            keep_params = problem.init.size <= _MOST_PARAMETERS_KEPT
-            shared = {**measures, **extent, "keep_params": keep_params}
-            result = _run(problem, methods, shared, claim.checkpoint, is_timed=run.time)
-            remember(result, report, _predicted(problem, methods))
-            claim.store(result)
-            write_report(result, out / folder.RESULT, report)
+        def run_in(checkpoint: Path) -> folder.Result:
+            result = _run(problem, methods, shared | {"test": test}, checkpoint, is_timed=run.time)
+            result.attrs["data_notes"] = "\n".join(map(printable, data.notes))
+            remember_options(result, report, _optimal_batch_size(problem, methods))
+            return result
+
+        earlier = earlier_defaults(loaded, data_options)
+        if unit == "passes" and not given_length:
+            earlier.append(f"--epochs {length}")
+        advice = _upgrade_advice(earlier, data.notes)
+        result = folder.run_and_save(
+            out, run_in, methods, overwrite=run.overwrite, upgrade_advice=advice
+        )
+        write_report(result, out / folder.RESULT, report)
+
+
+def _given_length(run: RunOptions) -> tuple[str, float] | None:
+    """The unit and the length of the runs, if the user gave them."""
+    given = {unit: length for unit in _UNITS if (length := getattr(run, unit)) is not None}
+    if len(given) > 1:
+        raise ValueError("Give either --{} or --{}, not both.".format(*given))
+    for unit, length in given.items():
+        number(f"--{unit}", length)
+    return next(iter(given.items()), None)
+
+
+def _default_length(chosen: dict[str, Variant], *, is_demo: bool) -> tuple[str, float]:
+    """In passes if the methods' epochs may differ in cost, so that all do equal work."""
+    rules = {(variant.optimizer, variant.estimator) for variant in chosen.values()}
+    return "epochs" if rules else "passes", _DEMO_LENGTH if is_demo else _LENGTH
 
 
 def _check_report(report: ReportOptions, methods: list[str]) -> None:
@@ -74,31 +100,49 @@ def _check_report(report: ReportOptions, methods: list[str]) -> None:
         raise ValueError(f"--target-value must be finite, but got {report.target_value}.")
 
 
-def _metrics(
-    run: RunOptions, report: ReportOptions, problem: LinearProblem, test: LinearProblem | None
-) -> list[str] | None:
-    """The metrics to keep, or None for the sweep's defaults, if they hold the one to report."""
-    held_out = ["test_loss", *["test_accuracy"] * bool(problem.classes)] if test else []
+def _metrics(run: RunOptions, report: ReportOptions, loaded: Loaded) -> list[str] | None:
+    """The metrics to record, or None if the sweep's defaults include the one to report."""
+    _, problem, test = loaded
+    listed = items("--metrics", run.metrics)
+    wanted = [*listed, report.metric] if report.metric else listed
+    held_out = ["test_loss", "test_accuracy"] if problem.classes else ["test_loss"]
     solved = ["suboptimality", "squared_distance"] if has_optimum(problem) else []
-    if report.metric in solved and not (solution := solve(problem)).converged:
-        raise ValueError(f"--metric {report.metric} needs the optimum. {solution.message}")
-    listed = lists.words("--metrics", run.metrics)
-    if not listed and report.metric in (None, "loss", *solved, *held_out):
+    for name in wanted:
+        if name in held_out and not test:
+            raise ValueError(f"{name} needs held-out rows. Give a file or a fraction to --test.")
+        if name in solved and not (solution := solve(problem)).converged:
+            raise ValueError(f"{name} needs the optimum. {solution.message}")
+    unsolved = ["loss", *held_out] if test else ["loss"]
+    if not listed and report.metric in (None, *unsolved, *solved):
         return None
-    return list(dict.fromkeys([*(listed or ["loss", *held_out]), *filter(None, [report.metric])]))
+    return list(dict.fromkeys(wanted if listed else unsolved + wanted))
 
 
 def _announce(
-    chosen: dict[str, Variant], schedule: str | None, run: RunOptions, dtype: str
+    chosen: dict[str, Variant], schedule: str | None, seeds: int, unit: str, length: float
 ) -> None:
     for name, variant in chosen.items():
         label = "Method" if len(chosen) == 1 else f"Method {name!r}"
         terminal.say(f"{label}: {variant.description}.")
     if schedule:
         terminal.say(f"Each step size is the peak of a {schedule} schedule.")
-    length = counted(run.steps, "step") if run.epochs is None else counted(run.epochs, "epoch")
-    device = Devices.current().description
-    terminal.say(f"Running {counted(run.seeds, 'seed')} for {length} on {device}, in {dtype}.")
+    terminal.say(
+        f"Running {shown(seeds)} {'seed' if seeds == 1 else 'seeds'} for {shown(length)} "
+        f"{_UNITS[unit] if length == 1 else unit} on {Devices.current().description}."
+    )
+    if unit == "passes":
+        terminal.say("Every run gets equal work: a pass is one gradient evaluation for each row.")
+
+
+def _upgrade_advice(options: list[str], notes: tuple[str, ...]) -> str:
+    if any("--keep" in note for note in notes):
+        options = [*options, "--keep NAME (for the column that counts the rows)"]
+    if not options:
+        return ""
+    return (
+        "sgdjax 0.1.0 started that sweep, with other defaults. To continue it, repeat its "
+        f"options and add: {' '.join(options)}"
+    )
 
 
 def _run(
@@ -108,7 +152,7 @@ def _run(
     checkpoint: Path,
     *,
     is_timed: bool,
-) -> xr.Dataset | xr.DataTree:
+) -> folder.Result:
     result: Any
     try:
         if len(methods) > 1:
@@ -119,13 +163,15 @@ def _run(
     except KeyboardInterrupt:
         terminal.say("Stopped. The same command resumes from here.")
         raise
+    sweeps = {name: result[name] if len(methods) > 1 else result for name in methods}
+    dtypes = sorted({sweep.attrs["dtype"] for sweep in sweeps.values()})
+    terminal.say(f"Ran in {' and '.join(dtypes)}.")
     for name, arguments in methods.items() if is_timed else ():
-        sweep = result[name] if len(methods) > 1 else result
-        sweep["seconds_per_step"] = sweeping.seconds_per_step(problem, **arguments, **shared)
+        sweeps[name]["seconds_per_step"] = sweeping.seconds_per_step(problem, **arguments, **shared)
     return result
 
 
-def _predicted(problem: LinearProblem, methods: dict[str, dict[str, Any]]) -> int | None:
+def _optimal_batch_size(problem: LinearProblem, methods: dict[str, dict[str, Any]]) -> int | None:
     """The theory's batch size, if it was asked for and all methods agree on it."""
     constants = functools.cache(lambda: theory.constants(problem))
     sizes = {

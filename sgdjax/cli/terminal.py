@@ -1,5 +1,6 @@
 """Printing. Nothing here reads markup, so users' names come out as they are."""
 
+import os
 import sys
 from typing import Any
 
@@ -14,20 +15,26 @@ _UNLIMITED_WIDTH = 10_000
 _NAME_COLUMNS = ("data", "method")
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Discards the output once its reader has gone, as `head` does, and lets the work go on."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def say(*sentences: str) -> None:
     """Prints each sentence on a line of its own."""
     for sentence in sentences:
-        _print(Text(printable(sentence)), Console())
+        _print(Text(printable(sentence)), _Console())
 
 
 def error(message: str) -> None:
-    lines = "\n".join(map(printable, message.splitlines()))
-    _print(Text.assemble(("Error: ", "bold red"), lines), Console(stderr=True))
+    lines = "\n".join(map(printable, message.split("\n")))
+    _print(Text.assemble(("Error: ", "bold red"), lines), _Console(stderr=True))
 
 
 def table(cells: Any) -> None:
     """Prints a DataFrame of text. If it is too wide, its columns go into several tables."""
-    console = Console()
+    console = _Console()
     width = console.width if console.is_terminal else _UNLIMITED_WIDTH
     keys = [name for name in (*_NAME_COLUMNS, "batch size") if name in cells]
     rest = list(cells.columns.drop(keys))
@@ -36,6 +43,7 @@ def table(cells: Any) -> None:
         room = console.options.update_width(_UNLIMITED_WIDTH)
         return console.measure(_table(cells[keys + names]), options=room).maximum <= width
 
+    # The best place to split is between the final values and the work to the target.
     first_on_target = next((name for name in rest if "fastest" in name or "target" in name), None)
     parts: list[list[str]] = [[]]
     for name in rest:
@@ -43,7 +51,7 @@ def table(cells: Any) -> None:
             parts.append([])
         parts[-1].append(name)
     for part in parts:
-        _print(_table(cells[keys + part]), Console(width=width), soft_wrap=False)
+        _print(_table(cells[keys + part]), _Console(width=width), soft_wrap=False)
 
 
 def _table(cells: Any) -> Table:

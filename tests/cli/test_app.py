@@ -9,17 +9,19 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.cli import app
+from sgdjax.cli.cache import compilation_cache
 from sgdjax.explorer.page import Playground
 from tests.support.made_up import comparison, lifelike
 
 TINY = "sweep tiny --batch-size 4 --learning-rate 0.1,1 --seeds 2 --epochs 2 --records 4 --out out"
 
 
-def python(*arguments, **environment):
+def python(*arguments, stdout=subprocess.PIPE, **environment):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    environment = {name: value for name, value in environment.items() if value is not None}
+    streams = {"stdout": stdout, "stderr": subprocess.PIPE}
     return subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True
+        [sys.executable, *arguments], env=environment, text=True, check=True, **streams
     )
 
 
@@ -31,17 +33,37 @@ def test_help_imports_nothing_heavy():
     assert "Usage" in done.stdout
 
 
-def test_compiled_programs_are_kept_unless_the_user_has_a_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(app.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
+def test_a_cache_of_the_users_own_is_used(monkeypatch):
     monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": "mine"})
-    app._keep_compiled_programs()
-    assert os.environ == {"JAX_COMPILATION_CACHE_DIR": "mine"}
-    os.environ.clear()
-    app._keep_compiled_programs()
-    settings = dict(os.environ)
-    monkeypatch.undo()
-    python("-c", "import jax; jax.jit(lambda x: x + 1)(1)", **settings)
-    assert list((tmp_path / "programs").glob("jit_*"))
+    with compilation_cache():
+        assert os.environ == {"JAX_COMPILATION_CACHE_DIR": "mine"}
+
+
+def test_compiled_programs_are_kept_and_a_damaged_cache_heals(tmp_path):
+    script = f"""
+import pathlib, platformdirs
+platformdirs.user_cache_path = lambda *_, **__: pathlib.Path({str(tmp_path)!r})
+from sgdjax.cli.cache import compilation_cache
+with compilation_cache():
+    import jax
+    jax.jit(lambda x: x + 1)(1)
+"""
+    unset = {"JAX_COMPILATION_CACHE_DIR": None, "JAX_ENABLE_COMPILATION_CACHE": None}
+    python("-c", script, **unset)
+    (entry,) = (tmp_path / "programs").glob("jit_*-cache")
+    for size in (0, 100):
+        os.truncate(entry, size)
+        assert "cache" not in python("-c", script, **unset).stderr
+        assert entry.stat().st_size > 100
+
+
+def test_a_closed_pipe_stops_no_file_from_being_written(sgdjax):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w"):
+        done = python("-m", "sgdjax", *TINY.split(), stdout=writer)
+    assert "Broken" not in done.stderr
+    assert {"result.nc", "summary.tex", "convergence.png", "heatmap.png"} <= {*os.listdir("out")}
 
 
 def test_the_demonstration(sgdjax):
@@ -49,7 +71,7 @@ def test_the_demonstration(sgdjax):
     assert (status, err) == (0, "")
     (folder,) = Path("sgdjax-out").iterdir()
     result = xr.load_dataset(folder / "result.nc")
-    for said in ("breast_cancer", "Standardised", "intercept", "logistic, picked", "l2 = 0.1"):
+    for said in ("breast_cancer", "Standardised", "intercept", "logistic, because", "l2 = 0.1"):
         assert said in out
     assert f"50 epochs on {result.attrs['device']}" in out
     table = pd.read_csv(folder / "summary.csv")
@@ -98,7 +120,7 @@ def test_optimizers_side_by_side_on_a_table_with_held_out_rows(sgdjax, without_p
     status, _, err = sgdjax(line)
     assert status == 1
     assert "[bold]" in err
-    assert "with --missing drop, or" in err
+    assert "--missing drop" in err
     status, out, _ = sgdjax(line + " --missing drop")
     assert status == 0
     assert "[red]t.csv, 18 rows" in out
@@ -136,6 +158,32 @@ def test_report_prints_names_as_text(sgdjax, without_plots):
     assert Path("mine-summary.csv").exists()
 
 
+def test_names_in_the_data_stay_text(sgdjax, without_plots):
+    rows = [f"{row % 5},\x1b[2J{row % 3},\x1b]0;{row % 2}\x07\n" for row in range(12)]
+    Path("\x1b[31m.csv").write_text("a,\x1b[1mb,\x1b[5mkind\n" + "".join(rows))
+    line = "sweep \x1b[31m.csv --batch-size 4 --learning-rate 0.1 --seeds 2 --epochs 1"
+    outcomes = [sgdjax(line + more) for more in ("", " --loss ridge", " --target nothing")]
+    assert [outcome.status for outcome in outcomes] == [0, 1, 1]
+    (folder,) = os.listdir("sgdjax-out")
+    for text in (folder, *(outcome.out + outcome.err for outcome in outcomes)):
+        assert "\x1b" not in text and "\x07" not in text
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"),
+    [
+        ("--estimator saga,svrg --batch-size 2", 20),
+        ("--optimizer sgd,lbfgs --passes 60", 60),
+    ],
+)
+def test_methods_of_unequal_cost_get_equal_work(sgdjax, without_plots, options, passes):
+    status, out, _ = sgdjax(f"sweep tiny {options} --learning-rate 0.5 --seeds 8 --out out")
+    assert status == 0 and f"for {passes} passes" in out and "equal work" in out
+    for sweep in sj.results.load("out/result.nc").children.values():
+        work = sweep["gradient_evaluations"].isel(record=-1).mean("seed") / 20
+        np.testing.assert_allclose(work, passes, rtol=0.15)
+
+
 def test_a_narrow_terminal_cuts_no_cell(sgdjax, without_plots, monkeypatch):
     sj.results.save(tree := comparison(a=lifelike(batch_size=[1, 10]), b=lifelike()), "mine.nc")
     monkeypatch.setenv("FORCE_COLOR", "1")
@@ -167,7 +215,7 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("sweep tiny --batch-size 21", "--batch-size 21 is larger than the data"),
+        ("sweep tiny --batch-size 21", "21 is larger than the data"),
         ("sweep tiny --batch-size 0", "at least 1"),
         ("sweep tiny --batch-size 1.5", "whole numbers"),
         ("sweep tiny --batch-size 1,,2", "empty item"),
@@ -178,8 +226,10 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
         ("sweep tiny --learning-rate adam=0.1", "--optimizer lacks"),
         ("sweep tiny --learning-rate 0.1 --tolerance 0.1", "--tolerance is for"),
         ("sweep tiny --optimizer sgd,adam --learning-rate theory", "plain SGD"),
-        ("sweep tiny --optimizer adm", "no choice 'adm'"),
-        ("sweep tiny --optimizer optax.chain", "no choice"),
+        ("sweep tiny --optimizer adm", "no optimizer 'adm'"),
+        ("sweep tiny --optimizer optax.chain", "not a whole optimizer"),
+        ("sweep tiny --optimizer optax.contrib.dpsgd", "--hyperparameter l2_norm_clip=VALUE"),
+        ("sweep tiny --optimizer optax.polyak_sgd --learning-rate 1", "no --learning-rate"),
         ("sweep tiny --optimizer adam --hyperparameter b1=9.9", "9.9"),
         ("sweep tiny --optimizer optax.adam --hyperparameter b1=high", "high"),
         ("sweep tiny --optimizer adam --hyperparameter rho=0.5", "has b1, b2"),
@@ -188,6 +238,11 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
         ("sweep tiny --sampler full --batch-size 4", "no --batch-size"),
         ("sweep tiny --seeds 0", "seeds"),
         ("sweep tiny --epochs 1 --steps 1", "not both"),
+        ("sweep tiny --epochs 1 --passes 1", "--epochs or --passes"),
+        ("sweep tiny --passes 0", "--passes must be"),
+        ("sweep tiny --metric test_loss", "--test"),
+        ("sweep tiny --optimizer adam --bounds", "plain SGD"),
+        ("sweep tiny --l2 0 --loss hinge --learning-rate 0.1 --bounds", "bound"),
         ("sweep tiny --l2 -1", "l2"),
         ("sweep tiny --metric acuracy", "'acuracy'"),
         ("sweep iris --l2 0 --metric suboptimality", "No finite minimiser"),

@@ -1,9 +1,13 @@
-import numpy as np
-import pytest
+from pathlib import Path
 
-from sgdjax.cli.data import announced_problems, pick_loss
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression, Ridge
+
+import sgdjax as sj
+from sgdjax.cli.data import load_problem
 from sgdjax.cli.options import DataOptions, ProblemOptions
-from sgdjax.datasets import Dataset
 
 
 @pytest.fixture
@@ -22,8 +26,16 @@ def table(tmp_path):
         (list(range(21)) * 9, "ridge"),
     ],
 )
-def test_the_loss_suits_the_labels(labels, loss):
-    assert pick_loss(Dataset(np.ones((len(labels), 1)), np.array(labels, float)))[0] == loss
+def test_the_loss_suits_the_labels(tmp_path, labels, loss):
+    (tmp_path / "data").write_text("".join(f"{label} 1:1\n" for label in labels))
+    assert load_problem(DataOptions(str(tmp_path / "data")), ProblemOptions()).problem.name == loss
+
+
+def test_whole_number_scores_name_the_other_reading(tmp_path, capsys):
+    (tmp_path / "data").write_text("".join(f"{3 + row % 4} 1:{row}\n" for row in range(12)))
+    load_problem(DataOptions(str(tmp_path / "data")), ProblemOptions())
+    said = capsys.readouterr().out
+    assert "Loss: softmax" in said and "--loss ridge" in said
 
 
 @pytest.mark.parametrize(
@@ -31,18 +43,18 @@ def test_the_loss_suits_the_labels(labels, loss):
     [("hinge", "svm"), ("svm", "svm"), ("squared-hinge", "squared_hinge"), ("softmax", "softmax")],
 )
 def test_a_named_loss_is_used(table, loss, name):
-    problem, _ = announced_problems(DataOptions(table), ProblemOptions(loss))
+    _, problem, _ = load_problem(DataOptions(table), ProblemOptions(loss))
     assert (problem.name, problem.classes) == (name, ("x", "y"))
 
 
 def test_text_cannot_be_regressed_on(table):
     with pytest.raises(ValueError, match="'kind' holds text"):
-        announced_problems(DataOptions(table), ProblemOptions("ridge"))
+        load_problem(DataOptions(table), ProblemOptions("ridge"))
 
 
 def test_a_table_is_prepared_unless_told_otherwise(table):
     def features(**options):
-        return announced_problems(DataOptions(table, **options), ProblemOptions())[0].matrix
+        return load_problem(DataOptions(table, **options), ProblemOptions()).problem.matrix
 
     np.testing.assert_allclose(features().mean(axis=0), [0, 0, 1], atol=1e-12)
     np.testing.assert_allclose(features().std(axis=0), [1, 1, 0])
@@ -54,7 +66,7 @@ def test_a_table_is_prepared_unless_told_otherwise(table):
 def test_a_held_out_file_gets_the_training_scale_and_classes(table, tmp_path):
     (tmp_path / "test.csv").write_text("a,b,kind\n6,8,y\n")
     options = DataOptions(table, test=str(tmp_path / "test.csv"))
-    problem, test = announced_problems(options, ProblemOptions())
+    _, problem, test = load_problem(options, ProblemOptions())
     np.testing.assert_array_equal(test.matrix, problem.matrix[1:2])
     assert list(test.y) == [1]
 
@@ -62,5 +74,58 @@ def test_a_held_out_file_gets_the_training_scale_and_classes(table, tmp_path):
 @pytest.mark.parametrize(("entry", "is_said"), [("3:-5e3", True), ("3:5", False)])
 def test_unscaled_features_are_pointed_out(tmp_path, capsys, entry, is_said):
     (tmp_path / "data").write_text(f"1 1:1\n-1 {entry}\n")
-    announced_problems(DataOptions(str(tmp_path / "data")), ProblemOptions())
+    load_problem(DataOptions(str(tmp_path / "data")), ProblemOptions())
     assert ("--standardize evens" in capsys.readouterr().out) == is_said
+
+
+def write_houses(name, shift=0.0):
+    """A regression with two measurements and a rare category, as a table or a LIBSVM file."""
+    random = np.random.default_rng(3)
+    X = np.column_stack([random.normal(2, 1, size=(40, 2)).round(2), np.arange(40) % 13 == 0])
+    y = (X @ [1, -2, 3] + random.normal(size=40)).round(2) + shift
+    if name.endswith(".csv"):
+        pd.DataFrame(X, columns=["a", "b", "rare"]).assign(price=y).to_csv(name, index=False)
+    else:
+        rows = [f"{target} 1:{a} 2:{b} 3:{c}\n" for target, (a, b, c) in zip(y, X, strict=True)]
+        Path(name).write_text("".join(rows))
+    return X, y
+
+
+@pytest.mark.parametrize("name", ["houses.csv", "houses.svm"])
+def test_a_shifted_target_changes_no_loss(sgdjax, without_plots, name):
+    line = f"sweep {name} --test 0.25 --batch-size 4 --learning-rate 0.01,0.1 --seeds 2 --epochs 3"
+    for shift in (0, 1e7):
+        write_houses(name, shift)
+        assert sgdjax(f"{line} --out {shift:.0f}").status == 0
+    plain, shifted = (sj.results.load(f"{out}/result.nc") for out in ("0", "10000000"))
+    for metric in ("loss", "test_loss", "squared_distance"):
+        np.testing.assert_allclose(shifted[metric], plain[metric], rtol=1e-4)
+    assert "Subtracted its mean" in shifted.attrs["data_notes"]
+
+
+def test_a_shifted_target_changes_no_plan(sgdjax):
+    said = []
+    for shift in (0, 1e5):
+        write_houses("houses.csv", shift)
+        out = sgdjax("plan houses.csv --tolerance 0.05").out
+        said.append(out[out.index("Constants:") : out.index("# The plan in Optax")])
+    assert said[0] == said[1]
+    assert "l2=0.025, intercept=True)" in out
+
+
+def test_a_regression_has_the_weights_of_scikit_learn_and_keeps_its_indicators(tmp_path):
+    X, y = write_houses(name := str(tmp_path / "houses.csv"), 1e5)
+    problem = load_problem(DataOptions(name), ProblemOptions(l2=0.5)).problem
+    np.testing.assert_array_equal(problem.matrix[:, 2], X[:, 2])
+    expected = Ridge(alpha=0.5 * 40).fit(problem.matrix[:, :3], y)
+    weights = np.asarray(sj.solve(problem).params)
+    np.testing.assert_allclose(weights[:3], expected.coef_, rtol=1e-5)
+    assert float(weights[3]) + y.mean() == pytest.approx(expected.intercept_, abs=1e-5)
+
+
+def test_a_classifier_can_have_an_unpenalised_intercept(table):
+    options = DataOptions(table, penalize_intercept=False)
+    _, problem, _ = load_problem(options, ProblemOptions())
+    expected = LogisticRegression(tol=1e-10).fit(problem.matrix[:, :2], problem.y)
+    weights = np.append(expected.coef_, expected.intercept_)
+    np.testing.assert_allclose(sj.solve(problem).params, weights, atol=1e-5)

@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import sgdjax as sj
-from sgdjax.cli.methods import arguments, variants
+from sgdjax.cli.methods import sweep_arguments, variants
 from sgdjax.cli.options import MethodOptions
 
 X = np.random.default_rng(0).normal(size=(70, 3))
@@ -13,7 +13,7 @@ PROBLEM = sj.problems.ridge(X, X[:, 0] ** 2)
 def methods(problem=PROBLEM, **given):
     options = MethodOptions(**given)
     found = variants(options, problem)
-    return {name: arguments(variant, options, problem) for name, variant in found.items()}
+    return {name: sweep_arguments(variant, options, problem) for name, variant in found.items()}
 
 
 @pytest.mark.parametrize(
