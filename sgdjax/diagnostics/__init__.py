@@ -4,9 +4,8 @@ They are measured, at given parameters or from a sweep. None is a bound.
 """
 
 from sgdjax.diagnostics.critical import CriticalBatchSize, critical_batch_size
-from sgdjax.diagnostics.curvature import top_curvature
 from sgdjax.diagnostics.estimated import Estimated
-from sgdjax.diagnostics.noise import NoiseScale, noise_scale
+from sgdjax.diagnostics.probes import NoiseScale, noise_scale, top_curvature
 
 __all__ = [
     "CriticalBatchSize",

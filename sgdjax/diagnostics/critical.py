@@ -8,9 +8,9 @@ from scipy.special import stdtrit
 
 from sgdjax._text import shown
 from sgdjax.diagnostics.estimated import Estimated
+from sgdjax.results.comparisons import Results, named_results
 from sgdjax.results.curves import curves, grouped
 from sgdjax.results.intervals import CONFIDENCE
-from sgdjax.results.sweeps import Results, sweeps
 from sgdjax.results.targets import checked_target, fastest
 
 _FEWEST_SIZES = 3
@@ -52,7 +52,7 @@ def critical_batch_size(
         target: By default, the tightest that every batch size reaches.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
     """
-    if len(found := sweeps(result)) > 1:
+    if len(found := named_results(result)) > 1:
         raise ValueError(
             f"The fit takes one sweep, but got {len(found)}. Select one, such as "
             f"result[{found[0].data or found[0].method!r}]."

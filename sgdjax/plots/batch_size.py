@@ -9,9 +9,9 @@ from matplotlib.lines import Line2D
 
 from sgdjax._text import in_words, shown
 from sgdjax.plots import style
-from sgdjax.results.curves import Curve, curves, grouped, rivals
+from sgdjax.results.comparisons import Results
+from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
 from sgdjax.results.intervals import CONFIDENCE, margin
-from sgdjax.results.sweeps import Results
 from sgdjax.results.targets import Crossing, checked_target, fastest
 
 _MOST_TICKS = 13
@@ -48,7 +48,7 @@ def batch_size(
     if any("batch_size" not in curve.settings for curve in found):
         raise ValueError("The result has no batch_size. Select one rather than reduce over it.")
     targets = {
-        data: checked_target(rivals(members), target)
+        data: checked_target(tuning_groups(members), target)
         for data, members in grouped(found, lambda curve: curve.sweep.data).items()
     }
     looks = style.method_styles(curve.sweep.method for curve in found)

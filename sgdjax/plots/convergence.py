@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sgdjax.plots import style
-from sgdjax.results.curves import Curve, curves, rivals
-from sgdjax.results.selection import stated_settings, winner
-from sgdjax.results.sweeps import Results, metric_names, sweeps
+from sgdjax.results.comparisons import Results, metric_names, named_results
+from sgdjax.results.curves import Curve, curves, tuning_groups
+from sgdjax.results.selection import best_curve, stated_settings
 
 _BAND = (0.1, 0.9)
 _MOST_BANDS = 10
@@ -59,7 +59,7 @@ def convergence(
     found = curves(results, metric, maximize)
     x = x or ("passes" if any(curve.does_extra_work for curve in found) else "epoch")
     x_label = style.work_label("x", x, found)
-    groups = rivals(found)
+    groups = tuning_groups(found)
     lines = _every_setting(found) if len(groups) == 1 else _best_settings(groups)
     if others is None:
         others = len({style.owner(curve) for curve in found}) == 1
@@ -92,7 +92,7 @@ def convergence(
 
 def has_bound(results: Results) -> bool:
     """Whether the results hold a bound, and the distances that it bounds."""
-    found = sweeps(results)
+    found = named_results(results)
     return "squared_distance" in metric_names(found) and any(
         "bound" in sweep.result and np.isfinite(sweep.result["bound"]).any() for sweep in found
     )
@@ -111,7 +111,7 @@ def _every_setting(group: list[Curve]) -> list[_Line]:
     firsts = sorted({curve.settings[swept[0]] for curve in group})
     colors = dict(zip(firsts, style.ordered_colors(len(firsts)), strict=True))
     rests = [tuple(curve.settings[name] for name in swept[1:]) for curve in group]
-    kinds, best = list(dict.fromkeys(rests)), winner(group)
+    kinds, best = list(dict.fromkeys(rests)), best_curve(group)
     lines = []
     for curve, rest in zip(group, rests, strict=True):
         first = curve.settings[swept[0]]
@@ -143,13 +143,13 @@ def _best_settings(groups: list[list[Curve]]) -> list[_Line]:
         label = _label(best, names, named=is_named)
         lines += [_Line(c, look, label if c is best else "", c is best) for c in group]
     if is_named and len(groups) > _MOST_LABELS:
-        leaders = list(map(_best_or_longest, rivals([line.curve for line in lines], by=())))
+        leaders = list(map(_best_or_longest, tuning_groups([line.curve for line in lines], by=())))
         return [line if line.curve in leaders else line._replace(label="") for line in lines]
     return lines
 
 
 def _best_or_longest(group: list[Curve]) -> Curve:
-    return winner(group) or max(group, key=lambda curve: np.isfinite(curve.values).sum())
+    return best_curve(group) or max(group, key=lambda curve: np.isfinite(curve.values).sum())
 
 
 def _label(curve: Curve, names: list[str], *, named: bool) -> str:

@@ -11,9 +11,9 @@ from matplotlib.patches import Rectangle
 
 from sgdjax._text import in_words, shown
 from sgdjax.plots import style
-from sgdjax.results.curves import Curve, curves, grouped, rivals
-from sgdjax.results.selection import stated_settings, winner
-from sgdjax.results.sweeps import Results
+from sgdjax.results.comparisons import Results
+from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
+from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_NUMBERED_COLUMNS = 14
 _MOST_NUMBERED_ROWS = 32
@@ -52,12 +52,12 @@ def heatmap(
     def column(curve: Curve) -> Any:
         return stated_settings(curve).get(x, "its own")
 
-    rows = rivals(found, [y])
+    rows = tuning_groups(found, [y])
     columns = sorted(set(map(column, found)), key=lambda value: (isinstance(value, str), value))
     values = np.full((len(rows), len(columns)), np.nan)
     for row, group in enumerate(rows):
         for value, members in grouped(group, column).items():
-            best = winner(members)
+            best = best_curve(members)
             values[row, columns.index(value)] = best.mean[-1] if best else math.inf
 
     ax = style.axes(ax)
@@ -81,7 +81,7 @@ def heatmap(
             ink = "white" if is_dark else "black"
             ax.text(place, row, _brief(value, norm), ha="center", va="center", size=8, color=ink)
     for row, group in enumerate(rows):
-        if len(columns) > 1 and (best := winner(group)):
+        if len(columns) > 1 and (best := best_curve(group)):
             _outline(ax, row, columns.index(column(best)), fill=False, edgecolor="#D55E00", lw=2)
 
     is_named = len(set(map(style.owner, found))) > 1

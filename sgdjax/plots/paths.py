@@ -18,8 +18,8 @@ from sgdjax.engine.step import Method, method
 from sgdjax.landscapes import Window
 from sgdjax.plots import style
 from sgdjax.problems import Problem
-from sgdjax.results.curves import curves, rivals
-from sgdjax.results.selection import winner
+from sgdjax.results.curves import curves, tuning_groups
+from sgdjax.results.selection import best_curve
 
 _GRID = 161
 _LEVELS = 16
@@ -143,7 +143,7 @@ def _heights(problem: Problem, points: jax.Array) -> jax.Array:
 def _recorded(results: xr.Dataset | xr.DataTree) -> dict[str, np.ndarray]:
     """The first seed's path at each method's best settings."""
     found, xs, ys = curves(results), curves(results, "x"), curves(results, "y")
-    places = [found.index(winner(group) or group[0]) for group in rivals(found, by=())]
+    places = [found.index(best_curve(group) or group[0]) for group in tuning_groups(found, by=())]
     return {style.owner(xs[i]): np.stack([xs[i].values[0], ys[i].values[0]], 1) for i in places}
 
 

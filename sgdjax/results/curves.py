@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
-from sgdjax.results.sweeps import Results, Sweep, checked_metric, sweeps
+from sgdjax.results.comparisons import NamedResult, Results, checked_metric, named_results
 
 _Key = TypeVar("_Key", bound=Hashable)
 _NOT_SETTINGS = ("seed", "record", "parameter", "step", "epoch")
@@ -29,7 +29,7 @@ class Curve:
         seconds_per_step: NaN unless the result has a variable of that name.
     """
 
-    sweep: Sweep
+    sweep: NamedResult
     metric: str
     sign: int
     settings: dict[str, Any]
@@ -88,7 +88,7 @@ def curves(
     results: Results, metric: str | None = None, maximize: bool | None = None
 ) -> list[Curve]:
     """Every setting's curve. Accuracies are maximised, and the rest minimised, unless told."""
-    found = sweeps(results)
+    found = named_results(results)
     metric = checked_metric(found, metric)
     sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
     return [curve for sweep in found for curve in _curves_of(sweep, metric, sign)]
@@ -102,7 +102,7 @@ def grouped(members: Iterable[Curve], key: Callable[[Curve], _Key]) -> dict[_Key
     return groups
 
 
-def rivals(members: list[Curve], by: Iterable[str] = ("batch_size",)) -> list[list[Curve]]:
+def tuning_groups(members: list[Curve], by: Iterable[str] = ("batch_size",)) -> list[list[Curve]]:
     """Groups of curves to tune among: one for each data set, method and value of `by`."""
 
     def key(curve: Curve) -> tuple:
@@ -111,7 +111,7 @@ def rivals(members: list[Curve], by: Iterable[str] = ("batch_size",)) -> list[li
     return list(grouped(members, key).values())
 
 
-def _curves_of(sweep: Sweep, metric: str, sign: int) -> Iterator[Curve]:
+def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
     result = sweep.result
     # Selecting one seed or one record drops its dimension.
     values = result[metric].expand_dims([d for d in ("seed", "record") if d not in result.dims])

@@ -5,8 +5,8 @@ from typing import Any
 
 import xarray as xr
 
-from sgdjax.results.curves import Curve, curves, rivals
-from sgdjax.results.sweeps import Results
+from sgdjax.results.comparisons import Results
+from sgdjax.results.curves import Curve, curves, tuning_groups
 
 _DEFAULT_PARTS = {"optimizer": "sgd", "sampler": "nice", "estimator": "minibatch"}
 
@@ -62,8 +62,8 @@ def best(
             name: best(result, metric, maximize=maximize, arguments=_for(name, result, arguments))
             for name, result in results.items()
         }
-    groups = rivals(curves(results, metric, maximize), by=())
-    winners = [curve for curve in map(winner, groups) if curve]
+    groups = tuning_groups(curves(results, metric, maximize), by=())
+    winners = [curve for curve in map(best_curve, groups) if curve]
     if not winners:
         raise ValueError("Every setting had a run that diverged. Try smaller step sizes.")
     given = arguments or {}
@@ -72,7 +72,7 @@ def best(
     return {w.sweep.method: _narrowed(given.get(w.sweep.method, {}), w) for w in winners}
 
 
-def winner(group: list[Curve]) -> Curve | None:
+def best_curve(group: list[Curve]) -> Curve | None:
     """The curve that ends best, of those with no diverged run.
 
     Ties, as at the rounding floor or at full accuracy, go to the one that did best on the way.

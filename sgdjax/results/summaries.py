@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from sgdjax.results.curves import Curve, curves, grouped, rivals
-from sgdjax.results.intervals import Estimate, final_value, paired_difference
-from sgdjax.results.selection import edges, winner
-from sgdjax.results.sweeps import HELD_OUT, Results, metric_names, notes, sweeps
+from sgdjax.results.comparisons import HELD_OUT, Results, metric_names, named_results, notes
+from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
+from sgdjax.results.intervals import Interval, final_value, paired_difference
+from sgdjax.results.selection import best_curve, edges
 from sgdjax.results.targets import checked_target, fastest
 
 _COSTS = {
@@ -61,15 +61,15 @@ def summary(
     swept = [name for name in tuned if any(name in curve.swept for curve in found)]
     held_out = {
         name: dict(zip(found, curves(results, name), strict=True))
-        for name in metric_names(sweeps(results))
+        for name in metric_names(named_results(results))
         if name in HELD_OUT and name != found[0].metric
     }
 
     rows = []
     for data, members in grouped(found, lambda curve: curve.sweep.data).items():
-        groups = rivals(members, by)
+        groups = tuning_groups(members, by)
         goal = checked_target(groups, target)
-        winners = [winner(group) for group in groups]
+        winners = [best_curve(group) for group in groups]
         baselines = _baselines(winners, baseline)
         for group, curve in zip(groups, winners, strict=True):
             rows.append(
@@ -92,7 +92,7 @@ def summary(
     if not any(curve.does_extra_work for curve in found):
         unused += ["passes_to_target"]
     table = table.drop(columns=unused)
-    table.attrs["notes"] = _remarks(table) + notes(sweeps(results))
+    table.attrs["notes"] = _remarks(table) + notes(named_results(results))
     return table
 
 
@@ -105,7 +105,7 @@ def _require_among(argument: str, names: list[str], known: list[str]) -> None:
 def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
     """The tuned curves of the baseline method."""
     stable = [curve for curve in winners if curve]
-    if method is None and (overall := winner(stable)):
+    if method is None and (overall := best_curve(stable)):
         method = overall.sweep.method
     return [curve for curve in stable if curve.sweep.method == method]
 
@@ -114,7 +114,7 @@ def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
     at_floor = bool(curve and curve.at_floor)
     return {
         "metric": group[0].metric,
-        **(final_value(curve) if curve else Estimate(math.inf))._asdict(),
+        **(final_value(curve) if curve else Interval(math.inf))._asdict(),
         "seeds": len(group[0].seeds),
         # Nothing beyond the grid can do better than the floor.
         "at_edge": ", ".join(edges(curve, group)) if curve and not at_floor else "",
@@ -125,12 +125,12 @@ def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
 
 def _paired_columns(curve: Curve | None, baselines: list[Curve], by: list[str]) -> dict[str, Any]:
     """Compares with the baseline at the same batch size if it ran there, or else at its best."""
-    difference = Estimate(math.nan)
+    difference = Interval(math.nan)
     if curve and baselines:
         alike = [
             b for b in baselines if all(b.settings.get(n) == curve.settings.get(n) for n in by)
         ]
-        if (other := winner(alike or baselines)) and other is not curve:
+        if (other := best_curve(alike or baselines)) and other is not curve:
             difference = paired_difference(curve, other)
     return {
         "baseline": baselines[0].sweep.method if baselines else "",

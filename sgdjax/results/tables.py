@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from sgdjax._text import in_words, measured, printable, shown
+from sgdjax.results.comparisons import HELD_OUT
 from sgdjax.results.intervals import CONFIDENCE
-from sgdjax.results.sweeps import HELD_OUT
 
 _COSTS = ("steps", "epochs", "passes", "seconds")
 # Other brackets stay bare: notebooks would typeset an escaped pair as mathematics.

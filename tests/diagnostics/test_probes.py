@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 import sgdjax as sj
-from sgdjax.diagnostics import curvature, noise_scale, top_curvature
+from sgdjax.diagnostics import noise_scale, probes, top_curvature
 
 N, WIDTH, L2 = 300, 20, 0.1
 RANDOM = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def test_top_curvature_is_the_hessians_largest_eigenvalue():
 )
 def test_lanczos_finds_the_top_of_awkward_spectra(spectrum):
     spectrum, start = np.array(spectrum), np.random.default_rng(0).normal(size=len(spectrum))
-    value, has_settled = curvature._lanczos(lambda vector: np.float32(spectrum * vector), start)
+    value, has_settled = probes._lanczos(lambda vector: np.float32(spectrum * vector), start)
     assert has_settled and value == pytest.approx(spectrum.max(), rel=2e-3)
 
 

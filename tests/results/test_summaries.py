@@ -22,7 +22,7 @@ def notes(results):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_run_is_counted_once(shape):
     results = SHAPES[shape]()
-    flags = [sweep.result["diverged"] for sweep in sj.results.sweeps.sweeps(results)]
+    flags = [sweep.result["diverged"] for sweep in sj.results.comparisons.named_results(results)]
     table = sj.summary(results)
     assert table["runs"].sum() == sum(flag.size for flag in flags)
     assert table["diverged"].sum() == sum(flag.sum() for flag in flags)
