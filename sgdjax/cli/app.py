@@ -95,7 +95,7 @@ def playground(
         "sgdjax-out/playground.html"
     ),
     steps: Annotated[int, typer.Option(help="The length of a race.")] = 80,
-    grid: Annotated[int, typer.Option(help="The starts along each side of the map.")] = 32,
+    grid: Annotated[int, typer.Option(help="The starts along each side of the map.")] = 24,
 ) -> None:
     """Write a page on which optimizers race over a contour map, from wherever you click."""
     if out.is_dir():

@@ -21,7 +21,7 @@ _MAX_SCALE_RATIO = 1000
 # With this penalty, the demonstration shows both the descent and the noise floors.
 _DEMO_DATA, _DEMO_L2 = "breast_cancer", 0.1
 _FILE_OPTIONS = (
-    *("target", "n_features", "missing", "drop", "categorical"),
+    *("target", "n_features", "missing", "drop", "keep", "categorical"),
     *("separator", "decimal", "header", "skip_rows", "encoding"),
 )
 

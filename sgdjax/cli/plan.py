@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -13,11 +15,7 @@ from sgdjax.cli import folder, terminal
 from sgdjax.cli.data import load_problem, precision
 from sgdjax.cli.options import DataOptions, PlanOptions, ProblemOptions
 from sgdjax.cli.report import rendered
-from sgdjax.planning.api import constants_for
-from sgdjax.planning.plans import checked_tolerance
-from sgdjax.planning.rivals import Rival
-from sgdjax.planning.rounding import default_float
-from sgdjax.planning.verifying import Measured, Runs
+from sgdjax.planning import Measured, Plan, Runs, checked_tolerance, constants_for
 from sgdjax.plots.predictions import forecasts
 from sgdjax.problems import LinearProblem
 from sgdjax.problems.identity import data_fingerprint
@@ -45,9 +43,7 @@ def run_plan(
     _check(options)
     with precision(problem_options):
         data, problem, _ = load_problem(data_options, problem_options)
-        terminal.say(
-            f"Planning for a tolerance of {options.tolerance:g}, in {default_float().dtype}."
-        )
+        terminal.say(f"Planning for a tolerance of {options.tolerance:g}.")
         plan = planning.plan(
             problem,
             options.tolerance,
@@ -58,13 +54,14 @@ def run_plan(
         )
         constants = constants_for(problem)
         _print_constants(constants)
-        rivals = _rivals(constants, plan)
-        _print_table(rivals, problem.n)
+        plans = _with_proved_plans(constants, plan)
+        _print_table(plans, problem.n)
         if plan.seconds is not None:
             terminal.say(f"One run of the plan takes about {plan.seconds:.2g} s on this device.")
         _print_code(plan, problem)
         if options.verify:
-            _verify(constants, rivals, options, data.name)
+            with jax.enable_x64(any(one.dtype == "float64" for one in plans.values())):
+                _verify(constants, plans, options, data.name)
 
 
 def _check(options: PlanOptions) -> None:
@@ -87,79 +84,85 @@ def _print_constants(constants: theory.Constants) -> None:
     terminal.say("", "Constants:", *(f"  {label:<31}{value}" for label, value in values.items()))
 
 
-def _rivals(constants: theory.Constants, plan: planning.Plan) -> dict[str, Rival]:
-    """The plan among those of the other methods that apply. Says why any other does not."""
-    proved = functools.partial(Rival.of_estimator, constants, plan.tolerance)
-    makers = {
-        "paper's recipe": lambda: Rival.of_plan(planning.recipe(constants, plan.tolerance)),
-        "plan": lambda: Rival.of_plan(plan),
-        "SAGA": lambda: proved(estimators.saga()),
-        "SVRG": lambda: proved(estimators.svrg()),
+def _with_proved_plans(constants: theory.Constants, plan: Plan) -> dict[str, Plan]:
+    """The plan, and those that the theorems give. Prints why any of those does not apply."""
+    proved = functools.partial(planning.recipe, constants, plan.tolerance)
+    makers: dict[str, Callable[[], Plan]] = {
+        "paper's recipe": proved,
+        "plan": lambda: plan,
+        "SAGA": lambda: proved(estimator=estimators.saga()),
+        "SVRG": lambda: proved(estimator=estimators.svrg()),
     }
-    rivals = {}
+    plans = {}
     refusals: dict[str, list[str]] = {}
     for name, make in makers.items():
         try:
-            rivals[name] = make()
+            plans[name] = make()
         except ValueError as error:
             refusals.setdefault(str(error), []).append(name)
     terminal.say(*(f"Left out: {', '.join(names)}. {why}" for why, names in refusals.items()))
-    return rivals
+    return plans
 
 
-def _print_table(rivals: dict[str, Rival], n: int) -> None:
+def _print_table(plans: dict[str, Plan], n: int) -> None:
     rows = [
         {
             "method": name,
-            "batch size": shown(rival.batch_size),
-            "step size": rival.step_size,
-            "steps": shown(rival.steps),
-            "gradient evaluations": shown(round(rival.work)),
-            "passes": shown(rival.work / n, 3),
-            "basis": rival.status,
+            "batch size": shown(plan.batch_size),
+            "step size": plan.step_size_text,
+            "steps": shown(plan.steps),
+            "gradient evaluations": shown(round(plan.work)),
+            "passes": shown(plan.work / n, 3),
+            "basis": plan.status,
         }
-        for name, rival in rivals.items()
+        for name, plan in plans.items()
     ]
     terminal.table(pd.DataFrame(rows))
-    statuses = {rival.status for rival in rivals.values()}
+    statuses = {plan.status for plan in plans.values()}
     terminal.say(*(f"{s.capitalize()}: {text}." for s, text in _MEANINGS.items() if s in statuses))
 
 
-def _print_code(plan: planning.Plan, problem: LinearProblem) -> None:
-    terminal.say(f"The plan's sampling is {plan.sampling}; the other methods' is nice.", "")
-    model = "svm(X, y, squared=True" if "hinge" in problem.name else f"{problem.name}(X, y"
-    intercept = ", intercept=True" if problem.intercept else ""
+def _print_code(plan: Plan, problem: LinearProblem) -> None:
+    terminal.say(f"The plan's sampling is {plan.sampling}; the other methods' is nice.")
+    model = "svm" if "hinge" in problem.name else problem.name
+    arguments = ["X", "y - y.mean()" if model == "ridge" and problem.intercept else "y"]
+    arguments.append(f"l2={float(np.max(problem.l2))}")
+    if model == "svm":
+        arguments.append("squared=True")
+    if problem.intercept:
+        arguments.append("intercept=True")
     terminal.say(
+        f"It runs in {plan.dtype}.",
+        "",
         "# The plan in Optax. With X and y prepared as above:",
-        f"# problem = sj.problems.{model}, l2={float(np.max(problem.l2))}{intercept})",
-        *["# It needs float64: JAX_ENABLE_X64=1."] * (default_float().bits == 64),
+        f"# problem = sj.problems.{model}({', '.join(arguments)})",
         *plan.code.splitlines(),
     )
 
 
 def _verify(
-    constants: theory.Constants, rivals: dict[str, Rival], options: PlanOptions, data_name: str
+    constants: theory.Constants, plans: dict[str, Plan], options: PlanOptions, data_name: str
 ) -> None:
     """Runs each method until it reaches the tolerance, its prediction ends or its time is up."""
     problem, start = constants.problem, constants.initial_squared_distance
     options.out.mkdir(parents=True, exist_ok=True)
-    runs, most_steps, seconds = {}, {}, 0.0
-    for name, rival in rivals.items():
-        runs[name] = Runs(problem, {**rival.arguments, "seeds": options.seeds}, options.tolerance)
-        per_step = runs[name].seconds_per_step(rival.steps)
-        most_steps[name] = min(rival.steps, math.ceil(options.seconds / per_step))
-        seconds += most_steps[name] * per_step
+    runs, max_steps, seconds = {}, {}, 0.0
+    for name, plan in plans.items():
+        runs[name] = Runs(problem, {**plan.arguments, "seeds": options.seeds}, options.tolerance)
+        per_step = runs[name].seconds_per_step(plan.steps)
+        max_steps[name] = min(plan.steps, math.ceil(options.seconds / per_step))
+        seconds += max_steps[name] * per_step
     seeds = counted(options.seeds, "seed")
     terminal.say("", f"Verifying on {seeds} takes up to about {math.ceil(seconds):,} s.")
 
     measured = {}
-    for name, rival in rivals.items():
-        first = math.ceil(rivals["plan"].work / rival.batch_size)
-        measured[name] = runs[name].until_crossing(first, most_steps[name])
-    terminal.table(pd.DataFrame([_row(name, rivals[name], measured[name]) for name in rivals]))
+    for name, plan in plans.items():
+        first = math.ceil(plans["plan"].work / plan.batch_size)
+        measured[name] = runs[name].until_crossing(first, max_steps[name])
+    terminal.table(pd.DataFrame([_row(name, plans[name], measured[name]) for name in plans]))
     terminal.say("Measured work: where the mean over seeds first reaches the tolerance.")
     for name, one in measured.items():
-        if one.crossing is None and most_steps[name] < rivals[name].steps:
+        if one.crossing is None and max_steps[name] < plans[name].steps:
             terminal.say(f"Time ran out for {name}. A larger --seconds runs it further.")
         elif one.crossing is None and name == "plan":
             terminal.say(
@@ -167,17 +170,20 @@ def _verify(
                 "Read its error with the 95% interval, which more --seeds narrow."
             )
 
-    predicted = {name: (r.forecast[0], start * r.forecast[1]) for name, r in rivals.items()}
+    predicted = {
+        name: (plan.forecast.steps * plan.work / plan.steps, start * plan.forecast.errors)
+        for name, plan in plans.items()
+    }
     results = {name: one.result for name, one in measured.items()}
     ax = forecasts(results, predicted, options.tolerance * start)
     # Named after what it shows, so that it replaces no other plot.
-    settings = [data_fingerprint(problem), problem.name, str(default_float().dtype), repr(options)]
+    settings = [data_fingerprint(problem), problem.name, plans["plan"].dtype, repr(options)]
     path = options.out / f"plan-{folder.unique_name(data_name, settings)}.{options.format}"
     write_atomically(path, rendered(ax, options.format))
     terminal.say(f"The plot is {path}.")
 
 
-def _row(name: str, rival: Rival, measured: Measured) -> dict[str, str]:
+def _row(name: str, plan: Plan, measured: Measured) -> dict[str, str]:
     distances = measured.result["squared_distance"].values
     error, crossing = f"{measured.errors[-1]:.3g}", measured.crossing
     if len(distances) > 1 and math.isfinite(measured.errors[-1]):
@@ -185,7 +191,7 @@ def _row(name: str, rival: Rival, measured: Measured) -> dict[str, str]:
     last = shown(round(measured.work[-1]))
     return {
         "method": name,
-        "predicted work": shown(round(rival.work)),
+        "predicted work": shown(round(plan.work)),
         "measured work": f"over {last}" if crossing is None else shown(round(crossing)),
         "work run": last,
         "error there": error,

@@ -129,3 +129,11 @@ def test_a_classifier_can_have_an_unpenalised_intercept(table):
     expected = LogisticRegression(tol=1e-10).fit(problem.matrix[:, :2], problem.y)
     weights = np.append(expected.coef_, expected.intercept_)
     np.testing.assert_allclose(sj.solve(problem).params, weights, atol=1e-5)
+
+
+@pytest.mark.parametrize(("keep", "width"), [(None, 2), (["id"], 3)])
+def test_a_column_that_counts_the_rows_can_be_kept(tmp_path, keep, width):
+    rows = [f"{row},{row * 7 % 5},{'xy'[row % 2]}\n" for row in range(12)]
+    (tmp_path / "t.csv").write_text("id,a,kind\n" + "".join(rows))
+    options = DataOptions(str(tmp_path / "t.csv"), keep=keep)
+    assert load_problem(options, ProblemOptions()).problem.matrix.shape == (12, width)

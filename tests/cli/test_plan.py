@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from sgdjax.planning import verifying
+from sgdjax import planning
 
 
 def _numbers(text, method):
@@ -13,7 +13,7 @@ def _numbers(text, method):
 
 
 def test_verify_measures_every_method_within_its_prediction(sgdjax, tmp_path, monkeypatch):
-    monkeypatch.setattr(verifying.Runs, "seconds_per_step", lambda runs, most: 1e-4)
+    monkeypatch.setattr(planning.Runs, "seconds_per_step", lambda runs, most: 1e-4)
     status, out, _ = sgdjax("plan tiny --loss ridge --tolerance 0.01 --verify --out plots")
     assert status == 0 and "strong convexity" in out and "optax.sgd(learning_rate)" in out
     assert out.index("takes up to about") < out.index("Measured work")
@@ -55,4 +55,4 @@ def test_a_crossing_is_a_whole_step_or_lies_between_records(tolerance, work):
         },
         {"step": ("record", [0, 1, 11])},
     )
-    assert verifying.Measured(result, tolerance).crossing == (work and pytest.approx(work))
+    assert planning.Measured(result, tolerance).crossing == (work and pytest.approx(work))
