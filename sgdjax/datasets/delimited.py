@@ -18,15 +18,13 @@ from sgdjax.datasets.messages import listed, option, quoted
 from sgdjax.datasets.tables import (
     MISSING,
     Table,
-    category_name,
     clean,
     is_number,
-    is_text,
+    only_examples,
     parse_column,
     parse_number,
 )
 
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 # In order of preference, since commas also occur within numbers.
 _SEPARATORS = ("\t", ";", "|", ",")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
@@ -201,8 +199,8 @@ def _not_a_table(file: TextFile) -> ValueError:
     )
 
 
-class _Likeness(NamedTuple):
-    """How the cells of a row compare with those further down."""
+class _Evidence(NamedTuple):
+    """Signs that a row is data or a header: its cells, counted by what lies below them."""
 
     numbers: int  # Numbers above numbers.
     words: int  # Text above numbers.
@@ -210,7 +208,7 @@ class _Likeness(NamedTuple):
     unknown: int  # Other text, in a column of a few categories.
 
 
-def _likeness(row: _Row, below: list[_Row]) -> _Likeness:
+def _evidence(row: _Row, below: list[_Row]) -> _Evidence:
     votes: Counter[str] = Counter()
     for index, cell in enumerate(row.cells):
         if cell in MISSING:
@@ -224,7 +222,7 @@ def _likeness(row: _Row, below: list[_Row]) -> _Likeness:
             votes["known"] += 1
         elif 0 < 2 * len(set(column)) <= len(column):
             votes["unknown"] += 1
-    return _Likeness(*(votes[field] for field in _Likeness._fields))
+    return _Evidence(*(votes[field] for field in _Evidence._fields))
 
 
 def _title_and_header(
@@ -232,32 +230,36 @@ def _title_and_header(
 ) -> tuple[list[_Row], _Row | None]:
     """The rows above the data, and the one among them that names the columns."""
 
-    def likeness(row: _Row) -> _Likeness:
-        return _likeness(row, [r for r in rows if r.line > row.line and len(r.cells) >= width])
+    def evidence(row: _Row) -> _Evidence:
+        return _evidence(row, [r for r in rows if r.line > row.line and len(r.cells) >= width])
 
     def is_remark(row: _Row) -> bool:
         first = row.filled[0]
         is_alone = len(row.filled) == 1 and first not in MISSING and not is_number(first)
-        return (is_alone or first.startswith("# ")) and not likeness(row).known
+        return (is_alone or first.startswith("# ")) and not evidence(row).known
 
     title: list[_Row] = []
     names = None
     for row in rows[: _LONGEST_TITLE + 1]:
-        like = likeness(row)
+        seen = evidence(row)
         is_full = 2 * len(row.filled) > width
-        is_words = like.numbers == 0 and (like.words > like.known or like.known == 0)
+        is_words = seen.numbers == 0 and (seen.words > seen.known or seen.known == 0)
         is_detail = len(row.cells) != width or len(row.filled) < min(width, 3)
-        is_detail &= not (like.known or is_number(row.filled[0]))
+        is_detail &= not (seen.known or is_number(row.filled[0]))
         if names is None:
             is_above_data = is_words or is_detail or is_remark(row)
-        else:  # Units, or the header proper under a row of group names.
-            is_above_data = is_words and like.words > 0 and not like.known
+        else:  # Below a header may come units, or the real header if that one named groups.
+            is_above_data = is_words and seen.words > 0 and not seen.known
         if not is_above_data:
             break
         if is_words and is_full and title and row.line > title[-1].line + 1:
-            names = None  # What stands apart from the table, above an empty line, is no header.
+            names = None  # A row with an empty line below it was a title, not the header.
         title.append(row)
-        if is_words and is_full and (names is None or _naming(row, width) > _naming(names, width)):
+        if (
+            is_words
+            and is_full
+            and (names is None or _header_score(row, width) > _header_score(names, width))
+        ):
             names = row
     if len(title) > _LONGEST_TITLE:
         raise _not_a_table(file)
@@ -275,8 +277,8 @@ def _title_and_header(
     below = [row for row in rows[len(title) + 1 :] if len(row.cells) >= len(first.cells)]
     if _is_pandas_header(first, below):
         return [*title, first], first
-    like = likeness(first)
-    if like.words or (like.unknown and not like.known) or _may_be_names(first, below):
+    seen = evidence(first)
+    if seen.words or (seen.unknown and not seen.known) or _may_be_names(first, below):
         raise ValueError(
             f"{file.path}, line {first.line}: {quoted(' '.join(first.filled))} could be a header "
             f"or a row of data. Say which with {option('header', True)} or "
@@ -303,9 +305,10 @@ def _may_be_names(row: _Row, below: list[_Row]) -> bool:
     """Whether a row of numbers, such as years or wavelengths, is unlike the rows below it."""
     if len(row.cells) > 2 and row.cells[0] == "0" and _counts_up(row.cells[:-1]):
         return True
-    if len(below) < 3 or len(set(row.filled)) < len(row.filled):
+    if not below or len(set(row.filled)) < len(row.filled):
         return False
-    cells = [other.cells[: len(row.cells)][:50] for other in [row, *below[:40]]]
+    width = min(len(row.cells), 10)  # Enough to judge by, and quick.
+    cells = [other.cells[:width] for other in [row, *below[:30]]]
     table = np.array([[_either_number(cell) for cell in each] for each in cells])
     table = table[:, np.isfinite(table[0]) & np.isfinite(table[1:]).any(axis=0)]
     if not table.size:
@@ -314,11 +317,14 @@ def _may_be_names(row: _Row, below: list[_Row]) -> bool:
     low, high = np.nanmin(rest, axis=0), np.nanmax(rest, axis=0)
     # A few rows show little of their column's range, so they get a wider margin.
     margin = (high - low) * (1 + 30 / len(rest))
-    is_far = (first < low - margin) | (first > high + margin)
+    is_far = ((first < low - margin) | (first > high + margin)) & (len(rest) > 2)
+    is_year = np.isin(table, range(1900, 2100))
+    is_only_year = is_year[0] & ~is_year[1:].any(axis=0)
     is_only_whole = (first % 1 == 0) & (rest % 1 > 0).all(axis=0) & (len(rest) > 5)
     steps = np.diff(table, axis=1)
-    is_even = np.isclose(steps, steps[:, :1]).all(axis=1) & (len(first) > 2) & (len(rest) > 5)
-    return (is_far | is_only_whole).mean() > 0.5 or (is_even[0] and not is_even[1:].any())
+    is_even: Any = np.isclose(steps, steps[:, :1]).all(axis=1) & (len(first) > 2) & (len(rest) > 5)
+    is_unlike = is_far | is_only_year | is_only_whole
+    return is_unlike.mean() > 0.5 or (is_even[0] and not is_even[1:].any())
 
 
 def _either_number(cell: str) -> float:
@@ -326,7 +332,7 @@ def _either_number(cell: str) -> float:
     return next((number for number in numbers if number is not None and isfinite(number)), np.nan)
 
 
-def _naming(row: _Row, width: int) -> tuple[bool, int]:
+def _header_score(row: _Row, width: int) -> tuple[bool, int]:
     """How well a row would serve as the header."""
     return abs(len(row.cells) - width) <= 1, len(set(row.filled))
 
@@ -378,22 +384,27 @@ def read(file: TextFile, **options: Any) -> Table:
         empty = empty[pd.isna(column[empty])]
     table = Table(str(file.path), names and names[: len(columns)], columns, lines, "line")
     table = replace(table, notes=found.notes, frame=frame).without(empty)
-    if found.separator == " ":
+    table = only_examples(table)
+    if found.separator == " " and columns:
         _refuse_short_rows(file, table, found)
-    return _without_totals(_without_repeated_headers(table))
+    return table
 
 
 def read_workbook(path: Path, decimal: str | None = None, **options: Any) -> Table:
-    """Reads the first worksheet that holds anything, by the same rules as a CSV file."""
-    with reading(path, "an Excel workbook", extra="excel"), pd.ExcelFile(path, "openpyxl") as book:
-        names = book.sheet_names
-        for name in names:
-            sheet = book.parse(name, header=None, dtype=object, keep_default_na=False)
-            if not sheet.empty:
-                break
-    text = sheet.loc[:, (sheet != "").any()].to_csv(header=False, index=False, lineterminator="\n")
-    table = read(TextFile(path, text=text), separator=",", decimal=decimal or ".", **options)
-    notes = [f"Read only the sheet {quoted(name)}, of {listed(names)}."] if len(names) > 1 else []
+    """Reads the worksheet with the most filled cells, by the same rules as a CSV file."""
+    with reading(path, "an Excel workbook", extra="excel"):
+        sheets = pd.read_excel(
+            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    name = max(sheets, key=lambda name: (sheets[name] != "").sum().sum())
+    sheet = sheets[name].loc[:, (sheets[name] != "").any()]
+    if decimal == ",":  # It is meant for numbers stored as text; the others must follow.
+        sheet = sheet.map(lambda c: repr(c).replace(".", ",") if isinstance(c, float) else c)
+    text = sheet.to_csv(header=False, index=False, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    table = read(TextFile(path, text=text), separator=",", decimal=decimal, **options)
+    notes = [f"Read {quoted(name)}, the largest of the sheets {listed(sheets)}."] * (
+        len(sheets) > 1
+    )
     return replace(table, unit="row", notes=(*notes, *table.notes))
 
 
@@ -421,7 +432,7 @@ def _parse(file: TextFile, found: TextLayout, decimal: str) -> pd.DataFrame:
                 index_col=False,
                 na_values=MISSING,
                 keep_default_na=False,
-                skipinitialspace=found.is_spaced,  # It is slower.
+                skipinitialspace=found.is_spaced,  # Only where needed, since it slows pandas down.
                 skip_blank_lines=False,  # Keeps rows in step with line numbers.
             )
         except pd.errors.ParserWarning:
@@ -452,57 +463,6 @@ def _refuse_short_rows(file: TextFile, table: Table, found: TextLayout) -> None:
             if any(len(row.cells) < len(table.columns) for row in _split([text], " ", found.quote)):
                 raise ValueError(
                     f"{file.path}, line {number}: the row has fewer than the table's "
-                    f"{len(table.columns)} fields. Write NA for each missing value."
+                    f"{len(table.columns)} fields. Write NA for each missing value, and put "
+                    "quotes around names that hold spaces."
                 )
-
-
-def _without_repeated_headers(table: Table) -> Table:
-    """Leaves out copies of the header, as in files that were joined end to end."""
-    named = [pair for pair in zip(table.names or (), table.columns, strict=False) if pair[0]]
-    if not named or not all(is_text(column) for _, column in named):
-        return table
-    rows = np.flatnonzero(np.all([column == name for name, column in named], axis=0))
-    return table.without(rows, "repeats the header")
-
-
-def _without_totals(table: Table) -> Table:
-    """Leaves out up to three last rows whose numbers are the sums or means of the rows above."""
-    size = len(table.places)
-    for count in range(min(3, size - 2), 0, -1):
-        rows = np.arange(size - count, size)
-        if all(_is_total(table, row, size - count) for row in rows):
-            return table.without(rows, "holds totals")
-    return table
-
-
-def _is_total(table: Table, row: int, size: int) -> bool:
-    """Whether a row holds the totals of the first `size` rows."""
-    words = [
-        column[row]
-        for column in table.columns
-        if isinstance(column[row], str) and column[row] not in column[:size]
-    ]
-    label = next(filter(_TOTAL.fullmatch, words), None)
-    sums, means, excess = [], [], 0.0
-    for column in table.columns:
-        if is_text(column) or not np.isfinite(value := column[row]):
-            continue
-        above = column[:size][np.isfinite(column[:size])]
-        if np.count_nonzero(above) < (2 if label else 3):
-            continue  # Such a column equals its own sum too easily.
-        rounding = 0.5 * 10.0 ** -len(category_name(value).partition(".")[2])
-        sums.append(np.isclose(value, above.sum(), rtol=1e-3 if label else 1e-9, atol=0))
-        if not (label or sums[-1]):
-            return False
-        means.append(abs(value - above.mean()) <= rounding + 1e-9 * abs(value))
-        excess = max(excess, abs(value) / abs(above).max())
-    if not label:
-        return len(sums) > 1 and excess > 1
-    if any(sums) or 2 * sum(means) > len(means):
-        return True
-    if excess > 2:
-        raise ValueError(
-            f"{table.place(row)}: {quoted(label)} marks a row of totals, but its numbers are not "
-            "those of the rows above. Remove the row, or rename it if it is an example."
-        )
-    return False

@@ -1,6 +1,7 @@
 """From the columns of a table to features and targets."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from sgdjax.datasets.messages import listed, option, quoted
 from sgdjax.datasets.tables import (
     Table,
     Values,
+    as_categories,
     category_name,
     counts_rows,
     is_number,
@@ -71,13 +73,13 @@ def encode(
     notes = list(table.notes)
     tables = [table, test] if isinstance(test, Table) else [table]
     declared = table.categorical | _positions(table, "categorical", categorical)
-    wanted = declared | _positions(table, "keep", keep)
+    wanted = _positions(table, "keep", keep) | declared
     positions = _select(table, target, _positions(table, "drop", drop), wanted, notes)
     columns = [
         _Column(table.name(position), _stacked(tables, position), position in declared)
         for position in positions
     ]
-    columns = [_without_full_stops(column, notes) for column in columns]
+    columns = [_merge_spellings(column, notes) for column in columns]
     size = len(table.places)
 
     def place(row: int) -> str:
@@ -174,7 +176,7 @@ def _select(
 
 def _labels_rows(table: Table, position: int) -> bool:
     """Whether a column is an index or an id, which says only which row is which."""
-    values = table.columns[position]
+    values: Any = table.columns[position]
     is_named_so = table.names is not None and _LABEL_COLUMN.fullmatch(table.names[position])
     if not is_text(values):
         if not is_named_so or not np.array_equal(values, values.round()):
@@ -190,19 +192,22 @@ def _labels_rows(table: Table, position: int) -> bool:
     return table.is_file and len(values) >= 10 and has_number.mean() < 0.5
 
 
-def _without_full_stops(column: _Column, notes: list[str]) -> _Column:
-    """Takes "low." for "low" where both occur, as in files whose lines end in a full stop."""
-    if not is_text(column.values):
+def _merge_spellings(column: _Column, notes: list[str]) -> _Column:
+    """Merges texts that differ only in spacing, character width or a final full stop."""
+    if column.is_declared or not is_text(column.values):
         return column
-    words = {value for value in column.values.categories if isinstance(value, str)}
-    same = {f"{word}.": word for word in sorted(words) if f"{word}." in words}
-    if not same:
+    words = [value for value in column.values.categories if isinstance(value, str)]
+    plainest: dict[str, str] = {}
+    merged = {}
+    for word in sorted(words, key=lambda word: (len(word), not word.isprintable(), word)):
+        key = " ".join(unicodedata.normalize("NFKC", word).split()).removesuffix(".")
+        if plainest.setdefault(key, word) != word:
+            merged[word] = plainest[key]
+    if not merged:
         return column
-    notes.append(f"In {quoted(column.name)}, took {listed(same)} for {listed(same.values())}.")
-    values = column.values.copy()
-    for dotted, word in same.items():
-        values[values == dotted] = word
-    return replace(column, values=values.remove_unused_categories())
+    notes.append(f"In {quoted(column.name)}, took {listed(merged)} for {listed(merged.values())}.")
+    values = as_categories(pd.Series(column.values, dtype=object).replace(merged).to_numpy())
+    return replace(column, values=values)
 
 
 def _stacked(tables: Sequence[Table], position: int) -> Values:
@@ -244,7 +249,8 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
     avoid = f"pick another {option('target')}"
     if not is_target:
         avoid = f"leave the column out with {option('drop', column.name)}"
-    declare = f"If the values are categories, say so with {option('categorical', column.name)}"
+    as_declared = option("categorical", column.name)
+    declare = f"If the values are categories, say so with {as_declared}"
 
     if all(map(is_number, words)):
         fix = (
@@ -264,9 +270,8 @@ def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> Non
     spellings: dict[str, str] = {}
     for word in words:
         if (other := spellings.setdefault(word.lower(), word)) != word:
-            raise refuse(
-                word, f"differs from {quoted(other)} only in case", f"Correct it. {declare}"
-            )
+            fix = f"Correct it or, if they really differ, say so with {as_declared}"
+            raise refuse(word, f"differs from {quoted(other)} only in case", fix)
 
 
 def _is_range(text: str) -> bool:

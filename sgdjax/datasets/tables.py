@@ -5,6 +5,7 @@ import re
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -13,7 +14,7 @@ import pandas as pd
 
 from sgdjax._text import counted
 from sgdjax.datasets.files import TextFile, reading
-from sgdjax.datasets.messages import listed, option
+from sgdjax.datasets.messages import listed, option, quoted
 
 Values: TypeAlias = np.ndarray | pd.Categorical
 
@@ -23,6 +24,7 @@ MISSING = frozenset(
 )
 # These are missing values among numbers, but categories among text.
 _MISSING_NUMBER = frozenset(["-", "--", ".", "none", "na", "\N{EN DASH}", "\N{EM DASH}"])
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _PLAIN_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE)
 _GROUPED_NUMBER = {
@@ -71,7 +73,7 @@ def parse_column(column: pd.Series, decimal: str | None, fallback: str = ".") ->
         column = column.map(lambda cell: cell if isinstance(cell, float) else str(cell), "ignore")
     codes, distinct = pd.factorize(column)
     cells = [_value(cell, decimal or fallback, bool(decimal)) for cell in distinct.tolist()]
-    return _simplified(_categories(np.array([*cells, np.nan], object))[codes])
+    return _simplified(as_categories(np.array([*cells, np.nan], object))[codes])
 
 
 def _simplified(column: pd.Categorical) -> Values:
@@ -86,7 +88,7 @@ def _simplified(column: pd.Categorical) -> Values:
 def stack(first: Values, second: Values) -> Values:
     """One column below another."""
     both = np.concatenate([first, second])
-    return _categories(both) if is_text(first) or is_text(second) else both
+    return as_categories(both) if is_text(first) or is_text(second) else both
 
 
 def counts_rows(column: Values) -> bool:
@@ -106,7 +108,8 @@ def category_name(value: float | str) -> str:
     return value if isinstance(value, str) else repr(float(value)).removesuffix(".0")
 
 
-def _categories(cells: np.ndarray) -> pd.Categorical:
+def as_categories(cells: np.ndarray) -> pd.Categorical:
+    """An array of numbers and text as a column of categories."""
     codes, distinct = pd.factorize(cells)
     return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
 
@@ -160,7 +163,7 @@ class Table:
         if not len(rows):
             return self
         kept = np.delete(np.arange(len(self.places)), rows)
-        columns = [column[kept] for column in self.columns]
+        columns: list[Any] = [column[kept] for column in self.columns]
         columns = [_simplified(c.remove_unused_categories()) if is_text(c) else c for c in columns]
         notes = self.notes
         if reason:
@@ -232,12 +235,12 @@ def read_npy(path: Path, decimal: str | None = None) -> Table:
     """Reads a NumPy matrix as a table with no header, or a structured array. Never unpickles."""
     with reading(path, ".npy"), path.open("rb") as stream:
         array = np.lib.format.read_array(stream)
-    if array.ndim != (1 if array.dtype.names else 2) or array.dtype.kind == "c":
+    if array.ndim != (1 if array.dtype.names else 2) or array.dtype.kind in "cS":
         raise ValueError(
             f"{path} holds {array.dtype} of shape {array.shape}, which is no table. Save features "
             "and targets together, with numpy.savez(path, X=..., y=...)."
         )
-    table = from_frame(_frame_of(array), decimal, path)
+    table = from_frame(pd.DataFrame(array), decimal, path)
     return table if array.dtype.names else replace(table, names=None)
 
 
@@ -252,16 +255,86 @@ def read_arff(file: TextFile) -> Table:
     from scipy.io.arff import loadarff
 
     with file.open() as stream:
-        text = io.StringIO(stream.read())
-    with reading(file.path, "dense ARFF"):
-        rows, header = loadarff(text)
+        top = "".join(takewhile(lambda line: not line.strip().lower().startswith("@data"), stream))
+        rows = "".join(line for line in stream if not line.lstrip().startswith("%"))
+    if rows.lstrip().startswith("{"):
+        raise ValueError(f"{file.path} is sparse ARFF, which is not read. Save it as LIBSVM.")
+    # SciPy reads the header only, since it fails on rows with quotes unless the first has some.
+    with reading(file.path, "ARFF"):
+        header = loadarff(io.StringIO(top + "@data\n"))[1]
+        quote = '"' if re.search(r'(?m)(^|,)\s*"', rows) else "'"
+        options = {"quotechar": quote, "escapechar": "\\", "skipinitialspace": True}
+        options |= {"na_values": "?", "keep_default_na": False, "low_memory": False}
+        frame = pd.read_csv(io.StringIO(rows), header=None, **options)
+        frame.columns = header.names()
     nominal = frozenset(i for i, kind in enumerate(header.types()) if kind == "nominal")
-    return replace(from_frame(_frame_of(rows), None, file.path), categorical=nominal)
+    table = from_frame(frame, None, file.path)
+    return replace(table, categorical=nominal, places=table.places + 1, unit="data row")
 
 
-def _frame_of(array: np.ndarray) -> pd.DataFrame:
-    """A DataFrame of an array's columns or fields, with bytes as text."""
-    columns = {name: array[name] for name in array.dtype.names or ()} or dict(enumerate(array.T))
-    return pd.DataFrame(
-        {k: v.astype(str) if v.dtype.kind == "S" else v for k, v in columns.items()}
-    )
+def only_examples(table: Table) -> Table:
+    """Leaves out the rows that people add to a table and that are no examples."""
+    return _without_totals(_without_remarks(_without_repeated_headers(table)))
+
+
+def _without_repeated_headers(table: Table) -> Table:
+    """Leaves out copies of the header, as in files that were joined end to end."""
+    named = [pair for pair in zip(table.names or (), table.columns, strict=False) if pair[0]]
+    if not named or not all(is_text(column) for _, column in named):
+        return table
+    rows = np.flatnonzero(np.all([column == name for name, column in named], axis=0))
+    return table.without(rows, "repeats the header")
+
+
+def _without_remarks(table: Table) -> Table:
+    """Leaves out last rows that hold only text in the first cell, such as a source or footnote."""
+    end = size = len(table.places)
+    while end > 1 and isinstance(table.columns[0][end - 1], str):
+        first, *rest = (column[end - 1] for column in table.columns)
+        if not all(map(pd.isna, rest)) or first in table.columns[0][: end - 1]:
+            break
+        end -= 1
+    return table.without(np.arange(end, size), "is a remark below the data")
+
+
+def _without_totals(table: Table) -> Table:
+    """Leaves out up to three last rows whose numbers are the sums or means of the rows above."""
+    size = len(table.places)
+    for count in range(min(3, size - 2), 0, -1):
+        rows = np.arange(size - count, size)
+        if all(_is_total(table, row, size - count) for row in rows.tolist()):
+            return table.without(rows, "holds totals")
+    return table
+
+
+def _is_total(table: Table, row: int, size: int) -> bool:
+    """Whether a row holds the totals of the first `size` rows."""
+    words = [
+        column[row]
+        for column in table.columns
+        if isinstance(column[row], str) and column[row] not in column[:size]
+    ]
+    label = next(filter(_TOTAL.fullmatch, words), None)
+    sums, means, excess = [], [], 0.0
+    for column in table.columns:
+        if is_text(column) or not np.isfinite(value := column[row]):
+            continue
+        above = column[:size][np.isfinite(column[:size])]
+        if np.count_nonzero(above) < (2 if label else 3):
+            continue  # Such a column equals its own sum too easily.
+        rounding = 0.5 * 10.0 ** -len(category_name(value).partition(".")[2])
+        sums.append(np.isclose(value, above.sum(), rtol=1e-3 if label else 1e-9, atol=0))
+        if not (label or sums[-1]):
+            return False
+        means.append(abs(value - above.mean()) <= rounding + 1e-9 * abs(value))
+        excess = max(excess, abs(value) / abs(above).max())
+    if not label:
+        return len(sums) > 1 and excess > 1
+    if any(sums) or 2 * sum(means) > len(means):
+        return True
+    if excess > 2:
+        raise ValueError(
+            f"{table.place(row)}: {quoted(label)} marks a row of totals, but its numbers are not "
+            "those of the rows above. Remove the row, or rename it if it is an example."
+        )
+    return False

@@ -182,3 +182,15 @@ def test_an_empty_target_is_called_that(tmp_path):
         with pytest.raises(ValueError, match="the target, column 'year', is empty") as error:
             loaded(tmp_path, text, test=test)
         assert "drop" not in str(error.value)
+
+
+def test_spacing_and_character_width_make_no_new_category():
+    spellings = [
+        "a b",
+        "a\N{NO-BREAK SPACE}b",
+        "a\nb",
+        "\N{FULLWIDTH LATIN SMALL LETTER A}  b",
+        "c",
+    ]
+    data = sj.datasets.load(column_of(spellings))
+    assert data.feature_names == ("c=a b", "c=c", "z") and data.X[:, 0].tolist() == [1, 1, 1, 1, 0]

@@ -40,6 +40,7 @@ FORMS = {
     "single quotes": "".join("'" + row.replace(",", "','") + "'\n" for row in CLEAN.split()),
     "spaces, then a tab": "".join("{}  {}\t{}\n".format(*r.split(",")) for r in CLEAN.split()),
     "a repeated header": CLEAN.replace("4,", "size,mass,kind\n4,"),
+    "remarks below": CLEAN + "\nSource: a survey\n* In grams,,\n",
     "totals": CLEAN + "Total,1242.75,\n",
     "totals and means": CLEAN + "\n3.75,1242.75,Sum\n0.94,310.7,Mean\n",
     "totals with no label": CLEAN + "3.75,1242.75,\n",
@@ -137,7 +138,8 @@ def test_random_tables_saved_in_random_ways(tmp_path):
         ("400,410,kind\n1,2,a\n3,4,a\n", "line 1: .*--header", {"header": True}, [1, 2]),
         ("400,410,kind\n1,2,a\n3,4,a\n", "--no-header", {"header": False}, [400, 410]),
         ("0,1,2\n5,6,7\n8,9,1\n", "--header", {"header": True}, [5, 6]),
-        ("2019,2021,2024\n" + "5,6,7\n8,9,1\n" * 2, "--header", {"header": True}, [5, 6]),
+        ("2019,2021,2024\n5,6,7\n", "--header", {"header": True}, [5, 6]),
+        ("450,520,700\n" + "5,6,7\n8,9,1\n" * 2, "--header", {"header": True}, [5, 6]),
         ("10,20,30\n" + "15,16,37\n8,29,21\n" * 3, "--header", {"header": True}, [15, 16]),
         ("3,1,7\n" + "2.5,0.5,6.5\n4.5,1.5,8.5\n" * 3, "--header", {"header": False}, [3, 1]),
         ("words\n" * 30 + "1 2\n3 4\n", "--skip-rows", {"skip_rows": 30}, [1]),
@@ -224,17 +226,27 @@ def test_a_last_row_is_no_total_for_its_label_alone(tmp_path, word):
 
 def test_a_workbook_names_its_sheet_and_rows(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
-        pd.DataFrame().to_excel(book, sheet_name="Blank")
+        pd.DataFrame({"Notes": ["None"]}).to_excel(book, sheet_name="Notes")
         frame = pd.DataFrame({"a": [1.25, None, 3.125], "y": [True, False, True]})
         frame.to_excel(book, sheet_name="Data", startrow=2)
     with pytest.raises(ValueError, match="row 5: a value is missing"):
         sj.datasets.load(path)
     data = sj.datasets.load(path, missing="drop")
-    assert data.X.tolist() == [[1.25], [3.125]] and "sheet 'Data'" in data.notes[0]
+    assert data.X.tolist() == [[1.25], [3.125]] and "Read 'Data'" in data.notes[0]
 
 
 def test_arff_declares_its_categories(tmp_path):
-    text = "@relation r\n@attribute a {1,2}\n@attribute b real\n@attribute c {u,v}\n@data\n"
-    data = loaded(tmp_path, text + "1,?,u\n?,3,v\n2,5,u\n", "data.arff", missing="fill")
+    text = "@relation r\n@attribute a {1,2}\n@attribute b real\n@attribute c {u,'v, é'}\n@data\n"
+    data = loaded(
+        tmp_path, text + "1,?,u\n% Remark\n?, 3, 'v, é'\n2,5,u\n", "data.arff", missing="fill"
+    )
     assert data.feature_names == ("a=1", "a=2", "a=(missing)", "b")
+    assert data.classes == ("u", "v, é")
     assert data.X.tolist() == [[1, 0, 0, 4], [0, 0, 1, 3], [0, 1, 0, 5]]
+
+
+def test_a_workbook_with_numbers_stored_as_text(tmp_path):
+    frame = pd.DataFrame({"a": [1.125, 2.5], "y": ["0,5", "1.000,25"]})
+    frame.to_excel(path := tmp_path / "book.xlsx", index=False)
+    data = sj.datasets.load(path, decimal=",")
+    assert data.X.tolist() == [[1.125], [2.5]] and data.y.tolist() == [0.5, 1000.25]
