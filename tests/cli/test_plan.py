@@ -38,7 +38,7 @@ def test_methods_that_need_strong_convexity_are_left_out(sgdjax, tmp_path):
         ("--tolerance 2", "below 1"),
         ("--seeds 0", "--seeds"),
         ("--verify --out tiny", "is a file"),
-        ("--loss hinge", "kinks"),
+        ("--loss hinge", "nonsmooth"),
     ],
 )
 def test_bad_options_end_in_one_message(sgdjax, options, message):
