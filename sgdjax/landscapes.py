@@ -8,7 +8,7 @@ Gaussian noise on each coordinate of the gradient, and `init` is the start.
 ('rosenbrock', ((1.0, 1.0),), 0.0)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -30,20 +30,23 @@ class Landscape(FunctionProblem):
     Attributes:
         window: The region worth drawing, as `((left, right), (bottom, top))`.
         minima: Every local minimiser, the lowest first.
+        saddles: Every saddle point.
     """
 
     window: Window = static()
     minima: tuple[Point, ...] = static()
+    saddles: tuple[Point, ...] = static(default=())
 
 
 def valley(*, noise: float = 0, init: Any = (-1.8, 0.6)) -> Landscape:
     """`(x^2 + 50 y^2) / 2`. A step that is safe across the valley crawls along it."""
-    return _landscape(_valley, init, noise, ((-2, 2), (-2, 2)), (0.0, 0.0))
+    return _landscape(_valley, init, noise, ((-2, 2), (-2, 2)), [(0.0, 0.0)])
 
 
 def saddle(*, noise: float = 0, init: Any = (-1.8, 0.001)) -> Landscape:
     """`x^2 / 2 + (y^2 - 1)^2 / 4`. The gradient fades near the saddle at the origin."""
-    return _landscape(_saddle, init, noise, ((-2, 2), (-2, 2)), (0.0, 1.0), (0.0, -1.0))
+    window = (-2, 2), (-2, 2)
+    return _landscape(_saddle, init, noise, window, [(0.0, 1.0), (0.0, -1.0)], [(0.0, 0.0)])
 
 
 def two_minima(*, noise: float = 0, init: Any = (2.2, 0.5)) -> Landscape:
@@ -52,12 +55,14 @@ def two_minima(*, noise: float = 0, init: Any = (2.2, 0.5)) -> Landscape:
     `(x + 3/2)^2 (x^2/4 - 2x/3 + 5/8) + (y + x/2)^2`
     """
     window = (-2.5, 2.5), (-2.5, 2.5)
-    return _landscape(_two_minima, init, noise, window, (-1.5, 0.75), (1.0, -0.5))
+    return _landscape(
+        _two_minima, init, noise, window, [(-1.5, 0.75), (1.0, -0.5)], [(0.25, -0.125)]
+    )
 
 
 def rosenbrock(*, noise: float = 0, init: Any = (-1.2, 1.0)) -> Landscape:
     """`(1 - x)^2 + 100 (y - x^2)^2`. The valley is both narrow and curved."""
-    return _landscape(_rosenbrock, init, noise, ((-2, 2), (-1, 3)), (1.0, 1.0))
+    return _landscape(_rosenbrock, init, noise, ((-2, 2), (-1, 3)), [(1.0, 1.0)])
 
 
 #: Every landscape's factory, by name.
@@ -87,10 +92,15 @@ def _rosenbrock(point: Any) -> jax.Array:
 
 
 def _landscape(
-    fn: Callable[[Any], jax.Array], init: Any, noise: float, window: Window, *minima: Point
+    fn: Callable[[Any], jax.Array],
+    init: Any,
+    noise: float,
+    window: Window,
+    minima: Sequence[Point],
+    saddles: Sequence[Point] = (),
 ) -> Landscape:
     shape = jax.tree.map(lambda leaf: leaf.shape, starts.shapes(starts.stored(init)))
     if shape != (2,):
         raise ValueError(f"init must be a point (x, y), but has shape {shape}.")
     problem = from_function(fn, init, noise=noise)
-    return Landscape(problem.init, problem.noise, fn, window, minima)
+    return Landscape(problem.init, problem.noise, fn, window, tuple(minima), tuple(saddles))

@@ -20,6 +20,14 @@ def test_the_listed_minima_are_all_that_scipy_finds(name):
     assert np.all((low < inside) & (inside < high))
 
 
+@pytest.mark.parametrize("name", ["saddle", "two_minima"])
+def test_a_listed_saddle_is_flat_and_curves_both_ways(name):
+    landscape = landscapes.ALL[name]()
+    (point,) = np.array(landscape.saddles)
+    np.testing.assert_allclose(jax.grad(landscape.fn)(point), 0, atol=1e-6)
+    assert np.linalg.det(jax.hessian(landscape.fn)(point)) < 0
+
+
 def test_momentum_leaves_the_local_minimum_that_holds_sgd():
     landscape = landscapes.two_minima()
     best, local = landscape.minima

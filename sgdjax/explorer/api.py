@@ -1,44 +1,35 @@
 """The playground's arguments."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from sgdjax import landscapes as known_landscapes
-from sgdjax import optim
 from sgdjax._arguments import number, whole_number
-from sgdjax._text import printable, shown
+from sgdjax._text import printable
+from sgdjax.explorer.lessons import LESSONS, OPTIMIZERS, lesson_on
 from sgdjax.explorer.page import Playground, render
-from sgdjax.explorer.races import TUNED_RUNGS, Course, Entrant
-from sgdjax.explorer.scenes import scene
-from sgdjax.landscapes import Landscape, Window
+from sgdjax.explorer.races import Optimizer
+from sgdjax.explorer.scenes import choices, scene
+from sgdjax.landscapes import ALL, Landscape, Window
 from sgdjax.problems import from_function, starts
 from sgdjax.problems.functions import FunctionProblem
 
-#: The most points that a page may hold: about ten times the default page's.
-MAX_POINTS = 50_000_000
-
-_USUAL_OPTIMIZERS = {
-    "SGD": optim.sgd,
-    "Momentum": optim.momentum,
-    "AdaGrad": optim.adagrad,
-    "RMSProp": optim.rmsprop,
-    "Adam": optim.adam,
-    "Newton": optim.newton(),
-}
+#: The most points that a page may hold: about twenty times the default page's.
+MAX_POINTS = 120_000_000
 
 
 def playground(
     landscapes: Any = None,
-    optimizers: Mapping[str, Entrant] | None = None,
+    optimizers: Mapping[str, Optimizer] | None = None,
     *,
     learning_rates: Sequence[float] | None = None,
     window: Window | None = None,
     steps: int = 80,
-    grid: int = 32,
+    grid: int = 24,
     seed: int = 0,
 ) -> Playground:
     """Builds a page on which optimizers race over a contour map, from wherever the reader clicks.
@@ -47,45 +38,55 @@ def playground(
 
     Args:
         landscapes: A JAX function of a point `(x, y)`, a problem from `sj.problems.from_function`,
-            one of `sj.landscapes` or its name, or a dict of these by name. None is all of
-            `sj.landscapes`.
-        optimizers: By name, a factory that takes `learning_rate`, or a built Optax transform,
-            which keeps its own. None is SGD, momentum, AdaGrad, RMSProp, Adam and Newton.
-        learning_rates: The step sizes to choose among. None tunes each factory on each landscape,
-            and offers that step size, a third of it and three times it.
+            one of `sj.landscapes` or its name, "gradient_noise", or a dict of these by name. None
+            is all five lessons: those of `sj.landscapes`, and gradient noise.
+        optimizers: By name, a function of the step size, or a built Optax transform, whose step
+            size is already set. None is SGD, momentum, AdaGrad, RMSProp, Adam and Newton.
+        learning_rates: The step sizes to choose among. None tunes each optimizer on each landscape,
+            and offers that step size, a third of it and three times it, after a lesson's own.
         window: `((left, right), (bottom, top))`. None is a landscape's own, or else a square
             around the origin.
         steps: The length of a race.
         grid: Races are computed from `grid` by `grid` starts, and a click picks the nearest.
         seed: Seeds gradient noise and random optimizers.
 
-    >>> page = playground(lambda p: p @ p, {"Lion": optax.lion(0.1)}, grid=4, steps=10)
-    >>> page.html.startswith("<!doctype html>")
-    True
+    Example:
+        >>> import optax
+        >>> page = playground(lambda p: p @ p, {"Lion": optax.lion(0.1)}, grid=4, steps=10)
+        >>> page.html.startswith("<!doctype html>")
+        True
     """
     steps, grid = whole_number("steps", steps), whole_number("grid", grid)
-    key = jax.random.key(whole_number("seed", seed, minimum=0))
+    seed = whole_number("seed", seed, minimum=0)
     window = None if window is None else _checked_window(window)
-    maps = {name: _as_landscape(name, item, window) for name, item in _named(landscapes).items()}
     rates = None if learning_rates is None else _checked_rates(learning_rates)
-    entrants = _checked_entrants(_USUAL_OPTIMIZERS if optimizers is None else optimizers)
+    usual_races = optimizers is None and rates is None
+    lessons = {
+        name: lesson_on(_as_landscape(name, item, window), usual_races=usual_races)
+        for name, item in _named(landscapes).items()
+    }
+    racers = _checked_optimizers(OPTIMIZERS if optimizers is None else optimizers)
 
-    choices = list(TUNED_RUNGS) if rates is None else [shown(rate) for rate in rates]
-    is_built = [isinstance(entrant, optax.GradientTransformation) for entrant in entrants.values()]
-    points = len(maps) * sum(1 if built else len(choices) for built in is_built) * grid**2 * steps
-    if points > MAX_POINTS:
+    races = sum(
+        (len(choices(lesson, rates)) if callable(racer) else 1) * max(len(lesson.batch_sizes), 1)
+        for lesson in lessons.values()
+        for racer in racers.values()
+    )
+    if (points := races * grid**2 * steps) > MAX_POINTS:
         raise ValueError(
             f"This page would hold {points:,} points, past the limit of {MAX_POINTS:,}. "
             "Lower grid or steps, or give fewer landscapes, optimizers or learning_rates."
         )
-    courses = {name: Course(name, landscape, grid, steps, key) for name, landscape in maps.items()}
-    scenes = [scene(course, list(entrants.values()), rates) for course in courses.values()]
-    return render(scenes, list(entrants), [] if all(is_built) else choices, grid, steps)
+    scenes = [
+        scene(name, lesson, racers, rates, grid=grid, steps=steps, seed=seed)
+        for name, lesson in lessons.items()
+    ]
+    return render(scenes, racers, grid, steps)
 
 
 def _named(landscapes: Any) -> dict[str, Any]:
     if landscapes is None:
-        return {name.replace("_", " "): name for name in known_landscapes.ALL}
+        return {name.replace("_", " "): name for name in LESSONS}
     if not isinstance(landscapes, Mapping):
         name = getattr(landscapes, "name", None) or getattr(landscapes, "__name__", "function")
         name = landscapes if isinstance(landscapes, str) else name
@@ -96,23 +97,25 @@ def _named(landscapes: Any) -> dict[str, Any]:
 
 
 def _as_landscape(name: str, item: Any, window: Window | None) -> Landscape:
-    if isinstance(item, str) and item in known_landscapes.ALL:
-        item = known_landscapes.ALL[item]
-    if any(item is factory for factory in known_landscapes.ALL.values()):
+    if isinstance(item, str) and item in LESSONS:
+        item = LESSONS[item].landscape
+    elif any(item is factory for factory in ALL.values()):
         item = item()
     elif callable(item):
         item = _as_problem(name, item, window)
     if not isinstance(item, FunctionProblem):
         raise ValueError(
             f"A landscape must be a function of a point (x, y), a from_function problem or one "
-            f"of {', '.join(known_landscapes.ALL)}, but got {item!r:.80}."
+            f"of {', '.join(LESSONS)}, but got {item!r:.80}."
         )
     if getattr(starts.shapes(item.init), "shape", None) != (2,):
         raise ValueError(f"{name!r} must have a point (x, y) as its parameters, to be drawn.")
     start = np.asarray(starts.drawn(item.init, jax.random.key(0)))
+    if isinstance(item, Landscape):
+        return dataclasses.replace(item, init=start, window=window or item.window)
     reach = max(2.0, 1.25 * float(np.abs(start).max()))
-    window = window or getattr(item, "window", None) or ((-reach, reach), (-reach, reach))
-    return Landscape(start, item.noise, item.fn, window, getattr(item, "minima", ()))
+    side = -reach, reach
+    return Landscape(start, item.noise, item.fn, window or (side, side), ())
 
 
 def _as_problem(name: str, fn: Any, window: Window | None) -> FunctionProblem:
@@ -147,17 +150,41 @@ def _checked_rates(learning_rates: Any) -> list[float]:
     return rates
 
 
-def _checked_entrants(optimizers: Any) -> dict[str, Entrant]:
+def _checked_optimizers(optimizers: Any) -> dict[str, Optimizer]:
     if not (isinstance(optimizers, Mapping) and optimizers):
         raise ValueError(
             "optimizers must be a dict by name, such as {'Adam': optax.adam}, "
             f"but got {optimizers!r:.80}."
         )
-    for name, entrant in optimizers.items():
-        built = entrant(learning_rate=0.1) if callable(entrant) else entrant
-        if not isinstance(built, optax.GradientTransformation):
-            raise ValueError(
-                f"{name!r} must be an Optax transform, or a function of learning_rate that makes "
-                f"one, but got {built!r:.80}."
-            )
-    return {printable(str(name)): entrant for name, entrant in optimizers.items()}
+    return {printable(str(name)): _checked_optimizer(name, x) for name, x in optimizers.items()}
+
+
+def _checked_optimizer(name: str, given: Any) -> Optimizer:
+    optimizer = _of_step_size(name, given) if callable(given) else given
+    built = optimizer(0.1) if callable(optimizer) else optimizer
+    if not (hasattr(built, "init") and hasattr(built, "update")):
+        raise ValueError(
+            f"{name!r} must be an Optax transform, or a function of the step size that makes "
+            f"one, but got {built!r:.80}."
+        )
+    return optimizer
+
+
+def _of_step_size(name: str, factory: Callable[..., Any]) -> Callable[[float], Any]:
+    """`factory` as a function of the step size: its `learning_rate`, or its one required input."""
+    signature = inspect.signature(factory)
+    named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    required = [p for p in named if p.default is p.empty and p.kind is not p.VAR_POSITIONAL]
+    keyword = "learning_rate"
+    if len(required) == 1 and keyword not in signature.parameters:
+        if required[0].kind is not required[0].KEYWORD_ONLY:
+            return factory
+        keyword = required[0].name
+    try:
+        signature.bind(**{keyword: 0.1})
+    except TypeError as error:
+        raise ValueError(
+            f"{name!r} cannot be built from a step size alone: {error}. Give a function of the "
+            "step size, such as lambda lr: optax.sgd(lr, momentum=0.9), or a built optimizer."
+        ) from error
+    return lambda rate: factory(**{keyword: rate})

@@ -6,13 +6,16 @@ import importlib.resources
 import json
 import os
 import string
+from collections.abc import Mapping
 from typing import Any
 
-from sgdjax.explorer.scenes import HEIGHT_UNITS, MAP_UNITS
+from sgdjax.explorer.lessons import OPTIMIZERS
+from sgdjax.explorer.races import Optimizer
+from sgdjax.explorer.scenes import BELOW, DIVERGED, HEIGHTS_PER_DECADE, MAP_UNITS
 from sgdjax.plots.style import method_styles
 from sgdjax.results.storage import write_atomically
 
-_SCRIPTS = ("races.js", "drawing.js", "controls.js")
+_SCRIPTS = ("races.js", "shapes.js", "drawing.js", "table.js", "controls.js")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,24 +39,30 @@ class Playground:
         # A frame keeps the page's styles and ids apart from the notebook's and from other pages'.
         return (
             '<iframe title="Optimizer playground" sandbox="allow-scripts" '
-            f'style="width: 100%; height: 740px; border: 0" srcdoc="{html.escape(self.html)}">'
+            f'style="width: 100%; height: 790px; border: 0" srcdoc="{html.escape(self.html)}">'
             "</iframe>"
         )
 
 
 def render(
-    scenes: list[dict[str, Any]], names: list[str], choices: list[str], grid: int, steps: int
+    scenes: list[dict[str, Any]], optimizers: Mapping[str, Optimizer], grid: int, steps: int
 ) -> Playground:
-    """The page for these scenes, optimizers' names and labels of step sizes."""
-    styles = method_styles(names)
+    """The page that shows these scenes."""
+    styles = method_styles(optimizers)
     data = {
         "scenes": scenes,
-        "optimizers": [{"name": name, "color": styles[name]["color"]} for name in names],
-        "choices": choices,
+        "optimizers": [
+            # Black would vanish on a dark page, so it becomes the colour of the text.
+            {"name": name, "color": styles[name]["color"].replace("#000000", "CanvasText")}
+            for name in optimizers
+        ],
+        "footnote": _footnote(optimizers),
         "grid": grid,
         "steps": steps,
         "mapUnits": MAP_UNITS,
-        "heightUnits": HEIGHT_UNITS,
+        "heightsPerDecade": HEIGHTS_PER_DECADE,
+        "below": BELOW,
+        "diverged": DIVERGED,
     }
     document = string.Template(_read("page.html")).substitute(
         style=_read("page.css"),
@@ -62,6 +71,16 @@ def render(
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
     return Playground(document)
+
+
+def _footnote(optimizers: Mapping[str, Optimizer]) -> str:
+    """Why some optimizers show no step size."""
+    built = [optimizer for optimizer in optimizers.values() if not callable(optimizer)]
+    if built == [OPTIMIZERS["Newton"]]:
+        return "* Newton finds its step from the curvature, and shortens it until the loss falls."
+    return (
+        "* Its step size was set when it was built, so this page cannot vary it." if built else ""
+    )
 
 
 def _read(name: str) -> str:

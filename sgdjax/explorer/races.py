@@ -1,5 +1,6 @@
-"""Runs optimizers from every start of a grid."""
+"""Runs an optimizer from every start of a terrain, at each step size and batch size on offer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -11,106 +12,108 @@ import optax
 
 from sgdjax import samplers
 from sgdjax._pytree import PyTree, pytree
-from sgdjax.engine.step import State, method
+from sgdjax.engine import State, method
+from sgdjax.explorer.lessons import Lesson
+from sgdjax.explorer.terrain import REACH, Terrain
 from sgdjax.landscapes import Landscape
 from sgdjax.problems.functions import FunctionProblem
 
-Entrant: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+#: A built transform, or a function that builds one from a step size.
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
-#: The step sizes on offer, as rungs above or below the tuned one on a ladder of 1, 3, 10, 30...
-TUNED_RUNGS = {"small": -1, "tuned": 0, "large": 1}
-_LADDER = [float(f"{digit}e{power}") for power in range(-8, 4) for digit in (1, 3)]
-_MAP_SAMPLES = 161
-#: A run this many windows from the map's centre is given up.
-_LOST_BEYOND = 8
+#: The step sizes on offer, as offsets from the tuned one in the series 1, 3, 10, 30...
+TUNED_CHOICES = {"small": -1, "tuned": 0, "large": 1}
+_CANDIDATES = [float(f"{digit}e{power}") for power in range(-8, 4) for digit in (1, 3)]
 #: Tuning avoids step sizes whose longest step is typically more than this share of the window.
-_LONGEST_LEAP = 0.4
-_DECADES = 8
+_LONGEST_STEP = 0.4
 
 
 class Race(NamedTuple):
-    """One optimizer's runs, over (start, step).
+    """One optimizer's runs, over (start, step). From the step at which a run diverges, it is NaN.
 
     Attributes:
         learning_rate: None for an optimizer that came built.
-        points: Places on the map, from (0, 0) at bottom left to (1, 1). NaN once a run is lost.
-        heights: The loss on the course's log scale, from 0 to 1. NaN once a run is lost.
+        places: Where each run is on the map.
+        losses: The function's value there.
+        noise_floor: In a lesson on batch sizes, the mean loss that the noise alone keeps up.
     """
 
     learning_rate: float | None
-    points: np.ndarray
-    heights: np.ndarray
+    places: np.ndarray
+    losses: np.ndarray
+    noise_floor: float | None = None
 
 
-class Course:
-    """A landscape, surveyed for racing.
-
-    Attributes:
-        values: The function on a fine mesh over the window, with y along the rows.
-        floor: The least value in the window, from which losses are measured.
-        decades: The powers of ten that the loss's scale spans.
-        starts: The centres of the grid's cells, row by row from the bottom left.
-    """
+class Racer:
+    """One optimizer on one terrain, compiled once for all step sizes and batch sizes."""
 
     def __init__(
-        self, name: str, landscape: Landscape, grid: int, steps: int, key: jax.Array
+        self, optimizer: Optimizer, lesson: Lesson, terrain: Terrain, steps: int, seed: int
     ) -> None:
-        self.name, self.landscape, self.steps, self.key = name, landscape, steps, key
-        self.corner, far_corner = np.transpose(landscape.window)
-        self.extent = far_corner - self.corner
-        self.starts = self._mesh((np.arange(grid) + 0.5) / grid)
+        self._lesson, self._terrain, self._steps = lesson, terrain, steps
+        run = functools.partial(_run, optimizer, lesson.landscape, steps)
+        self._runs = jax.jit(jax.vmap(run, (None, None, 0, 0)))
+        key, count = jax.random.key(seed), len(terrain.starts)
+        self._same_keys = jnp.broadcast_to(key, count)
+        self._fresh_keys = jax.random.split(key, count)
 
-        mesh = np.vstack([self._mesh(np.linspace(0, 1, _MAP_SAMPLES)), *landscape.minima])
-        values = np.ma.masked_invalid(np.asarray(jax.jit(jax.vmap(landscape.fn))(mesh), float))
-        if not (values.count() and values.max() > values.min()):
-            raise ValueError(
-                f"{name!r} is constant or not finite all over the window {landscape.window}, "
-                "so there is nothing to draw. Give another window."
-            )
-        self.values = values[: _MAP_SAMPLES**2].reshape(_MAP_SAMPLES, _MAP_SAMPLES)
-        self.floor = float(values.min())
-        top = int(np.ceil(np.log10(values.max() - self.floor)))
-        self.decades = top - _DECADES, top
+    def tuned_rates(self) -> Sequence[float]:
+        """The step size with the least area under the log loss, and its two neighbours."""
+        terrain = self._terrain
+        scale = terrain.baseline, terrain.decades(self._lesson.decades)
 
-    def races(self, entrant: Entrant, learning_rates: Sequence[float] | None) -> list[Race]:
-        """One race for each step size, or a single one if the optimizer came built."""
-        run = jax.jit(jax.vmap(functools.partial(self._run, entrant), (None, 0)))
+        def score(index: int) -> float:
+            runs = self._charted(_CANDIDATES[index], 1, terrain.starts, self._same_keys)
+            return float(_score(*runs, *scale))
 
-        def race(learning_rate: float | None) -> tuple[Race, float]:
-            params, losses = run(learning_rate, self.starts)
-            scales = self.corner, self.extent, self.floor, self.decades
-            points, heights, score = jax.device_get(_charted(params, losses, *scales))
-            return Race(learning_rate, points, heights), score
+        best = min(range(1, len(_CANDIDATES) - 1), key=score)
+        return [_CANDIDATES[best + offset] for offset in TUNED_CHOICES.values()]
 
-        if isinstance(entrant, optax.GradientTransformation):
-            return [race(None)[0]]
-        if learning_rates is None:
-            best = min(range(1, len(_LADDER) - 1), key=lambda rung: race(_LADDER[rung])[1])
-            learning_rates = [_LADDER[best + shift] for shift in TUNED_RUNGS.values()]
-        return [race(rate)[0] for rate in learning_rates]
+    def race(self, learning_rate: float | None, batch_size: int) -> Race:
+        """The runs from every start. All see the same noise, so that only the start differs."""
+        terrain, setting = self._terrain, (learning_rate, batch_size)
+        places, losses = jax.device_get(self._charted(*setting, terrain.starts, self._same_keys))
+        if not self._lesson.batch_sizes:
+            return Race(learning_rate, places, losses)
+        # Runs that begin at the minimum have no way to travel, so their loss is all due to noise.
+        minimum = np.broadcast_to(self._lesson.landscape.minima[0], terrain.starts.shape)
+        _, at_rest = self._charted(*setting, minimum, self._fresh_keys)
+        floor = float(np.mean(np.asarray(at_rest)[:, self._steps // 2 :]))
+        return Race(learning_rate, places, losses, floor if 0 < floor < np.inf else None)
 
-    def _mesh(self, shares: np.ndarray) -> np.ndarray:
-        return self.corner + self.extent * np.stack(np.meshgrid(shares, shares), -1).reshape(-1, 2)
-
-    def _run(
-        self, entrant: Entrant, learning_rate: float | None, start: jax.Array
+    def _charted(
+        self, learning_rate: float | None, batch_size: int, starts: np.ndarray, keys: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The parameters and the loss before each step."""
-        kind = FunctionProblem if self.landscape.noise else _Noiseless
-        problem = kind(start, self.landscape.noise, self.landscape.fn)
-        optimizer = entrant(learning_rate=learning_rate) if callable(entrant) else entrant
-        runner = method(problem, optimizer, samplers.full(1))
+        terrain, noise = self._terrain, self._lesson.landscape.noise / batch_size**0.5
+        points = self._runs(learning_rate, noise, starts, keys)
+        return _until_divergence(points, terrain.loss(points), terrain.corner, terrain.extent)
 
-        def advance(state: State, _: None) -> tuple[State, tuple[jax.Array, jax.Array]]:
-            new_state, info = runner.step(state)
-            return new_state, (state.params, info.value)
 
-        return jax.lax.scan(advance, runner.init(self.key), length=self.steps + 1)[1]
+def _run(
+    optimizer: Optimizer,
+    landscape: Landscape,
+    steps: int,
+    learning_rate: float | None,
+    noise: float,
+    start: jax.Array,
+    key: jax.Array,
+) -> jax.Array:
+    """The point that the run is scored at, before the first step and after each."""
+    problem: FunctionProblem = _Noiseless(start, 0, landscape.fn)
+    if landscape.noise:
+        problem = dataclasses.replace(landscape, init=start, noise=noise)
+    transform = optimizer(learning_rate) if callable(optimizer) else optimizer
+    runner = method(problem, transform, samplers.full(1))
+
+    def advance(state: State, _: None) -> tuple[State, jax.Array]:
+        return runner.step(state)[0], runner.eval_params(state)
+
+    return jax.lax.scan(advance, runner.init(key), length=steps + 1)[1]
 
 
 @pytree
 class _Noiseless(FunctionProblem):
-    """Draws no noise to multiply by zero: compiling the draws would take most of the build."""
+    """Skips the noise, since compiling random draws would take most of the build's time."""
 
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
@@ -119,21 +122,24 @@ class _Noiseless(FunctionProblem):
 
 
 @jax.jit
-def _charted(
-    params: jax.Array,
-    losses: jax.Array,
-    corner: jax.Array,
-    extent: jax.Array,
-    floor: jax.Array,
-    decades: tuple[jax.Array, jax.Array],
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A race's points and heights, and its score in tuning: the area under the heights."""
-    points, (low, high) = (params - corner) / extent, decades
-    is_sound = jnp.all(jnp.abs(points - 0.5) < _LOST_BEYOND, axis=2) & jnp.isfinite(losses)
+def _until_divergence(
+    points: jax.Array, losses: jax.Array, corner: jax.Array, extent: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Places and losses, with NaN from a run's first step that is undefined or out of reach."""
+    places = (points - corner) / extent
+    is_sound = jnp.all(jnp.abs(places - 0.5) < REACH, axis=2) & jnp.isfinite(losses)
     steps = jnp.arange(losses.shape[1])
-    is_lost = steps >= jnp.min(jnp.where(is_sound, len(steps), steps), axis=1, keepdims=True)
-    points = jnp.where(is_lost[..., None], jnp.nan, points)
-    heights = (jnp.log10(jnp.clip(losses - floor, 10.0**low, 10.0**high)) - low) / (high - low)
-    leap = jnp.nanmean(jnp.max(jnp.abs(jnp.diff(points, axis=1)), axis=(1, 2)))
-    score = jnp.mean(jnp.where(is_lost, 2, heights)) + (leap > _LONGEST_LEAP)
-    return points, jnp.where(is_lost, jnp.nan, heights), score
+    has_diverged = steps >= jnp.min(jnp.where(is_sound, len(steps), steps), axis=1, keepdims=True)
+    places = jnp.where(has_diverged[..., None], jnp.nan, places)
+    return places, jnp.where(has_diverged, jnp.nan, losses)
+
+
+@jax.jit
+def _score(
+    places: jax.Array, losses: jax.Array, baseline: float, decades: tuple[int, int]
+) -> jax.Array:
+    """The mean log loss, from 0 to 1 on the chart's scale, plus penalties. Lower is better."""
+    low, high = decades
+    heights = (jnp.log10(jnp.clip(losses - baseline, 10.0**low, 10.0**high)) - low) / (high - low)
+    longest_step = jnp.nanmean(jnp.max(jnp.abs(jnp.diff(places, axis=1)), axis=(1, 2)))
+    return jnp.mean(jnp.nan_to_num(heights, nan=2)) + (longest_step > _LONGEST_STEP)

@@ -1,68 +1,143 @@
-"""Turns a course and its races into the compact data that the page's script draws."""
+"""Turns a lesson and its races into the compact data that the page's script draws."""
 
 import base64
+import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import contourpy
 import numpy as np
 
-from sgdjax.explorer.races import Course, Entrant, Race
+from sgdjax._text import shown
+from sgdjax.explorer.lessons import Lesson
+from sgdjax.explorer.races import TUNED_CHOICES, Optimizer, Race, Racer
+from sgdjax.explorer.terrain import Terrain
 
 #: The map is this many units wide and high, and paths are rounded to whole units.
 MAP_UNITS = 1024
-#: Losses are rounded to this many levels of their log scale. One more marks a lost run.
-HEIGHT_UNITS = 200
+#: A loss is stored as a *height*: its logarithm above the chart's bottom, in units this fine.
+HEIGHTS_PER_DECADE = 100
+#: Heights that are not losses: under the baseline, and after divergence.
+BELOW, DIVERGED = -1, -2
 _CONTOURS = 16
 
 
+def choices(lesson: Lesson, learning_rates: Sequence[float] | None) -> list[str]:
+    """The labels in the menu of step sizes."""
+    if learning_rates is not None:
+        return [shown(rate) for rate in learning_rates]
+    return ["lesson", *TUNED_CHOICES] if lesson.learning_rates else list(TUNED_CHOICES)
+
+
 def scene(
-    course: Course, entrants: Sequence[Entrant], learning_rates: Sequence[float] | None
+    name: str,
+    lesson: Lesson,
+    optimizers: Mapping[str, Optimizer],
+    learning_rates: Sequence[float] | None,
+    *,
+    grid: int,
+    steps: int,
+    seed: int,
 ) -> dict[str, Any]:
-    """All that the page knows of one landscape."""
-    landscape = course.landscape
+    """All that the page knows of one landscape.
 
-    def place(point: Any) -> list[float]:
-        return ((np.asarray(point) - course.corner) / course.extent).tolist()
+    "races" holds each race once. "offered" indexes it, over (optimizer, choice, batch size).
+    """
+    terrain = Terrain(name, lesson.landscape, grid)
+    races: list[Race] = []
 
+    def offered(label: str, optimizer: Optimizer) -> list[list[int]]:
+        racer = Racer(optimizer, lesson, terrain, steps, seed)
+
+        @functools.cache
+        def index(learning_rate: float | None, batch_size: int) -> int:
+            races.append(racer.race(learning_rate, batch_size))
+            return len(races) - 1
+
+        rates: Sequence[float | None] = [None]
+        if callable(optimizer):
+            opening = [lesson.learning_rates[label]] if lesson.learning_rates else []
+            rates = [*opening, *(learning_rates or racer.tuned_rates())]
+        return [[index(rate, size) for size in lesson.batch_sizes or [1]] for rate in rates]
+
+    indices = [offered(*named) for named in optimizers.items()]
+    for race in races:
+        # A run may have found a well that is off the map, or too narrow for its mesh.
+        if not lesson.landscape.minima and (race.losses < terrain.baseline).any():
+            terrain.seek_minimum(race.places.reshape(-1, 2)[np.nanargmin(race.losses)])
+    decades = terrain.decades(lesson.decades)
+
+    def stored(race: Race) -> dict[str, Any]:
+        x, y = np.moveaxis(np.nan_to_num(race.places) * MAP_UNITS, -1, 0)
+        heights = _heights(race.losses.astype(float) - terrain.baseline, decades[0])
+        return {
+            "learningRate": race.learning_rate,
+            "noiseFloor": race.noise_floor,
+            "channels": [packed(channel, grid) for channel in (x, y, heights)],
+        }
+
+    has_choice = any(map(callable, optimizers.values()))
     return {
-        "name": course.name,
-        "window": landscape.window,
-        "start": place(landscape.init),
-        "minima": [
-            {
-                "place": place(point),
-                "isGlobal": float(landscape.fn(np.array(point)))
-                <= course.floor + 10.0 ** course.decades[0],
-            }
-            for point in landscape.minima
-        ],
-        "floor": course.floor,
-        "decades": course.decades,
-        "contours": _contours(course.values),
-        "races": [
-            [
-                {"learningRate": race.learning_rate, "packed": packed(race)}
-                for race in course.races(entrant, learning_rates)
-            ]
-            for entrant in entrants
-        ],
+        "name": name,
+        "formula": lesson.formula,
+        "watch": lesson.watch,
+        "choices": choices(lesson, learning_rates) if has_choice else [],
+        "batchSizes": lesson.batch_sizes,
+        "switchedOff": lesson.switched_off,
+        "window": lesson.landscape.window,
+        "firstStart": terrain.place(terrain.starts[0]).tolist(),
+        "start": terrain.start.tolist(),
+        "landmarks": _landmarks(lesson, terrain),
+        "baseline": terrain.baseline,
+        "hasMinimum": terrain.minimum is not None,
+        "decades": decades,
+        "contours": _contours(terrain.values),
+        "races": [stored(race) for race in races],
+        "offered": indices,
     }
 
 
-def packed(race: Race) -> str:
-    """A race as text: quantised, delta-coded along the steps, deflated and in base64.
+def packed(channel: np.ndarray, grid: int) -> dict[str, Any]:
+    """Numbers over (start, step) as text: rounded to 16 bits, differenced, deflated, in base64.
 
-    The 16-bit differences run over (channel, start, step), with x, y and height as channels. Signs
-    are folded into the lowest bit and all low bytes come first, which leaves the rest nearly zero.
+    Differencing at a lag subtracts from each number the one that many places before it. Lag 1 is
+    the last step, lag 2 suits zig-zags, and the longer lags are the neighbouring starts. As with
+    PNG's filters, the lags that leave the smallest numbers are kept. Signs are then folded into
+    the lowest bit and all low bytes come first, which leaves the second half nearly all zeros.
     """
-    x, y = np.moveaxis(np.nan_to_num(race.points) * MAP_UNITS, -1, 0)
-    heights = np.nan_to_num(race.heights * HEIGHT_UNITS, nan=HEIGHT_UNITS + 1)
-    deltas: np.ndarray = np.diff(np.rint([x, y, heights]).astype(np.int16), prepend=np.int16(0))
-    folded = ((deltas << 1) ^ (deltas >> 15)).astype("<i2")
+    values, length = np.rint(channel).astype(np.int16).ravel(), channel.shape[1]
+    options = [[1], [2], [1, 1], [1, 2], [length], [1, length], [2, length], [1, grid * length]]
+    lags, folded = min(
+        ((lags, _differenced(values, lags)) for lags in options),
+        key=lambda option: np.log1p(option[1][::7], dtype=np.float32).sum(),
+    )
     planes = folded.view(np.uint8).reshape(-1, 2).T
-    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
+    return {"lags": lags, "text": base64.b64encode(zlib.compress(planes.tobytes())).decode()}
+
+
+def _differenced(values: np.ndarray, lags: Sequence[int]) -> np.ndarray:
+    for lag in lags:
+        values = np.concatenate([values[:lag], values[lag:] - values[:-lag]])
+    return ((values << 1) ^ (values >> 15)).astype("<u2")
+
+
+def _heights(gaps: np.ndarray, bottom: int) -> np.ndarray:
+    least = 10.0**bottom
+    heights = HEIGHTS_PER_DECADE * (np.log10(np.maximum(gaps, least)) - bottom)
+    return np.select([np.isnan(gaps), gaps < -least], [DIVERGED, BELOW], heights)
+
+
+def _landmarks(lesson: Lesson, terrain: Terrain) -> list[dict[str, Any]]:
+    landscape = lesson.landscape
+    marks = [("saddle", terrain.place(point)) for point in landscape.saddles]
+    is_lowest = [np.isclose(terrain.loss(np.array(p)), terrain.baseline) for p in landscape.minima]
+    for point, lowest in zip(landscape.minima, is_lowest, strict=True):
+        kind = "" if all(is_lowest) else "global " if lowest else "local "
+        marks.append((f"{kind}minimum", terrain.place(point)))
+    if not landscape.minima and terrain.minimum is not None:
+        marks.append(("minimum", terrain.minimum))
+    return [{"label": label, "place": place.tolist()} for label, place in marks]
 
 
 def _contours(values: np.ma.MaskedArray) -> list[str]:
@@ -76,5 +151,5 @@ def _contours(values: np.ma.MaskedArray) -> list[str]:
         filled: Any = generator.filled(-np.inf, level)
         (points,), (offsets,) = filled
         rings = [] if points is None else np.split(points, offsets[1:-1])
-        outlines.append("".join(f"M{' '.join(map('{:.1f}'.format, ring.flat))}Z" for ring in rings))
+        outlines.append("".join(f"M{' '.join(map('{:.0f}'.format, ring.flat))}Z" for ring in rings))
     return outlines

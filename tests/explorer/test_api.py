@@ -1,25 +1,33 @@
+import functools
 import html
-import json
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 
 import sgdjax as sj
+from sgdjax.explorer.scenes import packed
+from tests.explorer.reading import data_of, opening_run, point_at, runs_of, starts_of, unpacked
+from tests.support.rules import train
+
+SGD = {"SGD": optax.sgd(0.1)}
 
 
-def data_of(page):
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', page.html)[1])
+def built(*arguments, **options):
+    data = data_of(sj.playground(*arguments, **options))
+    return data, data["scenes"][0]
 
 
 def test_tuning_finds_the_step_size_that_suits_the_functions_scale():
     """On `k |p|^2 / 2`, gradient descent is at its fastest at 1 / k and diverges past 2 / k."""
     page = sj.playground(lambda p: 7 + 500 * p @ p, {"SGD": optax.sgd}, grid=4, steps=10)
     (scene,) = data_of(page)["scenes"]
-    assert [race["learningRate"] for race in scene["races"][0]] == [0.0003, 0.001, 0.003]
-    assert scene["floor"] == 7
+    assert [race["learningRate"] for race in scene["races"]] == [0.0003, 0.001, 0.003]
+    assert scene["baseline"] == 7
 
 
 def test_a_page_is_one_file_and_shows_in_a_notebook(tmp_path):
@@ -28,13 +36,105 @@ def test_a_page_is_one_file_and_shows_in_a_notebook(tmp_path):
     assert (tmp_path / "new" / "page.html").read_text(encoding="utf-8") == page.html
     assert html.unescape(re.search(r'srcdoc="([^"]*)"', page._repr_html_())[1]) == page.html
     assert len(repr(page)) < 80
-    assert [minimum["isGlobal"] for minimum in data_of(page)["scenes"][0]["minima"]] == [True] * 2
+    labels = [mark["label"] for mark in data_of(page)["scenes"][0]["landmarks"]]
+    assert labels == ["saddle", "minimum", "minimum"]
+
+
+@pytest.mark.parametrize("grid", [1, 5])
+def test_packing_loses_nothing(grid):
+    random = np.random.default_rng(grid)
+    noise = random.integers(-(2**15), 2**15, (grid**2, 9))
+    for values in noise, noise[:1].repeat(grid**2, axis=0), np.cumsum(noise // 99, axis=1):
+        np.testing.assert_array_equal(unpacked(packed(values, grid)), values.ravel())
+
+
+def test_losses_are_measured_from_the_minimum_and_not_from_the_maps_samples():
+    def ripples(p, sin=jnp.sin):
+        return p[0] ** 2 + p[1] ** 2 + sin(4 * p[0])
+
+    least = scipy.optimize.minimize(ripples, [-0.3, 0], args=(np.sin,), tol=1e-12).fun
+    data, scene = built(ripples, {"Lion": optax.lion(0.1)}, window=((-3, 3), (-3, 3)), grid=8)
+    run = functools.partial(train, optax.lion(0.1), ripples, steps=80)
+    paths, _ = jax.vmap(run)(np.float32(starts_of(data, scene)))
+    gaps = ripples(np.float64(paths).T, np.sin).T - least
+    shown = runs_of(data, scene, "Lion").losses[:, 1:]
+    np.testing.assert_allclose(shown, np.maximum(gaps, 10.0 ** scene["decades"][0]), rtol=0.025)
+
+
+@pytest.mark.parametrize(
+    ("fn", "point", "least"),
+    [
+        (lambda p: jnp.abs(p - 0.313).sum() + 2, [0.313, 0.313], 2),
+        (lambda p: (p - 5) @ (p - 5) - 1, [5, 5], -1),
+        (lambda p: (0.7 - p[0]) ** 2 + 1e4 * (p[1] - p[0] ** 2) ** 2, [0.7, 0.49], 0),
+        (lambda p: p[0] * jnp.log(p[0]) + p[1] ** 2, [1 / np.e, 0], -1 / np.e),
+        # The map's lowest sample is in the wide well, but the narrow one is deeper.
+        (lambda p: jnp.minimum(p @ p, 1e3 * (p - 1.0125) @ (p - 1.0125) - 0.1), [1.0125] * 2, -0.1),
+    ],
+    ids=["kink", "off the map", "curved valley", "partly undefined", "narrow well"],
+)
+def test_the_minimum_is_found_and_marked(fn, point, least):
+    _, scene = built(fn, SGD, grid=2, steps=2)
+    assert scene["baseline"] == pytest.approx(least, abs=1e-6)
+    (mark,) = scene["landmarks"]
+    np.testing.assert_allclose(point_at(scene, mark["place"]), point, atol=2e-3)
+
+
+def test_a_deeper_well_that_only_a_run_finds_becomes_the_baseline():
+    def wells(p):
+        return jnp.minimum(p @ p, (p[0] - 5) ** 2 + p[1] ** 2 - 3)
+
+    problem = sj.problems.from_function(wells, [-1.0, 0.0])
+    _, scene = built(problem, {"leap": optax.sgd(3.0)}, grid=1, steps=1)
+    assert scene["baseline"] == pytest.approx(-3)
+
+
+def test_no_minimum_is_claimed_for_a_function_that_keeps_falling():
+    data, scene = built(lambda p: p[0] ** 2 - p[1] ** 2, SGD, grid=2, steps=8)
+    assert (scene["baseline"], scene["hasMinimum"], scene["landmarks"]) == (-4, False, [])
+    assert opening_run(data, scene, "SGD").heights[-1] == data["below"]
+
+
+def test_the_loss_scale_ends_above_rounding():
+    """Near 1000, float32 numbers are 6e-5 apart, so a smaller gap cannot be told from none."""
+    _, scene = built(lambda p: 1000 + p @ p, SGD, grid=1, steps=1)
+    assert scene["decades"] == [-2, 1]
+
+
+@pytest.mark.parametrize(
+    "landscape",
+    [
+        lambda p: jnp.log(p[0]) ** 2 + p[1] ** 2,
+        lambda p: -jnp.sqrt(0.1 - (p - 1) @ (p - 1)),
+        sj.problems.from_function(lambda p: p[0] ** 2 + p[1] - jnp.log(p[1]), [0.0, 0.0]),
+    ],
+)
+def test_the_page_opens_where_the_function_is_defined(landscape):
+    data, scene = built(landscape, {"SGD": optax.sgd(0.01)}, grid=2, steps=5)
+    losses = opening_run(data, scene, "SGD").losses
+    assert np.all(np.diff(losses) <= 0) and losses[-1] < losses[0]
+
+
+def test_a_factory_may_call_its_step_size_anything():
+    factories = {
+        "lambda": lambda lr: optax.sgd(lr),
+        "keyword only": lambda *, eta: optax.sgd(eta),
+        "second": lambda rho=None, learning_rate=1: optax.sgd(learning_rate, rho),
+        "any": lambda **options: optax.sgd(**options),
+    }
+    data, scene = built(lambda p: p @ p, factories, learning_rates=[0.25], grid=1, steps=1)
+    for name in factories:
+        start, end = opening_run(data, scene, name).points
+        np.testing.assert_allclose(end, start / 2, atol=0.005)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"landscapes": "hill"}, "one of two_minima, valley, saddle, rosenbrock, but got 'hill'"),
+        (
+            {"landscapes": "hill"},
+            "one of two_minima, valley, saddle, rosenbrock, gradient_noise, but got 'hill'",
+        ),
         ({"landscapes": {}}, "landscapes is empty"),
         ({"landscapes": lambda x, y: x * y}, r"function of one array \(x, y\)"),
         ({"landscapes": lambda p: p}, "fn must"),
@@ -42,6 +142,8 @@ def test_a_page_is_one_file_and_shows_in_a_notebook(tmp_path):
         ({"landscapes": sj.problems.from_function(jnp.sum, np.ones(3))}, "must have a point"),
         ({"optimizers": [optax.sgd]}, "optimizers must be a dict"),
         ({"optimizers": {"mine": 0.1}}, "'mine' must be an Optax transform"),
+        ({"optimizers": {"mine": lambda lr, rho: 0}}, "'mine' cannot be built from a step size"),
+        ({"optimizers": {"mine": optax.scale_by_adam}}, "'mine' cannot be built from a step size"),
         ({"learning_rates": [0.1, -1]}, "learning_rates must be a positive"),
         ({"learning_rates": []}, "learning_rates is empty"),
         ({"window": (-1, 1)}, "window must be"),

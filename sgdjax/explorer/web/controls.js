@@ -3,41 +3,29 @@
 const RACE_MILLISECONDS = 6000;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 const stillness = matchMedia("(prefers-reduced-motion: reduce)");
+const menus = ["landscape", "choice", "batch"].map(byId);
 
-const state = { cell: [0, 0], runs: [], time: 0, frame: 0, request: 0 };
-const scene = () => data.scenes[byId("landscape").selectedIndex];
+// `scene` and `start` are those of the runs on show, which lag behind the menus while unpacking.
+const state = { scene: null, start: null, runs: [], cell: [0, 0], time: 0, frame: 0, request: 0 };
+const chosenScene = () => data.scenes[byId("landscape").selectedIndex];
 
-const rows = data.optimizers.map(({ name }, index) => {
-  const row = byId("optimizer-row").content.firstElementChild.cloneNode(true);
-  row.querySelector("bdi").textContent = name;
-  row.querySelector(".key").append(trace(index, [[0, 8], [33, 8]], MARKER_PIXELS));
-  return row;
-});
-
-function startPoint() {
-  const [x, y] = state.cell.map((index) => ((index + 0.5) / data.grid) * data.mapUnits);
-  return { x, y };
-}
-
-// A point in the function's own coordinates, with no more digits than the map resolves.
-function described({ x, y }) {
-  const coordinates = scene().window.map(([low, high], axis) => {
-    const value = low + ((high - low) * [x, y][axis]) / data.mapUnits;
-    const unit = 10 ** Math.ceil(Math.log10((high - low) / data.mapUnits));
-    return rounded(Math.round(value / unit) * unit, 10);
-  });
-  return `(${coordinates.join(", ")})`;
-}
-
-function outcome(run) {
-  if (run.length > data.steps) return described(run.at(-1));
-  return run.length ? `diverged at step ${run.length}` : "not defined here";
-}
-
-function show(time) {
+function show(time = state.time) {
   state.time = time;
   byId("step").value = byId("step-shown").textContent = Math.floor(time);
-  drawRuns(state.runs.map((run, i) => (rows[i].querySelector("input").checked ? run : null)), time);
+  drawRuns(state.scene, state.runs.filter(({ index }) => switchOf(index).checked), time);
+  fillTable(state.scene, state.runs, Math.floor(time));
+  highlight();
+}
+
+function highlight() {
+  const find = (selector) => rows.findIndex((row) => row.matches(`${selector}:has(:checked)`));
+  singleOut([":hover", ":has(:focus-visible)"].map(find).find((index) => index >= 0) ?? null);
+}
+
+function redraw() {
+  drawAxes(state.scene);
+  drawLandmarks(state.scene, state.start);
+  show();
 }
 
 function stopAt(time) {
@@ -58,56 +46,101 @@ function replay() {
 }
 
 async function race() {
-  const request = ++state.request;
-  const main = document.querySelector("main");
+  const [request, scene, main] = [++state.request, chosenScene(), document.querySelector("main")];
   main.ariaBusy = "true";
-  const races = scene().races.map((options) => options[byId("choice").selectedIndex] ?? options[0]);
-  const start = state.cell[1] * data.grid + state.cell[0];
-  const runs = await Promise.all(races.map((one) => unpackRun(one, start)));
+  const chosen = (options, menu) => options[byId(menu).selectedIndex] ?? options[0];
+  const races = scene.offered.map((by) => scene.races[chosen(chosen(by, "choice"), "batch")]);
+  const [column, row] = state.cell;
+  const runs = await Promise.all(races.map((one) => unpackRun(one, row * data.grid + column)));
   if (request !== state.request) return;
 
-  state.runs = runs;
-  rows.forEach((row, index) => {
-    const rate = races[index].learningRate;
-    row.querySelector(".rate").textContent = rate === null ? "its own" : rounded(rate, 4);
-    row.querySelector(".end").textContent = outcome(runs[index]);
-  });
-  const [across, up] = scene().window.map((ends) => ends.map((end) => rounded(end, 6)).join(" to "));
-  byId("caption").textContent = `Start ${described(startPoint())}. x from ${across}, y from ${up}.`;
-  drawLandmarks(scene(), startPoint());
+  if (scene !== state.scene) drawGround(scene);
+  state.scene = scene;
+  state.start = scene.firstStart.map((first, axis) => first + state.cell[axis] / data.grid);
+  state.runs = runs.map((run, index) => ({ ...run, index }));
+  describeRace();
+  redraw();
   replay();
+  remember();
   main.ariaBusy = "false";
 }
 
+function describeRace() {
+  const { scene, start } = state;
+  const [across, up] = scene.window.map((ends) => ends.map((end) => rounded(end, 6)).join(" to "));
+  const exactStart = described(scene, fromPlace(start), 0.1);
+  byId("caption").textContent = `Start ${exactStart}. x from ${across}, y from ${up}.`;
+  byId("formula").textContent = scene.formula && `f = ${scene.formula}`;
+  byId("watch").textContent = scene.watch;
+  const isOpening = distance(start, scene.start) < 1e-9 && byId("choice").selectedIndex <= 0;
+  byId("watch").classList.toggle("elsewhere", !isOpening);
+  byId("floor-key").hidden = !scene.batchSizes.length;
+}
+
 function startInCell(cell) {
-  state.cell = cell.map((index) => Math.min(Math.max(Math.floor(index), 0), data.grid - 1));
+  state.cell = cell.map((index) => clamped(Math.round(index), 0, data.grid - 1));
   race();
 }
 
-function enterScene() {
-  drawGround(scene());
-  drawAxes(scene());
-  startInCell(scene().start.map((share) => share * data.grid));
+function startNear(place) {
+  startInCell(place.map((share, axis) => (share - chosenScene().firstStart[axis]) * data.grid));
 }
 
 function offer(select, labels) {
-  select.append(...labels.map((label) => new Option(label)));
+  select.replaceChildren(...labels.map((label) => new Option(label)));
   select.parentElement.hidden = labels.length === 0;
 }
 
+function openScene() {
+  const { choices, batchSizes, switchedOff, start } = chosenScene();
+  offer(byId("choice"), choices);
+  offer(byId("batch"), batchSizes);
+  data.optimizers.forEach(({ name }, i) => (switchOf(i).checked = !switchedOff.includes(name)));
+  startNear(start);
+}
+
+// Browsers refill menus after Back without telling the script. So that is turned off in the
+// markup, and the choices travel in the history entry, with the data's length to name the page.
+const pageId = byId("data").textContent.length;
+
+function remember() {
+  const switches = rows.map((_, index) => switchOf(index).checked);
+  const picks = menus.map((menu) => menu.selectedIndex);
+  history.replaceState({ pageId, picks, switches, cell: state.cell }, "");
+}
+
+function restore({ picks, switches, cell }) {
+  byId("landscape").selectedIndex = picks[0];
+  openScene();
+  menus.forEach((menu, index) => (menu.selectedIndex = picks[index]));
+  switches.forEach((isOn, index) => (switchOf(index).checked = isOn));
+  startInCell(cell);
+}
+
 offer(byId("landscape"), data.scenes.map(({ name }) => name));
-offer(byId("choice"), data.choices);
 byId("optimizers").append(...rows);
 byId("step").max = data.steps;
+byId("footnote").textContent = data.footnote;
+for (const [id, d] of [["exit-key", ARROW], ["diverged-key", CROSS]]) {
+  byId(id).append(mark("", d, [8, 8], MARKER_PIXELS));
+}
 
-byId("landscape").addEventListener("change", enterScene);
+byId("landscape").addEventListener("change", openScene);
+byId("reset").addEventListener("click", openScene);
 byId("choice").addEventListener("change", race);
+byId("batch").addEventListener("change", race);
 byId("replay").addEventListener("click", replay);
-byId("optimizers").addEventListener("change", () => show(state.time));
 byId("step").addEventListener("input", (event) => stopAt(event.target.valueAsNumber));
+byId("optimizers").addEventListener("change", () => {
+  show();
+  remember();
+});
+for (const type of ["mouseover", "mouseleave", "focusin", "focusout"]) {
+  byId("optimizers").addEventListener(type, highlight);
+}
 byId("map").addEventListener("click", ({ clientX, clientY }) => {
   const { left, bottom, width, height } = byId("map").getBoundingClientRect();
-  startInCell([(clientX - left) / width, (bottom - clientY) / height].map((s) => s * data.grid));
+  startNear([(clientX - left) / width, (bottom - clientY) / height]);
 });
 byId("map").addEventListener("keydown", (event) => {
   if (event.altKey || event.ctrlKey || event.metaKey) return;
@@ -117,10 +150,8 @@ byId("map").addEventListener("keydown", (event) => {
   else return;
   event.preventDefault();
 });
-new ResizeObserver(() => {
-  drawAxes(scene());
-  drawLandmarks(scene(), startPoint());
-  show(state.time);
-}).observe(byId("map"));
+const resizes = new ResizeObserver(() => state.scene && redraw());
+for (const id of ["map", "chart"]) resizes.observe(byId(id));
 
-enterScene();
+if (history.state?.pageId === pageId) restore(history.state);
+else openScene();

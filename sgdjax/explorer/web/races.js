@@ -8,20 +8,32 @@ async function inflate(text) {
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
-// One run's points, as {x, y, height} in the page's units, up to the step at which it was lost.
-async function unpackRun(race, start) {
-  race.bytes ??= inflate(race.packed);
-  const bytes = await race.bytes;
-  const length = data.steps + 1;
-  const [x, y, heights] = [0, 1, 2].map((channel) => {
-    const offset = (channel * data.grid ** 2 + start) * length;
-    let sum = 0;
-    return Array.from({ length }, (_, step) => {
-      const folded = bytes[offset + step] | (bytes[bytes.length / 2 + offset + step] << 8);
-      return (sum += (folded >> 1) ^ -(folded & 1));
-    });
+async function unpackChannel({ text, lags }) {
+  const bytes = await inflate(text);
+  const values = new Int16Array(bytes.length / 2).map((_, index) => {
+    const folded = bytes[index] | (bytes[bytes.length / 2 + index] << 8);
+    return (folded >> 1) ^ -(folded & 1);
   });
-  return heights
-    .map((height, step) => ({ x: x[step], y: y[step], height }))
-    .filter(({ height }) => height <= data.heightUnits);
+  for (const lag of lags) {
+    for (let index = lag; index < values.length; index++) values[index] += values[index - lag];
+  }
+  return values;
+}
+
+// One run's points, as {x, y, height} in the page's units, up to the step at which it diverged.
+async function unpackRun(race, start) {
+  race.unpacked ??= Promise.all(race.channels.map(unpackChannel));
+  const length = data.steps + 1;
+  const [x, y, heights] = (await race.unpacked).map((values) => values.subarray(start * length));
+  const points = Array.from({ length }, (_, i) => ({ x: x[i], y: y[i], height: heights[i] }));
+  return { ...race, points: points.filter(({ height }) => height !== data.diverged) };
+}
+
+const isOnMap = ({ x, y }) => Math.min(x, y) >= 0 && Math.max(x, y) <= data.mapUnits;
+const hasDiverged = ({ points }, time) => time >= points.length;
+
+// The step at which a run last left the map, up to `time`, or -1.
+function exitStep({ points }, time) {
+  const isExit = (point, step) => step > 0 && !isOnMap(point) && isOnMap(points[step - 1]);
+  return points.slice(0, time + 1).findLastIndex(isExit);
 }

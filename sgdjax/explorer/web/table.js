@@ -1,0 +1,52 @@
+// Writes each run's numbers at the step shown.
+
+const rows = data.optimizers.map(({ name }, index) => {
+  const row = byId("optimizer-row").content.firstElementChild.cloneNode(true);
+  const head = mark("head", markerOf(index), [27, 8], MARKER_PIXELS);
+  row.querySelector(".key").append(layerOf(index, lineOf(index, [[0, 8], [27, 8]]), head));
+  row.querySelector("bdi").textContent = name;
+  return row;
+});
+const switchOf = (index) => rows[index].querySelector("input");
+
+// A point in the function's own coordinates, to the first digit that `resolution` map units leave sure.
+function described({ window }, { x, y }, resolution = 1) {
+  const coordinates = window.map(([low, high], axis) => {
+    const scale = (high - low) / data.mapUnits;
+    const unit = 10 ** Math.ceil(Math.log10(scale * resolution));
+    return rounded(Math.round((low + scale * [x, y][axis]) / unit) * unit, 10);
+  });
+  return `(${coordinates.join(", ")})`;
+}
+
+function lossText(loss) {
+  return loss >= 0.01 && loss < 1000 ? rounded(loss, 2) : loss.toExponential(1).replace("+", "");
+}
+
+function lossOf({ decades: [low] }, { height }) {
+  if (height === data.below) return "below 0";
+  return height ? lossText(10 ** (low + height / data.heightsPerDecade)) : `≤1e${low}`;
+}
+
+function whereIs(scene, { points }, step) {
+  if (!points.length) return "not defined here";
+  if (step >= points.length) return `diverged at step ${points.length}`;
+  return isOnMap(points[step]) ? described(scene, points[step]) : "off the map";
+}
+
+function fillTable(scene, runs, step) {
+  for (const run of runs) {
+    const { index, learningRate, noiseFloor, points } = run;
+    const showsFloor = noiseFloor && !hasDiverged(run, step);
+    const cells = {
+      rate: learningRate === null ? "built in*" : rounded(learningRate, 4),
+      loss: hasDiverged(run, step) ? "–" : lossOf(scene, points[step]),
+      where: showsFloor ? lossText(noiseFloor) : whereIs(scene, run, step),
+    };
+    for (const [name, text] of Object.entries(cells)) {
+      rows[index].querySelector(`.${name}`).textContent = text;
+    }
+  }
+  byId("loss-heading").textContent = chartTitle(scene) === "loss" ? "Loss" : "Excess loss";
+  byId("where-heading").textContent = scene.batchSizes.length ? "Noise floor" : "Position";
+}
