@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 #: What a `with` block can set for one thread, and can change a trace or a compiled program.
 JAX_SETTINGS: tuple[Any, ...] = (
@@ -98,6 +98,19 @@ def jax_settings() -> tuple[Any, ...]:
 def is_portable(fingerprint: str) -> bool:
     """False if the trace calls back into Python, whose functions have no lasting identity."""
     return "@" not in fingerprint
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """Every operation in a trace, those inside its loops and calls included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
+def constant_bytes(jaxpr: Any) -> int:
+    """The size of the arrays that a trace holds, such as those that a function closed over."""
+    return sum(part.nbytes for part in _parts(jaxpr) if isinstance(part, np.ndarray))
 
 
 def remembered(key: Hashable, compute: Callable[[], _Result]) -> _Result:

@@ -1,4 +1,4 @@
-"""Which devices, threads and hosts a sweep runs on."""
+"""The devices, threads and hosts that a sweep runs on."""
 
 import contextlib
 import dataclasses
@@ -6,84 +6,123 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sgdjax._machine import host_memory
+from sgdjax._fingerprint import JAX_SETTINGS, jax_settings
+from sgdjax._machine import core_count, host_memory
 from sgdjax._pytree import PyTree
+from sgdjax._xla import cpu_options
 
 _Result = TypeVar("_Result")
-# What a `with` block sets holds only in its own thread.
-_INHERITED_SETTINGS: list[Any] = [
-    jax.enable_x64,
-    jax.default_matmul_precision,
-    jax.default_prng_impl,
-    jax.threefry_partitionable,
-    jax.numpy_dtype_promotion,
-    jax.numpy_rank_promotion,
-    jax.debug_nans,
-    jax.debug_infs,
-    jax.log_compiles,
-]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Devices:
-    """This host's devices, side by side along the seed axis."""
+    """This host's devices, which share the seeds between them.
+
+    Attributes:
+        mesh: The devices, along the axis "seed".
+        is_cpu: Whether programs are shaped for a CPU, or for an accelerator.
+        memory: Bytes of working memory that the sweep may use on each device.
+        settings: The caller's values of JAX's per-thread settings.
+    """
 
     mesh: Mesh
-    settings: list[Any]
+    is_cpu: bool
+    memory: float
+    settings: tuple[Any, ...]
 
     @classmethod
-    def current(cls) -> "Devices":
-        """All of this host's devices, or the one that `jax.default_device` names."""
+    def current(cls, layout: str | None = None, memory: float | None = None) -> "Devices":
+        """All of this host's devices, or the one that `jax.default_device` names.
+
+        Args:
+            layout: "cpu" or "accelerator", to shape programs for another kind of device.
+            memory: Bytes of working memory on each device; by default half of what it has.
+        """
         chosen = jax.default_device.value
-        if chosen is None or isinstance(chosen, str):
-            devices = jax.local_devices(backend=chosen)
-        else:
-            devices = [chosen]
-        return cls(Mesh(np.array(devices), ("seed",)), [x.value for x in _INHERITED_SETTINGS])
+        is_one = not isinstance(chosen, str | None)
+        devices = [chosen] if is_one else jax.local_devices(backend=chosen)
+        statistics = devices[0].memory_stats() or {}
+        memory = memory or (statistics.get("bytes_limit") or host_memory() / len(devices)) / 2
+        is_cpu = (layout or devices[0].platform) == "cpu"
+        return cls(Mesh(np.array(devices), ("seed",)), is_cpu, memory, jax_settings())
 
     @property
-    def platform(self) -> str:
-        return self.mesh.devices[0].platform
+    def count(self) -> int:
+        return self.mesh.size
+
+    @property
+    def first(self) -> Any:
+        return self.mesh.devices[0]
 
     @property
     def description(self) -> str:
-        count = self.mesh.size * jax.process_count()
-        kind = self.mesh.devices[0].device_kind
-        return kind if count == 1 else f"{count} x {kind}"
+        count = self.count * jax.process_count()
+        return self.first.device_kind if count == 1 else f"{count} x {self.first.device_kind}"
 
-    def memory(self) -> int:
-        """Bytes that each device has."""
-        statistics = self.mesh.devices[0].memory_stats()
-        if not statistics or "bytes_limit" not in statistics:
-            return host_memory() // self.mesh.size
-        return statistics["bytes_limit"]
+    @property
+    def is_hopper(self) -> bool:
+        """Whether these are H100 or H200 cards, under a JAX that our use of them was tried on."""
+        is_card = getattr(self.first, "compute_capability", None) == "9.0"
+        return is_card and "NVIDIA" in self.first.device_kind and jax.__version_info__ >= (0, 11, 2)
+
+    @property
+    def threads(self) -> int:
+        """One for each core; for an accelerator, enough to compile side by side and keep it fed."""
+        return max(1, core_count() // self.count) if self.is_cpu else min(core_count(), 8)
+
+    @property
+    def float_bytes(self) -> int:
+        return jnp.result_type(float).itemsize
+
+    @property
+    def budget(self) -> float:
+        """How many numbers one thread's task may hold on one device."""
+        return self.memory / self.float_bytes / self.threads
+
+    @property
+    def precision(self) -> str | None:
+        """What matrix products must ask for to get full precision. A CPU gives it unasked."""
+        return None if self.is_cpu else "highest"
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """Whether the host can regroup the device's arrays at next to no cost."""
+        return self.is_cpu and self.count == 1
+
+    def compiler_options(
+        self, is_serial: bool = False, skipped_passes: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        """XLA's options that suit any program here. The arguments are for a CPU."""
+        if self.first.platform == "cpu":
+            return cpu_options(is_serial, skipped_passes)
+        # A step's small kernels do not fill the card, so independent ones should overlap.
+        return {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if self.is_hopper else {}
 
     def everywhere(self, tree: PyTree) -> PyTree:
         """A copy on each device."""
         return self._put(tree, PartitionSpec())
 
     def by_seed(self, tree: PyTree) -> PyTree:
-        """Arrays with the leading axes (lane, seed), spread over the devices."""
+        """Arrays with the leading axes (job, seed), spread over the devices."""
         return self._put(tree, PartitionSpec(None, "seed"))
 
     def in_thread(self, function: Callable[[], _Result]) -> _Result:
         """Calls `function` under the caller's JAX settings, which new threads do not inherit."""
-        with jax.default_device(self.mesh.devices[0]), contextlib.ExitStack() as stack:
-            for setting, value in zip(_INHERITED_SETTINGS, self.settings, strict=True):
+        with jax.default_device(self.first), contextlib.ExitStack() as stack:
+            for setting, value in zip(JAX_SETTINGS, self.settings, strict=True):
                 stack.enter_context(setting(value))
             return function()
 
     def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
-        if self.mesh.size == 1:
-            return jax.device_put(tree)
-        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+        return jax.device_put(tree, NamedSharding(self.mesh, spec) if self.count > 1 else None)
 
 
-def rows_of_this_host(count: int) -> np.ndarray:
-    """The places of the seeds that this process runs."""
+def seeds_of_this_host(count: int) -> np.ndarray:
+    """The positions of the seeds that this process runs."""
     return np.arange(jax.process_index(), count, jax.process_count())
 
 
@@ -93,7 +132,7 @@ def wait_for_other_hosts() -> None:
 
 
 def share_between_hosts(arrays: list[np.ndarray]) -> None:
-    """Fills in, in place, the rows that other processes ran."""
+    """Fills in, in place, the seeds that other processes ran. They lie along the first axis."""
     hosts = jax.process_count()
     if hosts == 1:
         return

@@ -1,163 +1,150 @@
-"""Cuts a sweep's jobs into tasks and runs them on a pool of threads."""
+"""The engine's entry: chooses each job's backend, cuts the jobs into tasks, and runs those."""
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Generator, Sequence
+import threading
+import warnings
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from sgdjax.engine import kernel, tuning
-from sgdjax.engine.devices import Devices, rows_of_this_host, share_between_hosts
+from sgdjax._machine import readable_bytes
+from sgdjax.engine import programs
+from sgdjax.engine.backends import BACKENDS, Backend
+from sgdjax.engine.devices import (
+    Devices,
+    seeds_of_this_host,
+    share_between_hosts,
+    wait_for_other_hosts,
+)
 from sgdjax.engine.factory import MethodFactory
-from sgdjax.engine.footprint import Footprint, Matrix, footprint
 from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
-from sgdjax.engine.loop import Data
-from sgdjax.engine.metrics import Metrics
-from sgdjax.engine.packing import can_stay_packed, widened_rows
-from sgdjax.engine.step import Carry
-from sgdjax.engine.summed import is_plain_linear
-from sgdjax.engine.task import Shared, Task
-from sgdjax.engine.turns import Turns
+from sgdjax.engine.metrics import Metrics, MetricTiling
+from sgdjax.engine.task import BackendError, Stack, Task
+from sgdjax.engine.workload import Workload
 from sgdjax.problems import Problem
-from sgdjax.samplers.uniform import takes_all
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
 def run(
+    problem: Problem, metrics: Metrics, results: Sequence[JobResults], devices: Devices
+) -> Generator[float, None, None]:
+    """Takes every run from its `step` to its `end`, and yields the fraction done meanwhile.
+
+    Closing the generator stops the work. If a fast backend fails to compile, the next takes over.
+    """
+    # Hosts connect at their first exchange, which times out if one of them comes much later.
+    wait_for_other_hosts()
+    problem, backends = problem.on_device(), list(BACKENDS)
+    while True:
+        try:
+            yield from _run_tasks(stacks_for(problem, metrics, results, devices, backends), devices)
+            break
+        except BackendError as error:
+            failed, cause = type(error.args[0]), error.__cause__
+            if failed is backends[-1] and cause:
+                raise cause from None
+            backends.remove(failed)
+            warnings.warn(
+                f"The {failed.__name__} backend failed to compile, so a slower one takes its "
+                f"place. The results are the same. The cause: {cause}",
+                stacklevel=2,
+            )
+    share_between_hosts([array for one in results for array in one.arrays])
+
+
+def check_fits(problem: Problem, job: Job, devices: Devices) -> None:
+    """Refuses a job that is too large for the devices."""
+    workload = Workload.of(problem.on_device(), job, seeds=1)
+    if (share := workload.needed(points=1, snapshots=1) / devices.budget) > 1:
+        raise ValueError(
+            f"The {workload.points} runs of one seed need about "
+            f"{readable_bytes(share * devices.memory)} at a batch of {workload.capacity}, but the "
+            f"sweep may use {readable_bytes(devices.memory)}. Use a smaller grid, batch or model, "
+            "or pass a larger memory= if the device has it."
+        )
+
+
+class _Choice(NamedTuple):
+    """Jobs for one loop, and the backend that takes them."""
+
+    results: list[JobResults]
+    workload: Workload
+    backend: Backend
+
+
+def stacks_for(
     problem: Problem,
     metrics: Metrics,
-    ledgers: Sequence[JobResults],
-    layout: str | None = None,
-    memory: float | None = None,
-) -> Generator[float, None, None]:
-    """Fills the ledgers, yielding the fraction done. Closing the iterator stops the work.
-
-    Args:
-        problem: What the jobs minimise.
-        metrics: What to record.
-        ledgers: The jobs, blank or partly done.
-        layout: "cpu" or "accelerator", to override the device's own.
-        memory: Bytes of working memory on each device; by default half of what it has.
-    """
-    placement = Devices.current()
-    problem, turns = problem.on_device(), Turns(placement.platform, placement.mesh.size)
-    shared = Shared(placement.everywhere(problem), placement.everywhere(metrics), placement, turns)
-    machine = _machine(placement, layout, memory)
-    tasks = _tasks(problem, shared, ledgers, machine)
-    total = sum(task.remaining for task in tasks)
-    calls = [task.run for task in tasks]
-    if tasks and machine.packs_snapshots:
-        # The loop takes longest to compile, so it goes first, and the rest is done meanwhile.
-        loop = placement.in_thread(tasks[0].lowered_loop)
-        calls = [loop.compile, tasks[0].compile_metrics, *calls]
-    with ThreadPoolExecutor(machine.threads, "sgdjax") as pool:
-        pending = {pool.submit(placement.in_thread, call) for call in calls}
-        try:
-            while pending:
-                done, pending = wait(pending, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                if pending:
-                    yield 1 - sum(task.remaining for task in tasks) / total
-        finally:
-            shared.cancelled.set()
-            pool.shutdown(cancel_futures=True)
-    share_between_hosts([array for ledger in ledgers for array in ledger.arrays])
-
-
-def check_fits(
-    problem: Problem, job: Job, shapes: Carry, layout: str | None, memory: float | None
-) -> None:
-    """Refuses a job that `run` would refuse, without first waiting for a solve or other jobs."""
-    size, capacity = footprint(problem.on_device(), shapes), job.factory.sampler.capacity
-    load = tuning.Load(size, capacity, 1, 1, job.point_count, int(job.stops[-1]), len(job.stops))
-    tuning.layout(_machine(Devices.current(), layout, memory), load)
-
-
-def _machine(placement: Devices, layout: str | None, memory: float | None) -> tuning.Machine:
-    is_cpu = placement.platform == "cpu" if layout is None else layout == "cpu"
-    return tuning.Machine(
-        is_cpu,
-        placement.mesh.size,
-        memory or placement.memory() / 2,
-        jax.dtypes.canonicalize_dtype(float).itemsize,
-        not is_cpu and tuning.is_hopper(placement.mesh.devices[0]),
-    )
-
-
-def _tasks(
-    problem: Problem, shared: Shared, ledgers: Sequence[JobResults], machine: tuning.Machine
-) -> list[Task]:
-    """Tasks in an order that starts with one of each program, so that they compile side by side."""
-    rows = rows_of_this_host(len(ledgers[0].job.seeds))
-    if not len(rows):
-        return []
-    queues = []
-    for lanes, load in _lanes(problem, ledgers, machine, math.ceil(len(rows) / machine.devices)):
-        layout, seeds = tuning.layout(machine, load)
-        metric_layout = tuning.metric_layout(machine, load, layout, seeds, problem.n)
-        stride = tuning.first_stride(machine, load, layout, seeds)
-        wide = widened_rows(problem, layout.linear.width) if layout.linear else None
-        data = Data(shared.problem, shared.placement.everywhere(wide))
-        factory = shared.placement.everywhere(_stacked([ledger.job.factory for ledger in lanes]))
-        task = functools.partial(Task, shared, lanes, data, factory, layout, metric_layout)
-        most = seeds * machine.devices
-        queues.append(
-            [
-                task(group[at : at + most], stride)
-                for group in _unfinished_groups(lanes, rows)
-                for at in range(0, len(group), most)
-            ]
+    results: Sequence[JobResults],
+    devices: Devices,
+    backends: Sequence[type[Backend]],
+) -> list[Stack]:
+    """The jobs with their backends and programs. Nothing is compiled yet."""
+    on_devices = devices.everywhere(problem), devices.everywhere(metrics)
+    # All jobs share the problem, so their snapshots have the same shapes.
+    fingerprint = metrics.fingerprint(problem, results[0].job.shapes)
+    stacks = []
+    for stacked, workload, backend in _choices(problem, results, devices, backends):
+        factories = _padded([one.job.factory for one in stacked])
+        factory = jax.tree.map(lambda *leaves: np.stack(leaves), *factories)
+        job = dataclasses.replace(stacked[-1].job, factory=factories[-1])
+        metric_tiling = MetricTiling.choose(problem.n, workload, backend.tiling, devices)
+        stacks.append(
+            Stack(
+                stacked,
+                workload,
+                backend,
+                metric_tiling,
+                devices,
+                problem=on_devices[0],
+                prepared=devices.everywhere(backend.prepare(problem)),
+                factory=devices.everywhere(factory),
+                metrics=on_devices[1],
+                start=programs.start_program(job, backend, devices),
+                advance=programs.advance_program(job, backend, devices),
+                measure=programs.measure_program(job, fingerprint, metric_tiling, devices),
+            )
         )
-    return [task for turn in itertools.zip_longest(*queues) for task in turn if task]
+    return stacks
 
 
-def _lanes(
-    problem: Problem, ledgers: Sequence[JobResults], machine: tuning.Machine, seeds: int
-) -> list[tuple[list[JobResults], tuning.Load]]:
-    """Groups the ledgers that one program should advance together."""
-    groups: list[tuple[list[JobResults], tuning.Load]] = []
-    for ledger in sorted(ledgers, key=lambda ledger: ledger.job.factory.sampler.capacity):
-        job, size = ledger.job, footprint(problem, ledger.shapes)
-        if is_plain_linear(problem, job.factory.estimator) and not size.is_opaque:
-            size = size._replace(matrix=_matrix(problem, job, size))
-        if machine.is_hopper and kernel.applies(problem, job.factory, job.point(0), ledger.shapes):
-            size = size._replace(kernel_leaves=len(jax.tree.leaves(ledger.shapes)))
-        capacity, steps = job.factory.sampler.capacity, int(job.stops[-1])
-        load = tuning.Load(size, capacity, 1, seeds, job.point_count, steps, len(job.stops))
-        for index, (lanes, before) in enumerate(groups):
-            joined = load._replace(lanes=len(lanes) + 1, steps=max(steps, before.steps))
+def _choices(
+    problem: Problem,
+    results: Sequence[JobResults],
+    devices: Devices,
+    backends: Sequence[type[Backend]],
+) -> list[_Choice]:
+    """A backend for each job, with those jobs stacked that are faster in one loop."""
+    choices: list[_Choice] = []
+    for one in sorted(results, key=lambda one: one.job.factory.sampler.capacity):
+        seeds = math.ceil(len(one.job.seeds) / (jax.process_count() * devices.count))
+        workload = Workload.of(problem, one.job, seeds)
+        offers = (kind.choose(problem, one.job, workload, devices) for kind in backends)
+        backend = next(filter(None, offers))
+        for index, other in enumerate(choices):
+            steps = max(workload.steps, other.workload.steps)
+            joined = workload._replace(jobs=len(other.results) + 1, steps=steps)
             if (
-                tuning.is_faster_joined(machine, joined)
-                and not (problem.mixes_examples or before.size.kernel_leaves)
-                and _can_stack(lanes[0], ledger)
+                type(other.backend) is type(backend)
+                and backend.can_stack(problem, joined, devices)
+                and _are_alike(other.results[0], one)
+                and (shared := backend.choose(problem, one.job, joined, devices))
             ):
-                groups[index] = [*lanes, ledger], joined
+                choices[index] = _Choice([*other.results, one], joined, shared)
                 break
         else:
-            groups.append(([ledger], load))
-    return groups
+            choices.append(_Choice([one], workload, backend))
+    return choices
 
 
-def _matrix(problem: Any, job: Job, size: Footprint) -> Matrix:
-    rows, features = problem.X.shape
-    return Matrix(
-        rows,
-        features,
-        outputs=size.snapshot // features,
-        is_compact=problem.X.dtype == np.int8,
-        is_taken_whole=takes_all(job.factory.sampler),
-        can_stay_packed=can_stay_packed(problem, job.factory, job.points),
-    )
-
-
-def _can_stack(first: JobResults, second: JobResults) -> bool:
+def _are_alike(first: JobResults, second: JobResults) -> bool:
+    """Whether two jobs differ only in the values of their arrays, once their batches are padded."""
     factories = [first.job.factory, second.job.factory]
     if not all(factory.sampler.can_pad for factory in factories):
         return False
@@ -165,8 +152,8 @@ def _can_stack(first: JobResults, second: JobResults) -> bool:
         (jax.tree.structure(factory), [np.shape(leaf) for leaf in jax.tree.leaves(factory)])
         for factory in _padded(factories)
     )
-    same_start = np.array_equal(first.step == NOT_STARTED, second.step == NOT_STARTED)
-    return one == other and same_start
+    unstarted = ([each.step == NOT_STARTED, each.end == NOT_STARTED] for each in (first, second))
+    return one == other and np.array_equal(*unstarted)
 
 
 def _padded(factories: list[MethodFactory]) -> list[MethodFactory]:
@@ -179,13 +166,45 @@ def _padded(factories: list[MethodFactory]) -> list[MethodFactory]:
     ]
 
 
-def _stacked(factories: list[MethodFactory]) -> MethodFactory:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *_padded(factories))
+def _run_tasks(stacks: list[Stack], devices: Devices) -> Generator[float, None, None]:
+    cancelled = threading.Event()
+    # One task of each stack comes first, so that their programs compile side by side.
+    in_turn = itertools.zip_longest(*(_tasks(stack, cancelled) for stack in stacks))
+    tasks = [task for turn in in_turn for task in turn if task]
+    total, calls = sum(task.remaining for task in tasks), [task.run for task in tasks]
+    if tasks and devices.shares_host_memory:
+        # The loop takes longest to compile, so it goes first, and the rest is done meanwhile.
+        calls = [tasks[0].stack.compile_loop, tasks[0].stack.compile_metrics, *calls]
+    with ThreadPoolExecutor(devices.threads, "sgdjax") as pool:
+        pending = {pool.submit(devices.in_thread, call) for call in calls}
+        try:
+            while pending:
+                done, pending = wait(pending, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                if pending:
+                    yield 1 - sum(task.remaining for task in tasks) / total
+        finally:
+            cancelled.set()
+            pool.shutdown(cancel_futures=True)
 
 
-def _unfinished_groups(lanes: list[JobResults], rows: np.ndarray) -> list[np.ndarray]:
-    """Splits `rows` into groups that stand at the same steps, and drops the finished."""
-    steps = np.stack([ledger.step[rows] for ledger in lanes], axis=1)
-    ends = [ledger.job.stops[-1] for ledger in lanes]
-    distinct, group = np.unique(steps, axis=0, return_inverse=True)
-    return [rows[group == index] for index, at in enumerate(distinct) if (at < ends).any()]
+def _tasks(stack: Stack, cancelled: threading.Event) -> Iterator[Task]:
+    """This host's unfinished runs, in rectangles of seeds by points that stand and end together."""
+    own = seeds_of_this_host(len(stack.results[0].step))
+    spans = np.stack([np.stack([one.step[own], one.end[own]], -1) for one in stack.results], 2)
+    most = stack.backend.tiling.seeds_per_task * stack.devices.count
+    for seeds in _equal_rows(spans):
+        for points in _equal_rows(spans[seeds[0]]):
+            for first in range(0, len(seeds), most):
+                task = Task(stack, own[seeds[first : first + most]], points, cancelled)
+                if task.remaining:
+                    yield task
+
+
+def _equal_rows(array: np.ndarray) -> list[np.ndarray]:
+    """The positions along the first axis, grouped by the values there."""
+    groups: dict[bytes, list[int]] = {}
+    for position, row in enumerate(array):
+        groups.setdefault(row.tobytes(), []).append(position)
+    return [np.array(positions) for positions in groups.values()]

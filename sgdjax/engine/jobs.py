@@ -1,113 +1,182 @@
-"""One sampler's runs, and how far they have come, on the host."""
+"""Jobs, which say what to run, and their results so far."""
 
 import dataclasses
+import functools
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from sgdjax._fingerprint import fingerprint, is_library_code, trace_fingerprint, traced
 from sgdjax.engine.factory import MethodFactory
-from sgdjax.engine.step import Carry, is_key
+from sgdjax.engine.step import Carry, State, is_key, key_of
+from sgdjax.problems import Problem
+from sgdjax.samplers import Batch, Sampler
 
+#: The step of a run that has not even been initialised.
 NOT_STARTED = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """Every seed at every point, under one factory.
+    """A run for every seed at every point. A point is one choice of the numeric settings.
 
     Attributes:
         factory: Builds the method at a point.
-        points: For each numeric setting, its value at each point.
+        points: For each numeric setting, such as the learning rate, its value at each point.
         seeds: Unsigned 32-bit seeds.
         stops: The step of each record, from 0 and never decreasing.
+        shapes: The shapes and types of one run's carry.
+        fingerprint: A hash of what the method computes, whatever the values in its arrays.
     """
 
     factory: MethodFactory
     points: dict[str, np.ndarray]
     seeds: np.ndarray
     stops: np.ndarray
+    shapes: Carry
+    fingerprint: str
 
     @property
     def point_count(self) -> int:
         return max(map(len, self.points.values()), default=1)
 
-    def point(self, index: int) -> dict[str, float]:
-        return {name: float(values[index]) for name, values in self.points.items()}
+    @property
+    def any_point(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """A stand-in for a point, to trace with."""
+        return _any_point(self.points)
+
+    @functools.cached_property
+    def distinct_stops(self) -> np.ndarray:
+        return np.unique(self.stops)
+
+
+def jobs_for(
+    problem: Problem,
+    seeds: np.ndarray,
+    parts: Iterable[tuple[MethodFactory, dict[str, np.ndarray], np.ndarray]],
+) -> list[Job]:
+    """Traces the methods, and gives a job for each (factory, points, stops) in `parts`.
+
+    `jit` knows a function by its identity, so it would miss a change in a variable that the
+    function reads. A job's fingerprint comes from a fresh trace, and programs are kept under it.
+    """
+    problem, jobs = problem.on_device(), []
+    updates: dict[Any, str] = {}
+    for factory, points, stops in parts:
+        point, sampler = _any_point(points), factory.sampler
+        start, shapes = traced(_start, problem, factory, point)
+        # A weak type would turn strong in the first step.
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+        # The update never sees the sampler, so one trace serves all batch sizes.
+        rest = dataclasses.replace(factory, sampler=None)  # type: ignore[arg-type]
+        own = rest.optimizer, rest.estimator, rest.schedule, *dict(rest.fixed).values()
+        key = start, *map(id, own)
+        if key not in updates:
+            updates[key] = trace_fingerprint(_update, problem, rest, point, shapes)
+        draws = sampler.name if is_library_code(sampler) else trace_fingerprint(_draw, sampler)
+        whole = f"{fingerprint([start, draws])}-{updates[key]}"
+        jobs.append(Job(factory, points, seeds, stops, shapes, whole))
+    return jobs
 
 
 @dataclasses.dataclass(eq=False)
 class JobResults:
-    """A job's results so far. Every array leads with the seed axis.
+    """How far a job's runs have come, on the host. Every array leads with (seed, point).
 
     Attributes:
         job: What is being run.
-        shapes: The shapes and types of one run's carry.
-        step: The step that each seed's `carry` and `work` stand at; records up to it are final.
-        values: The metrics and, last, the work, by seed, point and record.
-        work: The work done, by seed and point.
-        carry: The first leaves of the runs' `Carry`, as many as are kept, by seed and point.
-        lock: Held while `step`, `work` and `carry` are read or written together.
+        step: The step that each run stands at. Its records up to there are final.
+        end: The step that each run is to stop at: the last record, unless the caller lowers it.
+            A run that has stopped short can go on later only if its `carry` is kept. One that
+            ends at `NOT_STARTED` is left out.
+        values: For each record, the metrics and then the work, in per-example gradients.
+        work: The work done up to `step`.
+        params: The leaves of `Method.eval_params` at `step`, if they are kept.
+        carry: The leaves of the `Carry` at `step`, if they are kept. Random keys are their bits.
+        lock: Held while `step`, `work`, `params` and `carry` are read or written together.
     """
 
     job: Job
-    shapes: Carry
     step: np.ndarray
+    end: np.ndarray
     values: np.ndarray
     work: np.ndarray
+    params: list[np.ndarray]
     carry: list[np.ndarray]
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @classmethod
-    def blank(cls, job: Job, shapes: Carry, metric_count: int, kept_leaves: int) -> "JobResults":
+    def blank(
+        cls, job: Job, metric_count: int, *, keep_params: bool = False, keep_carry: bool = False
+    ) -> "JobResults":
+        """The results before any run has started."""
         runs = len(job.seeds), job.point_count
-        kept = map(_plain_shape, jax.tree.leaves(shapes)[:kept_leaves])
+
+        def zeros(shapes: Any) -> list[np.ndarray]:
+            return [np.zeros(leaf.shape, leaf.dtype) for leaf in stacked_shapes(shapes, *runs)]
+
         return cls(
             job,
-            shapes,
-            np.full(len(job.seeds), NOT_STARTED, np.int64),
-            np.zeros((*runs, len(job.stops), metric_count + 1)),
-            np.zeros(runs),
-            [np.zeros((*runs, *leaf.shape), leaf.dtype) for leaf in kept],
+            step=np.full(runs, NOT_STARTED, np.int64),
+            end=np.full(runs, job.stops[-1], np.int64),
+            values=np.zeros((*runs, len(job.stops), metric_count + 1)),
+            work=np.zeros(runs),
+            params=zeros(job.shapes.params if keep_params else None),
+            carry=zeros(job.shapes if keep_carry else None),
         )
 
     @property
     def arrays(self) -> list[np.ndarray]:
         """All that changes as the job runs."""
-        return [self.step, self.values, self.work, *self.carry]
+        return [self.step, self.values, self.work, *self.params, *self.carry]
 
-    def record(self, rows: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
-        """Fills the records at `steps` from `values`, whose axes are (step, seed, point, value)."""
-        records = np.flatnonzero(np.isin(self.job.stops, steps))
-        chosen = values[np.searchsorted(steps, self.job.stops[records])]
-        self.values[rows, :, records[0] : records[-1] + 1] = np.moveaxis(chosen, 0, 2)
+    def record(self, runs: tuple[np.ndarray, ...], steps: np.ndarray, values: np.ndarray) -> None:
+        """Fills the records at consecutive `steps`, for the runs that an `np.ix_` index picks.
 
-    def save(self, rows: np.ndarray, step: Any, work: np.ndarray, carry: list[np.ndarray]) -> None:
-        """Notes where these seeds stand."""
+        The axes of `values` are (step, seed, point, value).
+        """
+        stops = self.job.stops
+        records = slice(stops.searchsorted(steps[0]), stops.searchsorted(steps[-1], "right"))
+        self.values[*runs, records] = np.moveaxis(values[steps.searchsorted(stops[records])], 0, 2)
+
+    def save(
+        self, runs: tuple[np.ndarray, ...], step: Any, work: np.ndarray, leaves: list[np.ndarray]
+    ) -> None:
+        """Notes where some runs stand. `leaves` are those of `params`, then those of `carry`."""
         with self.lock:
-            self.step[rows], self.work[rows] = step, work
-            for kept, leaf in zip(self.carry, carry, strict=True):
-                kept[rows] = leaf
-
-    def absorb(self, seeds: np.ndarray, step: np.ndarray, *stored: np.ndarray) -> None:
-        """Takes over the seeds that are further on in the `arrays` of a shorter or equal ledger."""
-        _, rows, places = np.intersect1d(self.job.seeds, seeds, return_indices=True)
-        is_further = step[places] > self.step[rows]
-        rows, places = rows[is_further], places[is_further]
-        values, work, *carry = (array[places] for array in stored)
-        known = values.shape[2]
-        self.values[rows, :, :known] = values
-        # A longer horizon can repeat the last record, where a batch size has no step to add.
-        repeats = np.count_nonzero(self.job.stops[known:] == self.job.stops[known - 1])
-        self.values[rows, :, known : known + repeats] = values[:, :, -1:]
-        # NumPy's files hold types that it does not know, such as bfloat16, as bare bytes.
-        carry = [
-            leaf.view(kept.dtype) if leaf.dtype.kind == "V" else leaf
-            for leaf, kept in zip(carry, self.carry, strict=True)
-        ]
-        self.save(rows, step[places], work, carry)
+            self.step[runs], self.work[runs] = step, work
+            for kept, leaf in zip([*self.params, *self.carry], leaves, strict=True):
+                kept[runs] = leaf
 
 
-def _plain_shape(leaf: Any) -> Any:
-    return jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+def stacked_shapes(shapes: Any, *leading: int) -> list[jax.ShapeDtypeStruct]:
+    """The leaves of `shapes` as the host holds them: with more axes in front, and keys as bits."""
+    leaves = (
+        jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+        for leaf in jax.tree.leaves(shapes)
+    )
+    return [jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype) for leaf in leaves]
+
+
+def _any_point(points: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    return dict.fromkeys(points, jax.ShapeDtypeStruct((), jnp.result_type(float)))
+
+
+def _start(problem: Problem, factory: MethodFactory, point: dict[str, Any]) -> Carry:
+    return Carry.of(factory.method(problem, point).init(key_of(0)))
+
+
+def _update(problem: Problem, factory: MethodFactory, point: dict[str, Any], carry: Carry) -> Any:
+    method, state = factory.method(problem, point), State(*carry, key_of(0), jnp.int32(0))
+    estimate = method.gradient(state, Batch(jnp.zeros(7, jnp.int32), jnp.ones(7)))
+    state = method.apply(state, estimate)
+    return Carry.of(state), method.eval_params(state), estimate.extra_gradients
+
+
+def _draw(sampler: Sampler) -> Any:
+    batch = sampler.draw(key_of(0), jnp.int32(0))
+    return batch, sampler.count(batch)

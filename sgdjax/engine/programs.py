@@ -1,88 +1,190 @@
-"""The jitted programs of a sweep.
+"""The compiled programs of a sweep, and the cache that keeps them for the next.
 
-Their arrays lead with a `lane` axis: each lane is one tile, with its own sampler and its own
-stops. The seed axis is spread over the devices of `mesh`.
+A program is kept under the fingerprint of what it computes, never under a function's identity.
+So a changed variable compiles anew, and a rebuilt but equal optimizer does not. Runs cross a
+program's boundary as lists of plain arrays, whose first axis holds the stacked jobs.
 """
 
-import functools
-from collections.abc import Callable
+import collections
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from sgdjax.engine import loop, tuning
-from sgdjax.engine.layout import Layout, MetricLayout
-from sgdjax.engine.metrics import Metrics, measure
+from sgdjax import _xla
+from sgdjax._fingerprint import constant_bytes, equations_in, types_of
+from sgdjax._precision import full_precision
+from sgdjax._pytree import PyTree
+from sgdjax.engine import loop
+from sgdjax.engine.backends import Backend, Tile
+from sgdjax.engine.devices import Devices
+from sgdjax.engine.jobs import Job
+from sgdjax.engine.metrics import Metrics, MetricTiling, Snapshot, measure_group, measure_in_place
+from sgdjax.engine.step import plain, typed_like
 from sgdjax.problems import Problem
 
-_BY_SEED = P(None, "seed")
-_BY_STOP_AND_SEED = P(None, None, "seed")
-_TILE = loop.Tile(P(), P(), _BY_SEED)  # type: ignore[arg-type]
+#: The cache drops the least recently used programs beyond this size.
+CACHE_BYTES = 2**28
+# About what XLA keeps for a small program, beside the arrays that are compiled into it.
+_PROGRAM_BYTES = 2**21
+_LAPACK_PRIMITIVES = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
+_BY_SEED, _BY_STOP_AND_SEED = P(None, "seed"), P(None, None, "seed")
+_TILE = Tile(P(), P(), _BY_SEED)  # type: ignore[arg-type]
 
 
-@functools.cache
-def starter(layout: Layout, mesh: Mesh) -> Any:
-    """`loop.start` for every lane."""
-    start = _over_lanes(functools.partial(loop.start, layout=layout))
-    return jax.jit(_over_devices(start, mesh, (), _BY_SEED))
+@dataclasses.dataclass
+class _Executable:
+    """An entry of the cache. It is blank until the thread that holds `lock` has compiled it."""
+
+    call: Any = None
+    size: int = 0
+    runs_alone: bool = False
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
-@functools.cache
-def advancer(layout: Layout, mesh: Mesh) -> Any:
-    """`loop.advance` for every lane."""
-    advance = _over_lanes(functools.partial(loop.advance, layout=layout))
+_cache: collections.OrderedDict[Hashable, _Executable] = collections.OrderedDict()
+_cache_lock, _running_alone = threading.Lock(), threading.Lock()
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """A function that is compiled when first needed. All its calls must have the same shapes.
+
+    Attributes:
+        function: Takes pytrees.
+        key: Everything but the shapes of its arguments that decides what it computes.
+        devices: Where it runs.
+        options: For XLA.
+    """
+
+    function: Callable[..., Any]
+    key: Hashable
+    devices: Devices
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _executable: _Executable | None = None
+
+    def __call__(self, *arguments: PyTree) -> Any:
+        """Runs to its end, so that a cancelled sweep leaves no queue behind."""
+        executable = self._executable or self.compile(*arguments)
+        with _running_alone if executable.runs_alone else contextlib.nullcontext():
+            return jax.block_until_ready(executable.call(*jax.tree.leaves(arguments)))
+
+    def compile(self, *arguments: PyTree) -> _Executable:
+        """Compiles for arguments of these shapes, unless the cache has the program."""
+        devices = self.devices
+        key = self.key, types_of(arguments), devices.mesh, devices.is_cpu, devices.settings
+        with _cache_lock:
+            executable = _cache.setdefault(key, _Executable())
+            _cache.move_to_end(key)
+        with executable.lock:
+            if executable.call is None:
+                traced = self.trace(*arguments)
+                executable.runs_alone = _could_deadlock(traced.jaxpr.jaxpr, devices)
+                executable.size = _PROGRAM_BYTES + 2 * constant_bytes(traced.jaxpr)
+                executable.call = _xla.compiled(traced.lower(), self.options)
+                _trim_cache()
+        self._executable = executable
+        return executable
+
+    def trace(self, *arguments: PyTree) -> Any:
+        """JAX's trace of the function, with the leaves of the pytrees as its arguments."""
+        leaves, structure = jax.tree.flatten(arguments)
+        function, precision = self.function, self.devices.precision
+
+        def on_leaves(*leaves: Any) -> Any:
+            with full_precision(precision):
+                return function(*structure.unflatten(leaves))
+
+        on_leaves.__name__ = function.__name__
+        return jax.jit(on_leaves).trace(*leaves)
+
+
+def start_program(job: Job, backend: Backend, devices: Devices) -> Program:
+    """`loop.start`, from (problem, tile) to the leaves of the carry."""
+    points = backend.tiling.points
+
+    def start(problem: Problem, tile: Tile) -> list[jax.Array]:
+        return _leaves(loop.start(problem, tile, points))
+
+    spread = _over_jobs_and_devices(start, devices, (), _BY_SEED)
+    return Program(spread, ("start", _identity(job), points), devices)
+
+
+def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
+    """`loop.advance`, from ((problem, prepared), tile, carry, step, stops) to its results."""
+    shapes = job.shapes
+
+    def advance(data: Any, tile: Tile, carry: list[jax.Array], step: Any, stops: Any) -> Any:
+        carry, snapshots, work = loop.advance(
+            backend, *data, tile, _tree(shapes, carry), step, stops
+        )
+        return _leaves(carry), _leaves(snapshots), work
+
     outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
-    spread = _over_devices(advance, mesh, (_BY_SEED, P(), P()), outputs)
-    options = tuning.compiler_options(mesh.devices[0], layout)
-    return jax.jit(spread, compiler_options=options)
+    spread = _over_jobs_and_devices(advance, devices, (_BY_SEED, P(), P()), outputs)
+    return Program(spread, (backend, _identity(job)), devices, backend.compiler_options(devices))
 
 
-@functools.cache
-def measurer(layout: MetricLayout, mesh: Mesh) -> Any:
-    """`measure` for packed snapshots, or for the first `count` stops of those `advancer` gives."""
+def measure_program(job: Job, fingerprint: str, tiling: MetricTiling, devices: Devices) -> Program:
+    """`measure_group` or `measure_in_place`, as `tiling` says, on the leaves of snapshots."""
+    shapes = Snapshot(job.shapes.params, job.shapes.model_state)
+    function: Any = measure_group if tiling.group else measure_in_place
 
-    def packed(problem: Problem, metrics: Metrics, snapshots: loop.Snapshot) -> jax.Array:
-        return jax.vmap(functools.partial(measure, problem, metrics, layout=layout))(snapshots)
+    def measure(problem: Problem, metrics: Metrics, snapshots: list[jax.Array], *count: Any) -> Any:
+        return function(problem, metrics, _tree(shapes, snapshots), *count, tiling)
 
-    def by_stop(problem: Problem, metrics: Metrics, snapshots: Any, count: jax.Array) -> jax.Array:
-        over_runs = jax.vmap(jax.vmap(functools.partial(packed, problem, metrics)))
-
-        def fill(stop: jax.Array, values: jax.Array) -> jax.Array:
-            runs = jax.tree.map(lambda leaf: leaf[:, stop], snapshots)
-            first = jax.tree.map(lambda leaf: leaf[:1, :1, :1], runs)
-            # Runs that start from one point need one measurement between them.
-            alike = jax.tree.map(lambda leaf, one: jnp.all(leaf == one), runs, first)
-            return jax.lax.cond(
-                jnp.array(jax.tree.leaves(alike)).all(),
-                lambda: values.at[:, stop].set(over_runs(first)),
-                lambda: values.at[:, stop].set(over_runs(runs)),
-            )
-
-        shape = *jax.tree.leaves(snapshots)[0].shape[:4], len(metrics.all_names)
-        return jax.lax.fori_loop(0, count, fill, jnp.zeros(shape))
-
-    options = tuning.compiler_options(mesh.devices[0], layout)
-    return jax.jit(packed if layout.runs else by_stop, compiler_options=options)
+    options = devices.compiler_options(tiling.is_serial, tiling.skipped_passes)
+    return Program(measure, (tiling, fingerprint), devices, options)
 
 
-def _over_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
-    def on_every_lane(problem: Problem, tile: loop.Tile, *rest: Any) -> Any:
+def _identity(job: Job) -> Hashable:
+    return job.fingerprint, tuple(sorted(job.points)), jax.tree.structure(job.factory.sampler)
+
+
+def _leaves(tree: PyTree) -> list[jax.Array]:
+    return [plain(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _tree(shapes: PyTree, leaves: list[jax.Array]) -> PyTree:
+    """Undoes `_leaves`."""
+    return jax.tree.map(typed_like, shapes, jax.tree.structure(shapes).unflatten(leaves))
+
+
+def _over_jobs_and_devices(
+    function: Callable[..., Any], devices: Devices, other_inputs: tuple[P, ...], outputs: Any
+) -> Callable[..., Any]:
+    """Maps `function(data, tile, ...)` over stacked jobs, and spreads its seeds over devices."""
+
+    def over_jobs(data: PyTree, tile: Tile, *rest: Any) -> Any:
         if len(tile.seeds) > 1:
-            return jax.vmap(functools.partial(function, problem))(tile, *rest)
-        # Vmapping the step count would turn every branch on it into a select.
-        alone = function(problem, *jax.tree.map(lambda leaf: leaf[0], (tile, *rest)))
+            return jax.vmap(lambda *own: function(data, *own))(tile, *rest)
+        # Vmapping the step would make every branch on it run both of its sides.
+        alone = function(data, *jax.tree.map(lambda leaf: leaf[0], (tile, *rest)))
         return jax.tree.map(lambda leaf: leaf[None], alone)
 
-    return on_every_lane
+    over_jobs.__name__ = function.__name__
+    if devices.count == 1:
+        return over_jobs
+    inputs, mesh = (P(), _TILE, *other_inputs), devices.mesh
+    return jax.shard_map(over_jobs, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
-def _over_devices(
-    function: Callable[..., Any], mesh: Mesh, other_inputs: tuple[P, ...], outputs: Any
-) -> Callable[..., Any]:
-    if mesh.size == 1:
-        return function
-    inputs = P(), _TILE, *other_inputs
-    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+def _could_deadlock(jaxpr: Any, devices: Devices) -> bool:
+    """Whether two such programs, run side by side, could wait for each other for ever.
+
+    Programs that span devices must reach them all in one order. And on a CPU, a batched LAPACK
+    call blocks one of XLA's threads while the others work on it, so all can be blocked at once.
+    """
+    names = {equation.primitive.name for equation in equations_in(jaxpr)}
+    is_cpu = devices.first.platform == "cpu"
+    return devices.count > 1 or (is_cpu and not names.isdisjoint(_LAPACK_PRIMITIVES))
+
+
+def _trim_cache() -> None:
+    with _cache_lock:
+        while len(_cache) > 1 and sum(entry.size for entry in _cache.values()) > CACHE_BYTES:
+            _cache.popitem(last=False)

@@ -1,7 +1,9 @@
-"""Takes a group of seeds from where they stand to their last record, in short legs."""
+"""The host's loop, which takes some runs to their end in short segments.
+
+Between segments the host measures snapshots, saves the runs and hears Ctrl-C.
+"""
 
 import dataclasses
-import functools
 import math
 import threading
 import time
@@ -9,234 +11,277 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-import jax
 import numpy as np
 
 from sgdjax._pytree import PyTree
-from sgdjax.engine import programs, tuning
+from sgdjax.engine.backends import Backend, Tile
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.factory import MethodFactory
-from sgdjax.engine.jobs import NOT_STARTED, JobResults
-from sgdjax.engine.layout import Layout, MetricLayout
-from sgdjax.engine.loop import Data, Snapshot, Tile
-from sgdjax.engine.metrics import Metrics
-from sgdjax.engine.step import Carry, plain, typed_like
-from sgdjax.engine.turns import Turns
+from sgdjax.engine.jobs import NOT_STARTED, JobResults, stacked_shapes
+from sgdjax.engine.metrics import Metrics, MetricTiling
+from sgdjax.engine.programs import Program
+from sgdjax.engine.workload import Workload, clip
 from sgdjax.problems import Problem
+
+#: A segment is short enough for Ctrl-C and progress, and long enough to hide the cost of a call.
+SECONDS_PER_SEGMENT = 0.7
+#: Copying the runs to the host is only worth it as often as a checkpoint could use it.
+SECONDS_BETWEEN_SAVES = 2.0
+
+#: The leaves of one tile's carry or snapshots.
+_Leaves = list[Any]
+
+
+class BackendError(Exception):
+    """A backend's loop could not be compiled. Its one argument is the backend."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Shared:
-    """What all tasks of a sweep have in common. `problem` and `metrics` are on the devices."""
+class Stack:
+    """The jobs that one compiled loop advances, with all that it needs, on the devices.
 
+    It holds one job, except where an accelerator runs several small ones side by side.
+    """
+
+    results: Sequence[JobResults]
+    workload: Workload
+    backend: Backend
+    metric_tiling: MetricTiling
+    devices: Devices
     problem: Problem
+    prepared: PyTree
+    factory: MethodFactory
     metrics: Metrics
-    placement: Devices
-    turns: Turns
-    cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
+    start: Program
+    advance: Program
+    measure: Program
 
-    def call(self, program: Any, *arguments: Any) -> Any:
-        """Runs a program to its end, so that a cancelled sweep leaves no queue behind."""
-        if self.cancelled.is_set():
-            raise CancelledError
-        with self.turns.of(program, *arguments):
-            return jax.block_until_ready(program(*arguments))
+    def tile(self, seeds: np.ndarray, points: np.ndarray) -> Tile:
+        """The tile of the seeds and points at these positions."""
+        jobs = [results.job for results in self.results]
+        values = {
+            name: np.stack([job.points[name][points] for job in jobs]) for name in jobs[0].points
+        }
+        return Tile(self.factory, values, np.stack([job.seeds[seeds] for job in jobs]))
+
+    def compile_loop(self, carry: _Leaves | None = None) -> None:
+        """Compiles `advance`. On one device that needs no `carry`, so it can be done first."""
+        jobs, tiling = len(self.results), self.backend.tiling
+        seeds, points = tiling.seeds * self.devices.count, tiling.points
+        tile = self.tile(np.zeros(seeds, int), np.zeros(points, int))
+        carry = carry or stacked_shapes(self.results[0].job.shapes, jobs, seeds, points)
+        step, stops = np.zeros(jobs, np.int32), np.zeros((jobs, tiling.snapshots), np.int32)
+        try:
+            self.advance.compile((self.problem, self.prepared), tile, carry, step, stops)
+        except Exception as error:
+            raise BackendError(self.backend) from error
+
+    def compile_metrics(self) -> None:
+        """Compiles `measure` before there are any snapshots, if the host will gather them."""
+        if group := self.metric_tiling.group:
+            shapes = self.results[0].job.shapes
+            snapshots = stacked_shapes((shapes.params, shapes.model_state), group)
+            self.measure.compile(self.problem, self.metrics, snapshots)
 
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """Seeds that stand at the same step, in each of some lanes.
+    """One thread's share of a stack: some seeds at some points, which stand and end together.
 
     Attributes:
-        shared: The sweep's data and devices.
-        ledgers: One for each lane.
-        data: What the steps read.
-        factory: The lanes' factories, stacked.
-        layout: The shape of a tile.
-        metric_layout: The shape in which its snapshots are measured.
-        rows: The seeds' places in the ledgers.
-        stride: The most steps in the next leg.
-        steps: Where each lane stands.
+        stack: The jobs and their programs.
+        seeds: The positions of its seeds.
+        points: The positions of its points.
+        cancelled: Set when the sweep is to stop.
+        steps: Where the runs of each job stand.
+        ends: Where they are to stop.
     """
 
-    shared: Shared
-    ledgers: Sequence[JobResults]
-    data: Data
-    factory: MethodFactory
-    layout: Layout
-    metric_layout: MetricLayout
-    rows: np.ndarray
-    stride: int
+    stack: Stack
+    seeds: np.ndarray
+    points: np.ndarray
+    cancelled: threading.Event
     steps: np.ndarray = dataclasses.field(init=False)
+    ends: np.ndarray = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        self.steps = np.array([ledger.step[self.rows[0]] for ledger in self.ledgers])
+        first = self.seeds[0], self.points[0]
+        self.steps = np.array([results.step[first] for results in self.stack.results])
+        self.ends = np.maximum(self.steps, [results.end[first] for results in self.stack.results])
 
     @property
     def remaining(self) -> float:
         """The time that is left, in arbitrary units."""
-        return len(self.rows) * sum(
-            (ledger.job.stops[-1] - step) * tuning.step_cost(ledger.job.factory.sampler.capacity)
-            for ledger, step in zip(self.ledgers, self.steps, strict=True)
-        )
-
-    def lowered_loop(self) -> Any:
-        """The loop as `run` calls it on one device, ready to compile before any run has started."""
-        lanes, layout = len(self.ledgers), self.layout
-        tile = self._tile(*self._tile_places()[0])
-        carry = _stacked_shapes(self.ledgers[0].shapes, lanes, layout.seeds, layout.points)
-        step, stops = np.zeros(lanes, np.int32), np.zeros((lanes, layout.stops), np.int32)
-        return self._advancer.lower(self.data, tile, carry, step, stops)
-
-    def compile_metrics(self) -> None:
-        """Compiles what measures the host's packs of snapshots, before there are any."""
-        assert self.metric_layout.runs
-        pack = _stacked_shapes(self._snapshot_shapes, self.metric_layout.runs)
-        self._measurer.lower(self.shared.problem, self.shared.metrics, pack).compile()
-
-    @property
-    def _advancer(self) -> Any:
-        return programs.advancer(self.layout, self.shared.placement.mesh)
-
-    @property
-    def _snapshot_shapes(self) -> Snapshot:
-        return Snapshot(self.ledgers[0].shapes.params, self.ledgers[0].shapes.model_state)
-
-    @property
-    def _measurer(self) -> Any:
-        return programs.measurer(self.metric_layout, self.shared.placement.mesh)
+        costs = [_step_cost(results.job.factory.sampler.capacity) for results in self.stack.results]
+        return len(self.seeds) * len(self.points) * float((self.ends - self.steps) @ costs)
 
     def run(self) -> None:
-        places = self._tile_places()
-        tiles = [self._tile(rows, points) for rows, points in places]
-        carries = [self._carry(tile, *place) for tile, place in zip(tiles, places, strict=True)]
-        work = np.stack([ledger.work[self.rows] for ledger in self.ledgers])
-        saved_at = time.monotonic()
+        stack, positions = self.stack, self._tile_positions()
+        tiles = [stack.tile(*position) for position in positions]
+        carries = [self._carry(tile, *at) for tile, at in zip(tiles, positions, strict=True)]
+        stack.compile_loop(carries[0])
+        work = np.stack([results.work[self._runs] for results in stack.results])
+        length, saved_at = first_length(stack), time.monotonic()
         while self.remaining:
-            began, begin = time.monotonic(), np.maximum(self.steps, 0)
-            carries, work = self._leg(tiles, carries, work)
+            began, before = time.monotonic(), np.maximum(self.steps, 0)
+            carries, snapshots, work = self._segment(tiles, carries, work, length)
             now = time.monotonic()
-            if not self.remaining or now - saved_at > tuning.SECONDS_BETWEEN_SAVES:
-                self._save(carries, work)
+            # Without its carry, a run that was saved halfway could not go on.
+            is_due = stack.results[0].carry and now - saved_at > SECONDS_BETWEEN_SAVES
+            if is_due or not self.remaining:
+                self._save(carries, snapshots, work)
                 saved_at = now
-            # A leg also ends at its last stop, so its time is that of the steps really taken.
-            if taken := int((self.steps - begin).max()):
-                self.stride = tuning.next_stride(taken, now - began, self.factory.sampler.capacity)
+            # A segment also ends at its last snapshot, so go by the steps really taken.
+            if taken := int((self.steps - before).max()):
+                length = next_length(stack, taken, now - began)
 
-    def _leg(
-        self, tiles: list[Tile], carries: list[Carry], work: np.ndarray
-    ) -> tuple[list[Carry], np.ndarray]:
-        """Advances every tile by at most `stride` steps, and records what they pass."""
-        begin = np.maximum(self.steps, 0)
-        stops, reached = self._itinerary(begin + self.stride)
+    def _segment(
+        self, tiles: list[Tile], carries: list[_Leaves], work: np.ndarray, length: int
+    ) -> tuple[list[_Leaves], list[_Leaves], np.ndarray]:
+        """Advances every tile by at most `length` steps, and fills the records that they pass."""
+        stack, steps = self.stack, np.maximum(self.steps, 0).astype(np.int32)
+        stops, recorded = self._stops(np.minimum(steps.astype(np.int64) + length, self.ends))
         outputs = [
-            self.shared.call(self._advancer, self.data, tile, carry, begin.astype(np.int32), stops)
+            self._call(stack.advance, (stack.problem, stack.prepared), tile, carry, steps, stops)
             for tile, carry in zip(tiles, carries, strict=True)
         ]
-        carries, snapshots, leg_work = map(list, zip(*outputs, strict=True))
-        work = work[:, None] + self._stitched(leg_work, seed_axis=2)
-        most = max(map(len, reached))
-        if most:
+        carries, snapshots, new_work = map(list, zip(*outputs, strict=True))
+        work = work[:, None] + self._joined(new_work, seed_axis=2)
+        if count := max(map(len, recorded)):
             values = np.concatenate(
-                [self._measured(snapshots, most), work[:, :most, ..., None]], -1
+                [self._measured(snapshots, count), work[:, :count, ..., None]], -1
             )
-            for ledger, steps, lane_values in zip(self.ledgers, reached, values, strict=True):
-                if len(steps):
-                    ledger.record(self.rows, steps, lane_values)
+            for results, at, own_values in zip(stack.results, recorded, values, strict=True):
+                if len(at):
+                    results.record(self._runs, at, own_values)
         self.steps = stops[:, -1].astype(np.int64)
-        return carries, work[:, -1]
+        return carries, snapshots, work[:, -1]
 
-    def _itinerary(self, limits: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each lane's next stops, cut off at its limit, and those of them that are records."""
-        stops, reached = [], []
-        for ledger, step, limit in zip(self.ledgers, self.steps, limits, strict=True):
-            ahead = np.unique(ledger.job.stops[ledger.job.stops > step])[: self.layout.stops]
-            reached.append(ahead[ahead <= limit])
+    def _stops(self, limits: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each job's next stops, cut off at its limit, and those of them that are records."""
+        count, stops, recorded = self.stack.backend.tiling.snapshots, [], []
+        for results, step, limit in zip(self.stack.results, self.steps, limits, strict=True):
+            records = results.job.distinct_stops
+            ahead = records[records.searchsorted(step, "right") :][:count]
+            recorded.append(ahead[ahead <= limit])
             planned = np.minimum(ahead, limit) if len(ahead) else np.array([step])
-            stops.append(planned[_padded_range(0, self.layout.stops, len(planned))])
-        return np.array(stops, np.int32), reached
+            stops.append(planned[_padded_range(0, count, len(planned))])
+        return np.array(stops, np.int32), recorded
 
-    def _measured(self, snapshots: list[Snapshot], stops: int) -> np.ndarray:
-        """The metrics at the first `stops` stops, by lane, stop, seed and point."""
-        measure = functools.partial(
-            self.shared.call, self._measurer, self.shared.problem, self.shared.metrics
-        )
-        width = self.metric_layout.runs
-        if width is None:
-            parts = [measure(part, np.int32(stops)) for part in snapshots]
-            return self._stitched(parts, seed_axis=2)[:, :stops]
-        joined = jax.tree.map(
-            lambda *parts: self._stitched([np.asarray(plain(x))[:, :stops] for x in parts], 2),
-            *snapshots,
-        )
-        leading = jax.tree.leaves(joined)[0].shape[:4]
-        flat = jax.tree.map(lambda leaf: leaf.reshape(math.prod(leading), *leaf.shape[4:]), joined)
-        # Runs that start from one point need one measurement between them.
-        is_new = _differs_from_previous(flat)
+    def _measured(self, snapshots: list[_Leaves], count: int) -> np.ndarray:
+        """The metrics at the first `count` stops, by job, stop, seed and point."""
+
+        def measure(*arguments: Any) -> Any:
+            return self._call(
+                self.stack.measure, self.stack.problem, self.stack.metrics, *arguments
+            )
+
+        group = self.stack.metric_tiling.group
+        if group is None:
+            parts = [measure(leaves, np.int32(count)) for leaves in snapshots]
+            return self._joined(parts, seed_axis=2)[:, :count]
+        leaves = [
+            self._joined([np.asarray(part)[:, :count] for part in parts], seed_axis=2)
+            for parts in zip(*snapshots, strict=True)
+        ]
+        leading = leaves[0].shape[:4]
+        leaves = [leaf.reshape(math.prod(leading), *leaf.shape[4:]) for leaf in leaves]
+        # Runs that start from the same parameters need one measurement between them.
+        is_new = _differs_from_previous(leaves)
         distinct = np.flatnonzero(is_new)
-        packs = (
-            _rows_of(flat, distinct[_padded_range(first, width, len(distinct))])
-            for first in range(0, len(distinct), width)
+        groups = (
+            distinct[_padded_range(first, group, len(distinct))]
+            for first in range(0, len(distinct), group)
         )
-        typed = (jax.tree.map(typed_like, self._snapshot_shapes, pack) for pack in packs)
-        values = np.concatenate([measure(pack) for pack in typed])
+        values = np.concatenate([measure([leaf[rows] for leaf in leaves]) for rows in groups])
         return values[np.cumsum(is_new) - 1].reshape(*leading, -1)
 
-    def _save(self, carries: list[Carry], work: np.ndarray) -> None:
-        by_leaf = [*zip(*map(jax.tree.leaves, carries), strict=True)][: len(self.ledgers[0].carry)]
-        leaves = [self._stitched([*map(plain, parts)], seed_axis=1) for parts in by_leaf]
-        for lane, ledger in enumerate(self.ledgers):
-            ledger.save(self.rows, self.steps[lane], work[lane], [leaf[lane] for leaf in leaves])
+    def _save(self, carries: list[_Leaves], snapshots: list[_Leaves], work: np.ndarray) -> None:
+        kept = self.stack.results[0]
+        by_tile = [
+            [
+                *(np.asarray(leaf)[:, -1] for leaf in taken[: len(kept.params)]),
+                *carry[: len(kept.carry)],
+            ]
+            for carry, taken in zip(carries, snapshots, strict=True)
+        ]
+        leaves = [self._joined(parts, seed_axis=1) for parts in zip(*by_tile, strict=True)]
+        for job, results in enumerate(self.stack.results):
+            results.save(self._runs, self.steps[job], work[job], [leaf[job] for leaf in leaves])
 
-    def _tile_places(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each tile's rows and points in the ledgers. The last ones repeat to fill their tile."""
-        seeds, points = self.layout.seeds * self.shared.placement.mesh.size, self.layout.points
-        point_count = self.ledgers[0].job.point_count
+    def _carry(self, tile: Tile, seeds: np.ndarray, points: np.ndarray) -> _Leaves:
+        """A tile's runs: new, or as they were saved."""
+        stack = self.stack
+        if self.steps[0] == NOT_STARTED:
+            return self._call(stack.start, stack.problem, tile)
+        by_job = [[leaf[np.ix_(seeds, points)] for leaf in one.carry] for one in stack.results]
+        return stack.devices.by_seed([np.stack(parts) for parts in zip(*by_job, strict=True)])
+
+    def _call(self, program: Program, *arguments: Any) -> Any:
+        if self.cancelled.is_set():
+            raise CancelledError
+        return program(*arguments)
+
+    @property
+    def _runs(self) -> tuple[np.ndarray, ...]:
+        return np.ix_(self.seeds, self.points)
+
+    def _tile_positions(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The seeds and points of each tile. The last ones repeat to fill their tile."""
+        tiling = self.stack.backend.tiling
+        seeds, points = tiling.seeds * self.stack.devices.count, tiling.points
         return [
             (
-                self.rows[_padded_range(row, seeds, len(self.rows))],
-                _padded_range(point, points, point_count),
+                self.seeds[_padded_range(seed, seeds, len(self.seeds))],
+                self.points[_padded_range(point, points, len(self.points))],
             )
-            for row in range(0, len(self.rows), seeds)
-            for point in range(0, point_count, points)
+            for seed in range(0, len(self.seeds), seeds)
+            for point in range(0, len(self.points), points)
         ]
 
-    def _tile(self, rows: np.ndarray, points: np.ndarray) -> Tile:
-        jobs = [ledger.job for ledger in self.ledgers]
-        values = {
-            name: np.stack([job.points[name][points] for job in jobs]) for name in jobs[0].points
-        }
-        return Tile(self.factory, values, np.stack([job.seeds[rows] for job in jobs]))
-
-    def _carry(self, tile: Tile, rows: np.ndarray, points: np.ndarray) -> Carry:
-        if self.steps[0] == NOT_STARTED:
-            start = programs.starter(self.layout, self.shared.placement.mesh)
-            return self.shared.call(start, self.shared.problem, tile)
-        shapes, structure = jax.tree.flatten(self.ledgers[0].shapes)
-        leaves = []
-        for index, shape in enumerate(shapes):
-            leaf = np.stack([ledger.carry[index][np.ix_(rows, points)] for ledger in self.ledgers])
-            leaves.append(typed_like(shape, leaf))
-        return self.shared.placement.by_seed(jax.tree.unflatten(structure, leaves))
-
-    def _stitched(self, parts: Sequence[Any], seed_axis: int) -> np.ndarray:
+    def _joined(self, parts: Sequence[Any], seed_axis: int) -> np.ndarray:
         """Joins the tiles' arrays along seeds and points, and cuts off the padding."""
-        point_count = self.ledgers[0].job.point_count
-        across = -(-point_count // self.layout.points)
+        across = math.ceil(len(self.points) / self.stack.backend.tiling.points)
         arrays = [np.asarray(part) for part in parts]
         strips = [
-            _joined(arrays[first : first + across], seed_axis + 1)
+            _concatenated(arrays[first : first + across], seed_axis + 1)
             for first in range(0, len(arrays), across)
         ]
         before = (slice(None),) * seed_axis
-        return _joined(strips, seed_axis)[*before, : len(self.rows), :point_count]
+        return _concatenated(strips, seed_axis)[*before, : len(self.seeds), : len(self.points)]
 
 
-def _stacked_shapes(shapes: PyTree, *leading: int) -> PyTree:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), shapes)
+def first_length(stack: Stack) -> int:
+    """The steps in a task's first segment, whose speed is not yet known."""
+    workload, tiling = stack.workload, stack.backend.tiling
+    if not workload.is_predictable:
+        # An accelerator's block costs the same however few of its steps are wanted.
+        return 1 if stack.devices.is_cpu else tiling.block
+    runs = tiling.seeds_per_task * workload.jobs * workload.points
+    examples = runs * _step_cost(workload.capacity)
+    # A core gets through a few billion numbers in a second, and a card far more.
+    if stack.devices.is_cpu:
+        return _limited(stack, min(3e9 / (examples * (workload.updated + 32)), 2**17))
+    return _limited(stack, min(1e11 / (examples * workload.updated), 4096))
 
 
-def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
+def next_length(stack: Stack, length: int, seconds: float) -> int:
+    """The steps in the next segment, given how long the last one took."""
+    return _limited(stack, length * min(SECONDS_PER_SEGMENT / max(seconds, 1e-6), 32))
+
+
+def _limited(stack: Stack, length: float) -> int:
+    # A segment's work is summed in float32, which counts exactly up to 2**24. An estimator may
+    # spend a few gradients on each row.
+    return clip(length, 1, 2**22 // stack.workload.capacity)
+
+
+def _step_cost(capacity: int) -> int:
+    """A step's time, in examples: its overhead is about that of two."""
+    return capacity + 2
+
+
+def _concatenated(arrays: list[np.ndarray], axis: int) -> np.ndarray:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
@@ -244,10 +289,6 @@ def _padded_range(first: int, length: int, end: int) -> np.ndarray:
     return np.minimum(np.arange(first, first + length), end - 1)
 
 
-def _rows_of(tree: PyTree, rows: np.ndarray) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[rows], tree)
-
-
-def _differs_from_previous(tree: PyTree) -> np.ndarray:
-    flat = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)]
+def _differs_from_previous(leaves: list[np.ndarray]) -> np.ndarray:
+    flat = [leaf.reshape(len(leaf), -1) for leaf in leaves]
     return np.append(True, np.any([(leaf[1:] != leaf[:-1]).any(1) for leaf in flat], axis=0))

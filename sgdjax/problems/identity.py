@@ -1,15 +1,12 @@
 """What tells one problem from another: its data, and what it computes from them."""
 
-import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sgdjax._fingerprint import fingerprint, trace_fingerprint
-from sgdjax.problems.base import Problem
-
-_data_fingerprints: weakref.WeakKeyDictionary[Problem, str] = weakref.WeakKeyDictionary()
+from sgdjax.problems.base import Problem, cached
 
 
 def problem_fingerprint(problem: Problem) -> str:
@@ -19,9 +16,7 @@ def problem_fingerprint(problem: Problem) -> str:
 
 def data_fingerprint(problem: Problem) -> str:
     """A hash of the problem's arrays alone. It is the same under every version of JAX."""
-    if problem not in _data_fingerprints:
-        _data_fingerprints[problem] = fingerprint(jax.tree.leaves(problem))
-    return _data_fingerprints[problem]
+    return cached(problem, "fingerprint", lambda: fingerprint(jax.tree.leaves(problem)))
 
 
 def _start_and_gradient(problem: Problem) -> Any:
@@ -29,8 +24,8 @@ def _start_and_gradient(problem: Problem) -> Any:
     params, state = problem.initial(key)
     examples = problem.take(jnp.zeros(7, jnp.int32))
 
-    def objective(params: Any) -> jax.Array:
-        losses, _ = problem.losses(params, state, examples, key, False)
+    def objective(params: Any, train: bool) -> jax.Array:
+        losses, _ = problem.losses(params, state, examples, key, train)
         return losses.sum() + problem.regularizer(params)
 
-    return params, jax.value_and_grad(objective)(params)
+    return params, state, jax.value_and_grad(objective)(params, False), objective(params, True)

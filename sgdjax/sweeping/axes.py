@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import optax
 
 from sgdjax._arguments import whole_number
-from sgdjax.sweeping.identity import name_of
 
 _MOST_SEEDS = 10**8
 #: What a result calls its own coordinates and variables, metrics aside.
@@ -63,6 +64,16 @@ class Axis:
         return np.array(
             [f"{name} {i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         )
+
+
+def name_of(part: Any) -> str:
+    """A short name for a factory or a built part."""
+    if isinstance(part, functools.partial):
+        return name_of(part.func)
+    if isinstance(part, optax.GradientTransformation):
+        return "custom"
+    name = getattr(part, "__name__", type(part).__name__.lower())
+    return "custom" if name == "<lambda>" else name
 
 
 def hyperparameter_axes(hyperparameters: Mapping[str, Any] | None) -> list[Axis]:

@@ -132,9 +132,10 @@ class Checkpoint:
             with ledger.lock:
                 if np.array_equal(ledger.step, self._written[index]):
                     continue
-                arrays = [array.copy() for array in ledger.arrays]
+                step = ledger.step.copy()
+                arrays = [x.copy() for x in (step[:, 0], ledger.values, ledger.work, *ledger.carry)]
             self._write(f"runs-{index}-{jax.process_index()}.npz", [ledger.job.seeds, *arrays])
-            self._written[index] = arrays[0]
+            self._written[index] = step
 
     def _manifest(self, path: Path) -> dict[str, Any]:
         try:
@@ -181,7 +182,7 @@ class Checkpoint:
     def _merge(self, path: Path, ledger: JobResults) -> None:
         arrays = self._arrays(path)
         try:
-            ledger.absorb(*arrays)
+            _absorb(ledger, *arrays)
         except (ValueError, TypeError, IndexError) as error:
             raise self._damaged(path, f"it does not fit this sweep: {error}") from error
 
@@ -208,6 +209,26 @@ class Checkpoint:
             f"{path} is damaged ({cause}). {_NOTHING_LOST} Restore it, or use another folder; "
             "an .npz file can also be moved away, and its part is then done again."
         )
+
+
+def _absorb(results: JobResults, seeds: np.ndarray, step: np.ndarray, *stored: np.ndarray) -> None:
+    """Takes over the seeds that are further on in the arrays of a shorter or equal job."""
+    job = results.job
+    _, rows, places = np.intersect1d(job.seeds, seeds, return_indices=True)
+    is_further = step[places] > results.step[rows, 0]
+    rows, places = rows[is_further], places[is_further]
+    values, work, *carry = (array[places] for array in stored)
+    known = values.shape[2]
+    results.values[rows, :, :known] = values
+    # A longer horizon can repeat the last record, where a batch size has no step to add.
+    repeats = np.count_nonzero(job.stops[known:] == job.stops[known - 1])
+    results.values[rows, :, known : known + repeats] = values[:, :, -1:]
+    # NumPy's files hold types that it does not know, such as bfloat16, as bare bytes.
+    carry = [
+        leaf.view(kept.dtype) if leaf.dtype.kind == "V" else leaf
+        for leaf, kept in zip(carry, results.carry, strict=True)
+    ]
+    results.save((rows,), step[places, None], work, [*carry[: len(results.params)], *carry])
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

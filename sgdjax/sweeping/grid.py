@@ -1,6 +1,5 @@
 """A sweep's settings, checked and laid out as the engine's jobs."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,15 +15,13 @@ import optax
 import sgdjax
 from sgdjax._arguments import number
 from sgdjax.engine.factory import MethodFactory
-from sgdjax.engine.footprint import carry_shapes
-from sgdjax.engine.jobs import Job
-from sgdjax.engine.step import Carry, as_transform, built_estimator
+from sgdjax.engine.jobs import Job, jobs_for
+from sgdjax.engine.step import as_transform, built_estimator
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis, hyperparameter_axes, seed_list
 from sgdjax.sweeping.horizon import Horizon
-from sgdjax.sweeping.identity import edition_of
 from sgdjax.sweeping.sampling import samplers_for
 from sgdjax.sweeping.step_sizes import StepSizeRule, StepSizes, is_plain_sgd
 
@@ -52,7 +49,7 @@ class Grid:
         tolerance = None if given.tolerance is None else number("tolerance", given.tolerance)
         horizon = Horizon.of(given.epochs, given.steps, given.records, given.spacing)
         seeds = seed_list(given.seeds)
-        optimizer, estimator = _reusable(given.optimizer), built_estimator(given.estimator)
+        optimizer, estimator = as_transform(given.optimizer), built_estimator(given.estimator)
         axes = hyperparameter_axes(given.hyperparameters)
         _check_optimizer(optimizer, axes)
         is_sgd = is_plain_sgd(optimizer, axes)
@@ -104,19 +101,27 @@ class Grid:
         return np.stack([self.horizon.stops(self.problem.n, b) for b in self.batch_sizes.values])
 
     def jobs(self, stops: np.ndarray) -> list[Job]:
+        """The engine's jobs, once the optimizer has accepted every value."""
         floats = {axis.name: axis.values for axis in self.hyperparameters if axis.is_float}
         others = [[(axis.name, value) for value in axis.values] for axis in self.looped[1:]]
-        jobs = []
+        parts = []
         for sampler, sizes, job_stops in zip(self.samplers, self.step_sizes, stops, strict=True):
             axes = {"learning_rate": sizes.rates, **floats} if sizes.rates else floats
             mesh = np.meshgrid(*axes.values(), indexing="ij")
             points = {name: x.ravel().astype(float) for name, x in zip(axes, mesh, strict=True)}
             for fixed in itertools.product(*others):
-                parts = sizes.schedule, self.optimizer
-                edition = edition_of(self.problem, *parts, *dict(fixed).values())
-                factory = MethodFactory(sampler, self.estimator, *parts, fixed, edition)
-                jobs.append(Job(factory, points, self.seeds, job_stops))
-        return jobs
+                factory = MethodFactory(
+                    sampler, self.estimator, sizes.schedule, self.optimizer, fixed
+                )
+                _check_values(factory, points)
+                parts.append((factory, points, job_stops))
+        try:
+            return jobs_for(self.problem, self.seeds, parts)
+        except jax.errors.ConcretizationTypeError as error:
+            raise ValueError(
+                f"The sweep traces {', '.join(points) or 'its settings'}, but the optimizer or the "
+                "problem needs a concrete value. Fix that setting with functools.partial."
+            ) from error
 
     @property
     def _rate_axes(self) -> list[Axis]:
@@ -129,19 +134,6 @@ def _optimal_batch_size(
     if tolerance is None:
         raise ValueError("batch_size='optimal' needs a tolerance, such as tolerance=1e-3.")
     return estimator.optimal_batch_size(constants(), factory, tolerance)
-
-
-def _reusable(optimizer: Any) -> Any:
-    """One object for all partials that are alike, since a new one would compile a new program."""
-    if type(optimizer) is functools.partial:
-        with contextlib.suppress(TypeError):  # An argument cannot be hashed.
-            return _partial(optimizer.func, *optimizer.args, **optimizer.keywords)
-    return as_transform(optimizer)
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _partial(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    return functools.partial(function, *arguments, **keywords)
 
 
 def _check_optimizer(optimizer: Any, hyperparameters: list[Axis]) -> None:
@@ -158,27 +150,13 @@ def _check_optimizer(optimizer: Any, hyperparameters: list[Axis]) -> None:
         )
 
 
-def checked_shapes(problem: Problem, job: Job) -> Carry:
-    """The shapes of one of the job's runs, once the optimizer has accepted every value."""
-    firsts = (np.unique(values, return_index=True)[1] for values in job.points.values())
+def _check_values(factory: MethodFactory, points: dict[str, np.ndarray]) -> None:
+    firsts = (np.unique(values, return_index=True)[1] for values in points.values())
     for index in sorted({0, *itertools.chain(*firsts)}):
         # Inside the program the factory sees tracers, whose values it cannot check.
         try:
-            transform = job.factory.transform(job.point(index))
+            transform = factory.transform({name: float(x[index]) for name, x in points.items()})
         except TypeError as error:
             raise ValueError(f"The optimizer does not take these settings: {error}") from error
         if not isinstance(transform, optax.GradientTransformation):
             raise ValueError(f"The optimizer gave {transform!r}, not an Optax transform.")
-    try:
-        shapes = carry_shapes(problem, job.factory, job.point(0))
-    except jax.errors.ConcretizationTypeError as error:
-        raise ValueError(
-            f"The sweep traces {', '.join(job.points) or 'its settings'}, but the optimizer or the "
-            "problem's init needs a concrete value. Fix that setting with functools.partial."
-        ) from error
-    if isinstance(shapes.optimizer_state, optax.LookaheadState):
-        raise ValueError(
-            "optax.lookahead needs its parameters as a fast and a slow copy, and a sweep keeps "
-            "one. Write it as a rule that holds the slow copy in its own state."
-        )
-    return shapes

@@ -96,7 +96,7 @@ def _by_axis(grid: Grid, arrays: list[np.ndarray]) -> np.ndarray:
 
 
 def _flat_params(ledger: JobResults) -> np.ndarray:
-    leaves = ledger.carry[: len(jax.tree.leaves(ledger.shapes.params))]
+    leaves = ledger.params
     return np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in leaves], axis=-1)
 
 

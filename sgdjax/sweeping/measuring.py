@@ -15,7 +15,6 @@ from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.problems.starts import is_function
 from sgdjax.sweeping.axes import TAKEN_NAMES
-from sgdjax.sweeping.identity import edition_of
 
 _FROM_OPTIMUM = ("suboptimality", "squared_distance")
 _HELD_OUT = ("test_loss", "test_accuracy")
@@ -98,7 +97,6 @@ class Request:
             optimum.params if "squared_distance" in names else None,
             tuple(names),
             tuple(self.functions.items()),
-            edition_of(problem, self.test, *self.functions.values()),
         )
 
     def check(self, problem: Problem, shapes: Carry) -> None:

@@ -14,12 +14,13 @@ import xarray as xr
 from sgdjax._arguments import number
 from sgdjax._machine import host_memory, readable_bytes
 from sgdjax.engine import dispatch
-from sgdjax.engine.jobs import JobResults
+from sgdjax.engine.devices import Devices
+from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.sweeping import checkpoints, provenance
 from sgdjax.sweeping.bounds import bound_for, notes_on
-from sgdjax.sweeping.grid import Grid, checked_shapes
+from sgdjax.sweeping.grid import Grid
 from sgdjax.sweeping.labelling import labelled, without_lone_values
 from sgdjax.sweeping.measuring import Optimum, Request, solve_for
 
@@ -34,13 +35,13 @@ class Sweep:
     Attributes:
         grid: The runs.
         request: What to record.
-        shapes: For each job, the shapes of one run.
+        jobs: The runs as the engine takes them.
         given: The arguments of `sj.sweep`.
     """
 
     grid: Grid
     request: Request
-    shapes: list[Carry]
+    jobs: list[Job]
     given: SimpleNamespace
 
     @classmethod
@@ -54,12 +55,11 @@ class Sweep:
         # Once before the grid is laid out, which could itself exhaust the memory.
         _check_results_fit(grid, request, kept=[])
         jobs = grid.jobs(grid.stops())
-        shapes = [checked_shapes(problem, job) for job in jobs]
-        request.check(problem, shapes[0])
-        checked = cls(grid, request, shapes, given)
-        for job, one in zip(jobs, shapes, strict=True):
-            _check_results_fit(grid, request, checked._kept(one))
-            dispatch.check_fits(problem, job, one, given.layout, given.memory)
+        request.check(problem, jobs[0].shapes)
+        checked = cls(grid, request, jobs, given)
+        for job in jobs:
+            _check_results_fit(grid, request, checked._kept(job.shapes))
+            dispatch.check_fits(problem, job, Devices.current(given.layout, given.memory))
         return checked
 
     def run(self, report: Callable[[float], None]) -> xr.Dataset:
@@ -67,7 +67,11 @@ class Sweep:
         with contextlib.ExitStack() as stack:
             # Hashing large data takes as long as compiling, so they go side by side.
             settings = stack.enter_context(ThreadPoolExecutor(1)).submit(
-                provenance.settings_of, grid, self.request, jax.dtypes.canonicalize_dtype(float)
+                provenance.settings_of,
+                grid,
+                self.jobs,
+                self.request,
+                jax.dtypes.canonicalize_dtype(float),
             )
             store = None
             if given.checkpoint is not None:
@@ -82,14 +86,20 @@ class Sweep:
             bound = bound_for(grid, stops, given.bounds if has_distance else bool(given.bounds))
             metrics = request.for_engine(grid.problem, optimum)
 
+            kept = {"keep_params": given.keep_params, "keep_carry": store is not None}
+            by_job = stops.repeat(len(self.jobs) // len(stops), axis=0)
             ledgers = [
-                JobResults.blank(job, shapes, len(metrics.all_names), len(self._kept(shapes)))
-                for job, shapes in zip(grid.jobs(stops), self.shapes, strict=True)
+                JobResults.blank(
+                    dataclasses.replace(job, stops=own), len(metrics.all_names), **kept
+                )
+                for job, own in zip(self.jobs, by_job, strict=True)
             ]
             if store:
                 store.begin(ledgers, optimum)
                 stack.callback(store.save, ledgers)
-            fractions = dispatch.run(grid.problem, metrics, ledgers, given.layout, given.memory)
+            fractions = dispatch.run(
+                grid.problem, metrics, ledgers, Devices.current(given.layout, given.memory)
+            )
             for fraction in stack.enter_context(contextlib.closing(fractions)):
                 report(fraction)
                 if store:

@@ -1,7 +1,6 @@
 """The step sizes that `learning_rate=` and `schedule=` stand for."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,6 @@ from sgdjax.estimators import Estimator, Minibatch
 from sgdjax.optim import sgd
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis
-from sgdjax.sweeping.identity import fingerprint
 
 _FROM_THEORY = ("theory", "switching")
 
@@ -95,9 +93,7 @@ class StepSizeRule:
         tolerance: float | None,
     ) -> StepSizes:
         """The step sizes for runs of this sampler and length."""
-        shape = (
-            None if self.shape is None else _shape_for(self.shape, steps, fingerprint(self.shape))
-        )
+        shape = None if self.shape is None else _shape_for(self.shape, steps)
         if not self.is_from_theory:
             return StepSizes(self.axis.values if self.axis else (), shape or self.given_schedule)
         try:
@@ -133,9 +129,7 @@ def _numbers(learning_rate: Any) -> Axis:
     return dataclasses.replace(axis, values=tuple(number(axis.name, x) for x in axis.values))
 
 
-# Cached, because a new function would compile a new program.
-@functools.lru_cache(maxsize=256)
-def _shape_for(shape: Callable[[int], optax.Schedule], steps: int, _edition: str) -> Any:
+def _shape_for(shape: Callable[[int], optax.Schedule], steps: int) -> Any:
     schedule = shape(steps)
     if not callable(schedule):
         raise ValueError(

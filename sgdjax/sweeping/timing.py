@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 
 from sgdjax.engine import dispatch
+from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
-from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
 from sgdjax.sweeping.api import checked_sweep
 
@@ -28,14 +28,14 @@ def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:
     length = {} if arguments.get("epochs") or arguments.get("steps") else {"steps": 1}
     checked = checked_sweep(problem, **{"seeds": 1, **arguments, **length, "checkpoint": None})
     grid = checked.grid
-    jobs = grid.jobs(grid.stops())
+    jobs = checked.jobs
     firsts = range(0, len(jobs), len(jobs) // len(grid.batch_sizes))
-    seconds = [_time_one_run(problem, jobs[index], checked.shapes[index]) for index in firsts]
+    seconds = [_time_one_run(problem, jobs[index]) for index in firsts]
     timed = xr.DataArray(seconds, {"batch_size": grid.batch_sizes.labels}, name="seconds_per_step")
     return timed if grid.batch_sizes.is_dimension else timed.squeeze("batch_size")
 
 
-def _time_one_run(problem: Problem, job: Job, shapes: Carry) -> float:
+def _time_one_run(problem: Problem, job: Job) -> float:
     points = {name: values[:1] for name, values in job.points.items()}
 
     def seconds(steps: int) -> float:
@@ -44,7 +44,7 @@ def _time_one_run(problem: Problem, job: Job, shapes: Carry) -> float:
         )
         began = time.perf_counter()
         for _ in dispatch.run(
-            problem, Metrics(None, None, ()), [JobResults.blank(one, shapes, 1, 0)]
+            problem, Metrics(None, None, ()), [JobResults.blank(one, 1)], Devices.current()
         ):
             pass
         return time.perf_counter() - began

@@ -14,7 +14,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.engine import dispatch, task, tuning
+from sgdjax.engine import dispatch, task
 from sgdjax.results.storage import write_atomically
 from sgdjax.sweeping import checkpoints
 from tests.support.replay import small_problem
@@ -38,24 +38,24 @@ def contents(folder):
 @pytest.fixture
 def steps_taken(monkeypatch):
     """For each leg, its steps summed over seeds."""
-    taken, leg = [], task.Task._leg
+    taken, leg = [], task.Task._segment
 
     def counted(self, *arguments):
         before = np.maximum(self.steps, 0)
         outcome = leg(self, *arguments)
-        taken.append(int((self.steps - before).sum()) * len(self.rows))
+        taken.append(int((self.steps - before).sum()) * len(self.seeds))
         return outcome
 
-    monkeypatch.setattr(task.Task, "_leg", counted)
+    monkeypatch.setattr(task.Task, "_segment", counted)
     return taken
 
 
 @pytest.fixture
 def slow_legs(monkeypatch):
     """Legs of three steps, each saved and written before the next is over."""
-    monkeypatch.setattr(tuning, "first_stride", lambda *_: 3)
-    monkeypatch.setattr(tuning, "next_stride", lambda *_: time.sleep(0.02) or 3)
-    monkeypatch.setattr(tuning, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(task, "first_length", lambda *_: 3)
+    monkeypatch.setattr(task, "next_length", lambda *_: time.sleep(0.02) or 3)
+    monkeypatch.setattr(task, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(dispatch, "_SECONDS_BETWEEN_REPORTS", 0.002)
     monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_WRITES", 0)
     monkeypatch.setattr(checkpoints, "_MOST_TIME_SPENT_WRITING", np.inf)

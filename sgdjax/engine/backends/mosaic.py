@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas
 from jax.experimental.pallas import mosaic_gpu
 
-from sgdjax.engine.elementwise import Elementwise
-from sgdjax.engine.layout import KernelLayout
+from sgdjax.engine.backends.elementwise import Elementwise
 
 
-class Stream(NamedTuple):
+class Examples(NamedTuple):
     """For each seed, its examples in the order of use, and each step's total weight."""
 
     indices: Any
@@ -25,7 +24,7 @@ class Stream(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The update's arguments that no step changes, by their position."""
+    """The update's arguments that no step changes, by position. The step is the block's first."""
 
     scalars: dict[int, Any]
     by_point: dict[int, Any]
@@ -45,20 +44,20 @@ class Kernel:
     Attributes:
         slope: Of the loss, given a prediction and a target.
         update: Gives a run's new arrays. Its arguments are the old ones, parameters first, the
-            losses' gradient, the batch's total weight, and the settings.
-        layout: The kernel's shape.
+            losses' gradient, the batch's total weight, the step, and the settings.
+        layout: The `GpuKernel` backend, which holds the kernel's shape.
         chunks: How many times `layout.examples` rows make a batch.
         width: The features that are not padding.
     """
 
     slope: Elementwise
     update: Elementwise
-    layout: KernelLayout
+    layout: Any
     chunks: int
     width: int
 
     def launch(
-        self, rows: jax.Array, stream: Stream, count: jax.Array, settings: Settings, tiles: Any
+        self, rows: jax.Array, stream: Examples, count: jax.Array, settings: Settings, tiles: Any
     ) -> list[jax.Array]:
         """`tiles`, whose axes are (seed, point, feature), after `count` steps."""
         is_feature = (jnp.arange(self.layout.features) < self.width).astype(jnp.int32)
@@ -71,7 +70,7 @@ class Kernel:
                 *jax.tree.unflatten(structure, refs[: len(inputs)]), refs[len(inputs) :]
             ),
             out_type=[jax.ShapeDtypeStruct(tile.shape, tile.dtype) for tile in tiles],
-            grid=(seeds, points // self.layout.points),
+            grid=(seeds, points // self.layout.block_points),
             grid_names=("run_seed", "run_points"),
         )(*inputs)
 
@@ -79,7 +78,9 @@ class Kernel:
         rows, stream, count, is_feature, settings, tiles, results = refs
         layout, registers = self.layout, _Registers(self.layout)
         seed, count = jax.lax.axis_index("run_seed"), count[0]
-        points = pallas.ds(jax.lax.axis_index("run_points") * layout.points, layout.points)
+        points = pallas.ds(
+            jax.lax.axis_index("run_points") * layout.block_points, layout.block_points
+        )
         is_feature = registers.over_points(registers.row(is_feature)) > 0
         fixed = {index: ref[0] for index, ref in settings.scalars.items()}
         for index, ref in settings.by_point.items():
@@ -117,6 +118,8 @@ class Kernel:
             else:
                 gradient, ahead = jax.lax.fori_loop(0, self.chunks, add_chunk, sums)
             inputs = dict(enumerate([*carry, gradient, total_weight])) | fixed
+            if (step_place := len(carry) + 2) in inputs:
+                inputs[step_place] += step
             params, *rest = map(registers.tile, self.update(inputs.__getitem__))
             if self.width < layout.features:
                 # A rule may make 0/0 of a coordinate that never has a gradient.
@@ -132,7 +135,7 @@ class Kernel:
 class _Registers:
     """Deals a (point, feature) tile out to the threads, so that no sum has to leave its warp."""
 
-    def __init__(self, layout: KernelLayout) -> None:
+    def __init__(self, layout: Any) -> None:
         points, features = 32 // layout.lanes, 4 * layout.lanes
         # Four warps split the points, a warp's lanes its points and features, four to a lane.
         if points == 1:
@@ -142,7 +145,7 @@ class _Registers:
             warp_dims, lane_dims = [-5], [-3, -2]
         tiling = mosaic_gpu.Tiling(tuple(tiles))
         self._layout = mosaic_gpu.Layout.TILED(tiling, (*warp_dims,), (*lane_dims,), -1)
-        self._shape = layout.points, layout.features
+        self._shape = layout.block_points, layout.features
 
     def load(self, ref: Any) -> jax.Array:
         return _load(ref, self._layout)

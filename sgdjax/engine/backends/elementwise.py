@@ -1,6 +1,7 @@
-"""Replays a traced function on blocks of another shape, if each coordinate stands on its own.
+"""Finds out whether a function treats each coordinate on its own, and replays it if so.
 
-This is how the GPU kernel runs the same loss and update rule as every other path.
+Such a function can run on arrays of any shape. That lets a backend pad and regroup the parameters,
+and lets the GPU kernel run the very loss and update rule that the other backends call.
 """
 
 import functools
@@ -13,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from sgdjax._fingerprint import equations_in, trace_fingerprint
+
 
 class MixesCoordinatesError(Exception):
-    """The function needs an operation that the kernel cannot apply coordinate by coordinate."""
+    """The function needs an operation that is not known to work coordinate by coordinate."""
 
 
 def _same(value: jax.Array) -> jax.Array:
@@ -35,19 +38,21 @@ def _integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return jnp.where(exponent == 0, jnp.ones_like(size), signed)
 
 
-# What Mosaic GPU lowers as it stands, and what it needs spelt another way.
+# What Mosaic GPU lowers as it stands, and what must be rewritten for it.
 _NATIVE = {
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "square"),
     *("sqrt", "rsqrt", "exp", "log", "tanh", "sin", "cos", "convert_element_type"),
     *("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "select_n"),
 }
-_RESPELT: dict[str, Callable[..., jax.Array]] = {
+_REWRITTEN: dict[str, Callable[..., jax.Array]] = {
     "add_any": jax.lax.add,
     "pow": _integer_power,
-    # A division has a branch, across which the examples cannot overlap.
+    # A GPU divides with a branch, which would keep it from overlapping the examples' work.
     "logistic": lambda x: jnp.square(jax.lax.rsqrt(1 + jnp.exp(-x))),
     **dict.fromkeys(("broadcast_in_dim", "copy", "stop_gradient"), _same),
 }
+# Operations that are not finite everywhere, and the operand that decides it.
+_SINGULAR = {"div": 1, "sqrt": 0, "rsqrt": 0, "log": 0, "pow": 0, "integer_pow": 0}
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 _Lazy = Callable[[], Any]
@@ -58,17 +63,31 @@ class Elementwise:
 
     Attributes:
         needed: The positions of the arguments that the results depend on.
+        fingerprint: A hash of what it does to one coordinate.
     """
 
     def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
         self._traced: Any = jax.make_jaxpr(function)(*arguments)
         self.needed: list[int] = []
 
-        def probe(index: int) -> jax.Array:
-            self.needed.append(index)
-            return jnp.zeros((), self._traced.in_avals[index].dtype)
+        def on_scalars(*scalars: jax.Array) -> list[jax.Array]:
+            def argument(index: int) -> jax.Array:
+                self.needed.append(index)
+                return scalars[index]
 
-        jax.eval_shape(lambda: self(probe))
+            return self(argument)
+
+        scalars = (jax.ShapeDtypeStruct((), aval.dtype) for aval in self._traced.in_avals)
+        self.fingerprint = trace_fingerprint(on_scalars, *scalars)
+
+    @property
+    def is_finite_at_zero(self) -> bool:
+        """Whether coordinates that are 0 in every array are sure to give no NaN, as 0 / 0 would."""
+        return not any(
+            equation.primitive.name in _SINGULAR
+            and equation.invars[_SINGULAR[equation.primitive.name]].aval.ndim
+            for equation in equations_in(self._traced.jaxpr)
+        )
 
     def __call__(self, argument: Callable[[int], jax.Array]) -> list[jax.Array]:
         """The results, given a function from a position to a scalar or a block of one shape."""
@@ -106,7 +125,8 @@ def _applied(equation: Any, operands: list[_Lazy]) -> jax.Array:
 
 def _operation(equation: Any) -> Callable[..., jax.Array]:
     name, operands = equation.primitive.name, equation.invars
-    if equation.outvars[0].aval.ndim <= 1:
+    # Adding axes to an array could pair one coordinate with another.
+    if name != "broadcast_in_dim" or operands[0].aval.ndim in (0, equation.outvars[0].aval.ndim):
         exponent = equation.params.get("y") if name == "integer_pow" else None
         if name == "pow" and isinstance(operands[1], Literal):
             exponent = operands[1].val
@@ -114,8 +134,8 @@ def _operation(equation: Any) -> Callable[..., jax.Array]:
             return lambda base, *_: _repeated_product(base, int(exponent))
         if name in _NATIVE:
             return functools.partial(equation.primitive.bind, **equation.params)
-        if name in _RESPELT:
-            return _RESPELT[name]
+        if name in _REWRITTEN:
+            return _REWRITTEN[name]
         if name in ("reduce_sum", "reshape", "squeeze") and operands[0].aval.size == 1:
             return _same
     raise MixesCoordinatesError(name)

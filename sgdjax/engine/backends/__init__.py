@@ -1,0 +1,11 @@
+"""Backends: ways to take a block of steps. They differ in speed, and never in results."""
+
+from sgdjax.engine.backends.base import Backend, Tile, Tiling
+from sgdjax.engine.backends.dense_cpu import DenseCpu
+from sgdjax.engine.backends.general import General
+from sgdjax.engine.backends.gpu_kernel import GpuKernel
+
+#: A job gets the first backend that takes it. The last takes every job.
+BACKENDS: list[type[Backend]] = [GpuKernel, DenseCpu, General]
+
+__all__ = ["BACKENDS", "Backend", "Tile", "Tiling"]

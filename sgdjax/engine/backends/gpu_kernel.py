@@ -1,0 +1,173 @@
+"""The backend for linear models on an H100: a kernel that keeps the runs in registers.
+
+It serves models with one output, and rules that treat each coordinate on its own. The loss and
+the update are traced from the usual code; the kernel, in mosaic.py, adds only the chain rule.
+"""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from sgdjax._fingerprint import remembered
+from sgdjax.engine.backends import linear
+from sgdjax.engine.backends.base import Backend, Tile, Tiling
+from sgdjax.engine.backends.elementwise import Elementwise, MixesCoordinatesError
+from sgdjax.engine.devices import Devices
+from sgdjax.engine.jobs import Job
+from sgdjax.engine.step import Carry
+from sgdjax.engine.workload import Workload, clip, even_part
+from sgdjax.samplers import Batch
+
+# Of a GPU thread's 255 registers, the rest go to addresses and counters.
+_REGISTERS = 200
+# CUDA's limit on the length of a launch grid, along any axis but its first.
+_MOST_SEEDS = 2**16 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuKernel(Backend):
+    """See the module.
+
+    Attributes:
+        block_points: Points in a thread block, which has 128 threads.
+        features: The width that rows are padded to.
+        lanes: Threads of a warp that share one point's features: 8, 16 or 32.
+        examples: Rows of a batch that are worked on together.
+    """
+
+    block_points: int
+    features: int
+    lanes: int
+    examples: int
+
+    @classmethod
+    def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
+        if devices.is_cpu or not devices.is_hopper:
+            return None
+        if not linear.is_dense_linear(problem, job, workload):
+            return None
+        if not remembered((cls, job.fingerprint), lambda: _can_replay(problem, job)):
+            return None
+        return cls._fitted(workload, devices, arrays=len(jax.tree.leaves(job.shapes)))
+
+    @classmethod
+    def _fitted(cls, workload: Workload, devices: Devices, arrays: int) -> Self | None:
+        """The shape for runs that each hold so many arrays, if one fits and fills the card."""
+        width, count, capacity = workload.model, workload.points, workload.capacity
+        # The fewer threads share a point, the shorter its sum, as long as there are points for all.
+        lanes = 8 if width <= 64 and count > 8 else 16 if width <= 256 and count > 4 else 32
+        features = _rounded_up(width, 4 * lanes)
+        # Registers hold a thread's part of the state and the gradient, and two chunks of examples.
+        free = _REGISTERS / (features // lanes)
+        depth = 2 if lanes == 32 and count > 4 and free >= 2 * (arrays + 1) + 2 else 1
+        examples, points = (free - depth * (arrays + 1)) / 2, depth * 128 // lanes
+        # A thread block takes a batch's rows in turn, which is slow if few blocks share the card.
+        if examples < 1 or (capacity > 128 and workload.seeds * math.ceil(count / points) < 128):
+            return None
+        # Each launch is long enough to hide the draw before it, and holds nothing but indices.
+        block, snapshots = clip(2**12 / capacity, 1), Tiling.largest(workload, devices, 1).snapshots
+        fitting = devices.budget / (2 * workload.held(snapshots) + 8 * block * capacity)
+        seeds = even_part(workload.seeds, min(fitting, _MOST_SEEDS))
+        tiling = Tiling(seeds, count, block, snapshots, seeds_per_task=seeds)
+        # Rows are read a chunk ahead. Eight take about as long to work through as to arrive.
+        return cls(tiling, points, features, lanes, even_part(capacity, min(examples, 8)))
+
+    def prepare(self, problem: Any) -> jax.Array:
+        return linear.padded_rows(problem, self.features, jnp.dtype(jnp.float32))
+
+    def compiler_options(self, devices: Devices) -> dict[str, Any]:
+        return devices.compiler_options()
+
+    def run_block(
+        self,
+        problem: Any,
+        prepared: jax.Array,
+        tile: Tile,
+        carry: Carry,
+        step: jax.Array,
+        batches: Batch,
+        count: jax.Array,
+    ) -> tuple[Carry, jax.Array]:
+        # Pallas takes half a second to import.
+        from sgdjax.engine.backends import mosaic
+
+        seeds, point_count, width = carry.params.shape
+        shape = seeds, _rounded_up(point_count, self.block_points), self.features
+        run = jax.tree.map(lambda leaf: leaf[0, 0], carry)
+        point = {name: values[0] for name, values in tile.points.items()}
+        inputs = linear.UpdateInputs(run, run.params, 1.0, step, point, problem, tile.factory)
+        update = inputs.traced()
+
+        carried, structure = jax.tree.flatten(carry)
+        arrays = [_padded(_for_each_feature(leaf, width), shape) for leaf in carried]
+        step_place = len(carried) + 2
+        settings = mosaic.Settings({}, {}, {})
+        fixed = jax.tree.leaves((step, tile.points, problem, tile.factory))
+        for index, leaf in enumerate(fixed, step_place):
+            if index not in update.needed:
+                continue
+            if leaf.ndim == 0:
+                settings.scalars[index] = leaf[None]
+            elif index <= step_place + len(point):
+                settings.by_point[index] = _padded(leaf, shape[1:2])
+            else:
+                settings.by_feature[index] = _padded(leaf, shape[2:])
+
+        chunks = math.ceil(batches.indices.shape[-1] / self.examples)
+        kernel = mosaic.Kernel(_traced_slope(problem), update, self, chunks, width)
+        examples = mosaic.Examples(*self._in_order_of_use(problem, batches))
+        results = kernel.launch(prepared, examples, count, settings, arrays)
+        unpadded = (
+            array[:, :point_count, :width] if leaf.ndim == 3 else array[:, :point_count, 0]
+            for array, leaf in zip(results, carried, strict=True)
+        )
+        return structure.unflatten(unpadded), linear.work_in(tile, batches, count)
+
+    def _in_order_of_use(self, problem: Any, batches: Batch) -> list[jax.Array]:
+        """The arrays of `mosaic.Examples`, in whole chunks, with a spare step to read ahead in."""
+        steps, seeds, capacity = batches.indices.shape
+        targets, weights = linear.targets_and_weights(problem, batches)
+
+        def by_seed(array: jax.Array, length: int) -> jax.Array:
+            padded = _padded(array, (steps + 1, seeds, length))
+            return jnp.swapaxes(padded, 0, 1).reshape(seeds, -1)
+
+        length = _rounded_up(capacity, self.examples)
+        examples = batches.indices, targets.astype(jnp.float32), weights
+        totals = batches.weights.sum(-1, keepdims=True)
+        return [*(by_seed(array, length) for array in examples), by_seed(totals, 1)]
+
+
+def _can_replay(problem: Any, job: Job) -> bool:
+    """Whether the loss and the update use only what the kernel can do."""
+    params, types = job.shapes.params, {leaf.dtype.name for leaf in jax.tree.leaves(job.shapes)}
+    if (params.ndim, params.dtype) != (1, jnp.float32) or not types <= {"float32", "int32"}:
+        return False
+    try:
+        _traced_slope(problem)
+    except MixesCoordinatesError:
+        return False
+    update = linear.elementwise_update(problem, job, job.shapes)
+    inputs = linear.UpdateInputs(job.shapes, params, 1.0, 0, job.any_point, problem, job.factory)
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(inputs)]
+    return update is not None and all(shapes[i] in ((), params.shape) for i in update.needed)
+
+
+def _traced_slope(problem: Any) -> Elementwise:
+    slope = jax.grad(problem.prediction_loss.value)
+    return Elementwise(lambda prediction, y: [slope(prediction, y)], jnp.zeros(()), jnp.zeros(()))
+
+
+def _for_each_feature(leaf: jax.Array, width: int) -> jax.Array:
+    return leaf if leaf.ndim == 3 else jnp.repeat(leaf[..., None], width, axis=-1)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple
+
+
+def _padded(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])

@@ -1,0 +1,119 @@
+"""How large a job is, found by tracing. Backends choose their tiles from these sizes."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sgdjax._fingerprint import remembered
+from sgdjax._pytree import PyTree
+from sgdjax.engine.jobs import Job
+from sgdjax.engine.step import Carry, key_of
+from sgdjax.optim import batch_passes
+from sgdjax.problems import LinearProblem, Problem
+
+# An unlikely length, so that an array with an axis this long has a part for each example.
+_PROBE_ROWS = 1031
+# The backward pass and the update each hold about another copy of what a step touches.
+_COPIES_IN_A_STEP = 3
+
+
+class Workload(NamedTuple):
+    """The runs that one compiled loop is to advance. Sizes count numbers, not bytes.
+
+    Attributes:
+        example: The size of one example.
+        activations: What one run computes for one example.
+        model: The size of one run's parameters and model state.
+        updated: Those and the optimizer's state, which every step rewrites.
+        table: The size of the estimator's state.
+        has_matrices: Whether any parameter has more than one axis.
+        is_linear: Whether the problem is a linear model.
+        is_predictable: Whether a step's time follows from these sizes. That of a user's model or
+            of a line search may not.
+        capacity: The length of a batch, padding included.
+        seeds: How many there are on each device.
+        points: How many there are in a job.
+        steps: The length of the longest job.
+        records: How many there are in a job, the start included.
+        jobs: How many are stacked, to advance side by side.
+    """
+
+    example: int
+    activations: int
+    model: int
+    updated: int
+    table: int
+    has_matrices: bool
+    is_linear: bool
+    is_predictable: bool
+    capacity: int
+    seeds: int
+    points: int
+    steps: int
+    records: int
+    jobs: int = 1
+
+    @classmethod
+    def of(cls, problem: Problem, job: Job, seeds: int) -> "Workload":
+        sizes = remembered((cls, job.fingerprint), lambda: _sizes(problem, job.shapes))
+        capacity, steps = job.factory.sampler.capacity, int(job.stops[-1])
+        return cls._make((*sizes, capacity, seeds, job.point_count, steps, len(job.stops), 1))
+
+    def touched(self, points: int) -> int:
+        """What one step of one seed reads or writes, at so many points."""
+        run = self.updated + self.capacity * self.activations
+        return self.jobs * (self.capacity * self.example + points * run)
+
+    def held(self, snapshots: int) -> int:
+        """What one seed holds between calls: its runs and their snapshots, old and new."""
+        return 2 * self.jobs * self.points * (self.updated + self.table + snapshots * self.model)
+
+    def needed(self, points: int, snapshots: int) -> int:
+        """The memory that one seed needs while a tile of so many points takes a step."""
+        return self.held(snapshots) + _COPIES_IN_A_STEP * self.touched(points)
+
+
+def even_part(total: int, most: float) -> int:
+    """The size of the fewest equal parts that cover `total`, none above `most` or below 1."""
+    return math.ceil(total / math.ceil(total / clip(most, 1, total)))
+
+
+def power_of_two(limit: int) -> int:
+    """The largest that is at most `limit`."""
+    return 1 << (limit.bit_length() - 1)
+
+
+def clip(value: float, low: float, high: float = math.inf) -> int:
+    """The whole part of `value`, kept between the bounds. If they cross, `low` wins."""
+    return int(max(low, min(value, high)))
+
+
+def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
+    """The fields of a `Workload` that describe one run."""
+
+    def losses(problem: Problem, shapes: Carry, examples: PyTree) -> jax.Array:
+        return problem.losses(shapes.params, shapes.model_state, examples, key_of(0), False)[0]
+
+    rows = jax.ShapeDtypeStruct((_PROBE_ROWS,), jnp.int32)
+    examples = jax.eval_shape(lambda problem, rows: problem.take(rows), problem, rows)
+    equations = jax.make_jaxpr(losses)(problem, shapes, examples).eqns
+    results = [result.aval for equation in equations for result in equation.outvars]
+    computed = _size([result for result in results if _PROBE_ROWS in getattr(result, "shape", ())])
+    example = _size(examples) // _PROBE_ROWS
+    # The points share one cast of an int8 example, so it is not counted for each.
+    is_cast = any(leaf.dtype == jnp.int8 for leaf in jax.tree.leaves(examples))
+    activations = max(1, computed // _PROBE_ROWS - is_cast * example)
+    model = _size((shapes.params, shapes.model_state))
+    updated, table = model + _size(shapes.optimizer_state), _size(shapes.estimator_state)
+    has_matrices = any(leaf.ndim > 1 for leaf in jax.tree.leaves(shapes.params))
+    is_linear = isinstance(problem, LinearProblem)
+    # A rule that never evaluates the objective counts its passes as a Python number.
+    passes = jax.eval_shape(lambda state: batch_passes(state), shapes.optimizer_state)
+    is_predictable = is_linear and passes.weak_type
+    return example, activations, model, updated, table, has_matrices, is_linear, is_predictable
+
+
+def _size(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
