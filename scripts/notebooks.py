@@ -1,6 +1,7 @@
 """Runs the notebooks, each in a fresh kernel and an empty folder: `python -m scripts.notebooks`.
 
-A notebook fails if a cell raises or writes to stderr, which is where warnings go.
+A notebook fails if a cell raises or writes to stderr, which is where warnings go. If `claims/`
+beside it has a script of the same name, that runs as one more cell, and is not saved.
 """
 
 import argparse
@@ -21,6 +22,9 @@ SECONDS_PER_CELL = 300
 def run(path: Path, *, save: bool) -> str:
     """Runs one notebook, and gives what went wrong, or "". Only a clean run is saved."""
     notebook = nbformat.read(path, as_version=4)
+    cell_count, claims = len(notebook.cells), path.parent / "claims" / f"{path.stem}.py"
+    if claims.exists():
+        notebook.cells.append(nbformat.v4.new_code_cell(claims.read_text(encoding="utf-8")))
     try:
         with tempfile.TemporaryDirectory() as folder:
             # Sockets in the folder, so that the kernel opens no network port.
@@ -37,6 +41,7 @@ def run(path: Path, *, save: bool) -> str:
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     warnings = "".join(output.text for output in outputs if output.get("name") == "stderr")
     if save and not warnings:
+        del notebook.cells[cell_count:]
         nbformat.write(notebook, path)
     return warnings
 
