@@ -1,5 +1,6 @@
 """Results as netCDF files, which hold data only: loading one runs no code."""
 
+import hashlib
 import os
 import uuid
 from pathlib import Path
@@ -8,7 +9,10 @@ import xarray as xr
 
 from sgdjax.results.comparisons import keyed_by_method
 
-FORMAT_VERSION = 1
+#: Version 1 is a netCDF-4 file. Version 2 appends `_CHECKSUM_MARK` and the file's SHA-256 in hex,
+#: which netCDF readers ignore. HDF5's own checksums leave out text and small variables.
+FORMAT_VERSION = 2
+_CHECKSUM_MARK = b"\nsgdjax sha256 "
 
 
 def save(
@@ -23,20 +27,24 @@ def save(
         path: The file. Missing folders are made.
         overwrite: Whether to replace a file that holds anything other than these results.
     """
-    stamped = results.copy()
-    stamped.attrs = {**results.attrs, "format_version": FORMAT_VERSION}
-    if not overwrite and Path(path).exists() and not _holds(path, stamped):
+    if not overwrite and Path(path).exists() and not _holds(path, results):
         raise ValueError(
             f"{path} already holds something else. Choose another path, or pass overwrite=True."
         )
     # HDF5 does not recover from a failed write, so it only ever writes to memory.
-    write_atomically(path, stamped.to_netcdf(engine="h5netcdf"))
+    content = _stamped(results).to_netcdf(engine="h5netcdf")
+    write_atomically(path, b"".join([content, _checksum(content)]))
 
 
 def load(path: str | os.PathLike) -> xr.Dataset | xr.DataTree:
-    """Reads what `save` wrote into memory: a Dataset for a sweep, a DataTree for a comparison."""
+    """Reads what `save` wrote into memory: a Dataset for a sweep, a DataTree for a comparison.
+
+    Raises:
+        ValueError: If the file is missing, damaged, or of a later format.
+    """
     if not Path(path).is_file():
         raise ValueError(f"There is no result file at {path}.")
+    has_checksum = _verified(path)
     try:
         with xr.open_datatree(path, engine="h5netcdf") as tree:
             tree.load()
@@ -45,10 +53,15 @@ def load(path: str | os.PathLike) -> xr.Dataset | xr.DataTree:
     version = tree.attrs.get("format_version")
     if version is None:
         raise ValueError(f"{path} is not a result of sgdjax: it has no format version.")
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in ("1", "2"):
         raise ValueError(
-            f"{path} has format version {version}, but this sgdjax reads version "
+            f"{path} has format version {version}, but this sgdjax reads up to version "
             f"{FORMAT_VERSION}. Install the sgdjax that wrote it, or a later one."
+        )
+    if str(version) != "1" and not has_checksum:
+        raise ValueError(
+            f"{path} is damaged, or was not written by sj.results.save: it has no checksum. "
+            "xarray.open_datatree reads a file that xarray wrote."
         )
     return keyed_by_method(tree) if tree.children else tree.to_dataset()
 
@@ -68,13 +81,31 @@ def write_atomically(path: str | os.PathLike, content: bytes | memoryview) -> No
         partial.unlink(missing_ok=True)
 
 
+def _checksum(content: bytes | memoryview) -> bytes:
+    return _CHECKSUM_MARK + hashlib.sha256(content).hexdigest().encode()
+
+
+def _verified(path: str | os.PathLike) -> bool:
+    """Whether the file ends in a checksum. Raises if that does not match, before HDF5 reads it."""
+    file, size = memoryview(Path(path).read_bytes()), len(_checksum(b""))
+    content, ending = file[:-size], bytes(file[-size:])
+    if not ending.startswith(_CHECKSUM_MARK):
+        return False
+    if ending != _checksum(content):
+        raise ValueError(f"{path} is damaged: its checksum does not match. Restore or rerun it.")
+    return True
+
+
 def _holds(path: str | os.PathLike, results: xr.Dataset | xr.DataTree) -> bool:
     try:
         stored = load(path)
     except ValueError:
         return False
-    return _tree(stored).identical(_tree(results))
+    return _stamped(stored).identical(_stamped(results))
 
 
-def _tree(results: xr.Dataset | xr.DataTree) -> xr.DataTree:
-    return results if isinstance(results, xr.DataTree) else xr.DataTree(results)
+def _stamped(results: xr.Dataset | xr.DataTree) -> xr.DataTree:
+    """A copy that carries this format's version, as a tree with a sweep at its root."""
+    tree = results.copy() if isinstance(results, xr.DataTree) else xr.DataTree(results)
+    tree.attrs = {**results.attrs, "format_version": FORMAT_VERSION}
+    return tree

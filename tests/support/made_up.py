@@ -22,7 +22,7 @@ def from_values(values, *, batch_size=1, learning_rate=0.1, metric="suboptimalit
     result = xr.Dataset(
         {metric: ((*dims, "seed", "record"), values)},
         {**settings, "seed": np.arange(seeds), "record": np.arange(records)},
-        {"format_version": 1, "optimizer": "sgd", "n": N, "data_fingerprint": "a"} | attrs,
+        {"format_version": 2, "optimizer": "sgd", "n": N, "data_fingerprint": "a"} | attrs,
     )
     step = (N // result["batch_size"] * result["record"]).variable
     result = result.assign_coords(step=step, epoch=step * result["batch_size"].variable / N)
