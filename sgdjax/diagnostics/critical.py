@@ -9,9 +9,10 @@ from scipy.special import stdtrit
 from sgdjax._text import shown
 from sgdjax.diagnostics.estimated import Estimated
 from sgdjax.results.comparisons import Results, named_results
-from sgdjax.results.curves import curves, grouped
+from sgdjax.results.curves import Curve, curves, grouped
 from sgdjax.results.intervals import CONFIDENCE
-from sgdjax.results.targets import checked_target, fastest
+from sgdjax.results.selection import edges
+from sgdjax.results.targets import Crossing, checked_target, fastest
 
 _FEWEST_SIZES = 3
 #: The fit tries this many values, to this factor beyond the batch sizes on either side.
@@ -23,7 +24,7 @@ class CriticalBatchSize(Estimated):
     """See `critical_batch_size`.
 
     Attributes:
-        fewest_steps: The fitted steps of an endless batch.
+        fewest_steps: The fitted steps of an infinitely large batch.
         target: The value of the metric that the runs had to reach.
         steps: The measured steps to the target, by batch size, that were fitted.
     """
@@ -44,12 +45,13 @@ def critical_batch_size(
 
     At the critical batch size, training takes twice the fewest steps and twice the least work
     (McCandlish et al., 2018). Each batch size counts at its fastest settings, so sweep the step
-    size too. The steps are those of the first record at the target, so take many records.
+    size too: a batch size whose fastest step size is at the edge of the grid is left out. The steps
+    are those of the first record at the target, so take many records.
 
     Args:
         result: One sweep, over at least three batch sizes.
         metric: By default `suboptimality`, or else `loss`. Its mean over seeds is used.
-        target: By default, the tightest that every batch size reaches.
+        target: By default, that of `sj.summary`.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
     """
     if len(found := named_results(result)) > 1:
@@ -72,13 +74,18 @@ def critical_batch_size(
             notes.append(f"Batch size {shown(size)} is left out: it never reaches the target.")
         elif crossing.record == 0 or crossing.is_upper_bound:
             notes.append(f"Batch size {shown(size)} is left out: it is there by the first record.")
+        elif _is_untuned(crossing, by_size[size], target):
+            notes.append(
+                f"Batch size {shown(size)} is left out: its fastest step size, "
+                f"{shown(crossing.curve.settings['learning_rate'])}, is at the edge of the grid."
+            )
         else:
             steps[size] = int(crossing.cost("step"))
     if len(steps) < _FEWEST_SIZES:
         raise ValueError(
             f"The fit needs the steps to the target {target:.4g} at {_FEWEST_SIZES} batch sizes, "
-            f"but has {len(steps)}. {' '.join(notes)} Change target=, or sweep with more epochs "
-            "or records."
+            f"but has {len(steps)}. {' '.join(notes)} Change target=, or sweep with more epochs, "
+            "records or step sizes."
         )
     value, low, high, fewest_steps = _fit(np.array([*steps]), np.array([*steps.values()]))
     if not min(steps) <= value <= max(steps):
@@ -96,6 +103,14 @@ def critical_batch_size(
         target=target,
         steps=steps,
     )
+
+
+def _is_untuned(crossing: Crossing, group: list[Curve], target: float) -> bool:
+    """Whether only a step size at the edge of the grid is this fast, so the grid is too narrow."""
+    inner = fastest(
+        [curve for curve in group if "learning_rate" not in edges(curve, group)], target
+    )
+    return inner is None or inner.record > crossing.record
 
 
 def _fit(sizes: np.ndarray, steps: np.ndarray) -> tuple[float, float, float, float]:

@@ -16,7 +16,7 @@ from sgdjax._arguments import whole_number
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
 from sgdjax.diagnostics.estimated import Estimated
-from sgdjax.estimators.passes import mean_gradient
+from sgdjax.estimators import mean_gradient
 from sgdjax.problems import Problem, inputs, starts
 from sgdjax.results.intervals import margin
 
@@ -62,7 +62,7 @@ def top_curvature(
     params: PyTree = None,
     *,
     model_state: PyTree = None,
-    sample_size: int = 4096,
+    sample_size: int | None = None,
     batch_size: int = _MODEL_BATCH_SIZE,
     seed: int = 0,
 ) -> Estimated:
@@ -75,27 +75,29 @@ def top_curvature(
         problem: Any problem whose loss JAX can differentiate twice.
         params: By default, a start drawn from the problem's `init`.
         model_state: By default, the state that the model starts with.
-        sample_size: The most rows to read, chosen at random.
+        sample_size: The most rows to read, chosen at random. By default all of them, since one
+            outlier can set the answer.
         batch_size: Rows read at once. It changes the answer only through batch statistics.
         seed: Chooses the rows, the dropout and a random start.
 
-    Example:
+    Examples:
         >>> import sgdjax as sj
         >>> problem = sj.problems.from_function(lambda x: x[0] ** 4 - 9 * x[1] ** 2, [0.5, 0.0])
         >>> sj.diagnostics.top_curvature(problem)
         estimated top curvature: 3
     """
-    sample_size = whole_number("sample_size", sample_size)
     batch_size = whole_number("batch_size", batch_size)
     probe = _Probe.of(problem, params, model_state, seed)
     random, key = np.random.default_rng(seed), jax.random.key(seed)
-    rows = random.choice(problem.n, min(sample_size, problem.n), replace=False).astype(np.int32)
+    rows = random.choice(problem.n, _row_count(problem, sample_size), replace=False).astype(
+        np.int32
+    )
     start = random.standard_normal(sum(leaf.size for leaf in jax.tree.leaves(probe.params)))
     times = functools.partial(_hessian_times, probe, key, rows, batch_size)
     value, has_settled = _lanczos(times, start)
     notes = []
     if len(rows) < problem.n:
-        notes.append(f"From {len(rows):,} of {problem.n:,} rows; sample_size= reads more.")
+        notes.append(f"From {len(rows):,} of {problem.n:,} rows, which may miss an outlier.")
     if not has_settled:
         notes.append(f"It was still rising after {_MOST_PRODUCTS} Hessian-vector products.")
     return Estimated(name="top curvature", value=value, notes=tuple(notes))
@@ -122,19 +124,19 @@ def _lanczos(times: Callable[[np.ndarray], jax.Array], start: np.ndarray) -> tup
     """
     vector, previous, norm = start / np.linalg.norm(start), np.zeros_like(start), 0.0
     diagonal: list[float] = []
-    beside: list[float] = []
+    off_diagonal: list[float] = []
     for count in range(1, _MOST_PRODUCTS + 1):
         rest = np.asarray(times(vector), np.float64) - norm * previous
         _require_finite(rest, "Hessian")
         diagonal.append(rest @ vector)
         rest -= diagonal[-1] * vector
         norm = float(np.linalg.norm(rest))
-        values, vectors = scipy.linalg.eigh_tridiagonal(diagonal, beside)
+        values, vectors = scipy.linalg.eigh_tridiagonal(diagonal, off_diagonal)
         scale = np.abs(values).max()
         is_close = norm * abs(vectors[-1, -1]) <= _TOLERANCE * max(abs(values[-1]), 1e-3 * scale)
         if norm <= 1e-12 * scale or (is_close and count >= min(_FEWEST_PRODUCTS, len(start))):
             return float(values[-1]), True
-        beside.append(norm)
+        off_diagonal.append(norm)
         vector, previous = rest / norm, vector
     return float(values[-1]), False
 
@@ -152,7 +154,7 @@ def noise_scale(
     params: PyTree = None,
     *,
     model_state: PyTree = None,
-    sample_size: int = 4096,
+    sample_size: int | None = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> NoiseScale:
@@ -165,21 +167,20 @@ def noise_scale(
         problem: Any problem. A model is in training mode, so its dropout counts as noise.
         params: By default, a start drawn from the problem's `init`.
         model_state: By default, the state that the model starts with.
-        sample_size: The most rows in each of eight independent samples.
+        sample_size: The most rows in each of eight independent samples. By default all of them.
         batch_size: Of the batches whose gradients are compared: by default 1, but 64 for a
             `from_model` problem. Pass the one that you train with if it takes batch statistics.
         seed: Chooses the rows, the dropout and a random start.
 
-    Example:
+    Examples:
         >>> import numpy as np, sgdjax as sj
         >>> problem = sj.problems.from_loss(lambda w, x: (w - x) ** 2, np.array([-2.0, 4.0]), 0.0)
         >>> sj.diagnostics.noise_scale(problem)
         estimated gradient noise scale: 9
     """
-    sample_size = whole_number("sample_size", sample_size)
     probe = _Probe.of(problem, params, model_state, seed)
     n, size = problem.n, _batch_size(problem, batch_size)
-    count = max(min(sample_size, n) // size, 1)
+    count = max(_row_count(problem, sample_size) // size, 1)
     random, width = np.random.default_rng(seed), sum(x.size for x in jax.tree.leaves(probe.params))
     at_once = max(1, min(_ROWS_AT_ONCE // size, _NUMBERS_AT_ONCE // width, count))
     means, squares = np.empty((_SAMPLES, width)), np.empty(_SAMPLES)
@@ -189,11 +190,11 @@ def noise_scale(
     _require_finite(squares, "gradient")
 
     products = means @ means.T
-    # Distinct rows vary less than independent ones.
+    # Undoes the finite population correction of batches drawn without replacement.
     to_one_example = size * (n - 1) / (n - size) if size < n else 1.0
 
     def parts(kept: np.ndarray) -> tuple[float, float]:
-        # The noise of independent samples cancels in their products, but not in their squares.
+        # Products of independent means estimate |g|^2 without bias; squares add the variance.
         signal = products[np.outer(kept, kept) & ~np.eye(_SAMPLES, dtype=bool)].mean()
         return float(signal), max(0.0, float(squares[kept].mean() - signal) * to_one_example)
 
@@ -256,6 +257,12 @@ def _moments(
     zeros = jnp.zeros_like(ravel_pytree(probe.params)[0]), jnp.zeros(())
     with full_precision():
         return jax.lax.scan(add, zeros, jnp.arange(0, count, at_once, dtype=jnp.int32))[0]
+
+
+def _row_count(problem: Problem, sample_size: int | None) -> int:
+    if sample_size is None:
+        return problem.n
+    return min(whole_number("sample_size", sample_size), problem.n)
 
 
 def _require_finite(values: Any, what: str) -> None:

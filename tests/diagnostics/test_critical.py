@@ -9,11 +9,11 @@ SIZES = np.array([2, 8, 32, 128])
 
 
 def reaching(steps, sizes=SIZES):
-    """A sweep whose better step size brings the metric to 0.1 after exactly these steps."""
+    """A sweep whose middle step size brings the metric to 0.1 after exactly these steps."""
     record = np.arange(2001)
     fast = np.where(record < np.array(steps)[:, None], 1.0, 0.1)
-    values = np.stack([np.ones_like(fast), fast], axis=1)[:, :, None]
-    result = from_values(values, batch_size=list(sizes), learning_rate=[0.1, 1.0])
+    values = np.stack([np.ones_like(fast), fast, np.ones_like(fast)], axis=1)[:, :, None]
+    result = from_values(values, batch_size=list(sizes), learning_rate=[0.1, 1.0, 10.0])
     return result.assign_coords(step=("record", record))
 
 
@@ -56,3 +56,14 @@ def test_it_needs_one_sweep_of_three_batch_sizes():
         critical_batch_size(result.sel(batch_size=[2, 8]))
     with pytest.raises(ValueError, match=r"result\['sgd'\]"):
         critical_batch_size(comparison(sgd=result, adam=result))
+
+
+def test_a_batch_size_whose_step_size_is_at_the_edge_is_not_tuned():
+    sizes = np.array([2, 8, 32, 128, 512])
+    result = reaching([360, 120, 60, 45, 90], sizes)
+    result["suboptimality"][-1] = result["suboptimality"].values[-1, [0, 2, 1]]
+    fit = critical_batch_size(result)
+    assert fit.value == pytest.approx(16, rel=1e-3)
+    assert "Batch size 512 is left out: its fastest step size, 10, is at the edge" in str(fit)
+    with pytest.raises(ValueError, match="edge of the grid"):
+        critical_batch_size(result.isel(learning_rate=[0, 1]), target=0.5)

@@ -67,7 +67,7 @@ def test_a_model_is_probed_as_it_trains():
     problem = sj.problems.from_model(loss, np.tile([5.0, -5.0], 2500), ({"w": 3.0}, 1.0))
     sharpness = top_curvature(problem)
     assert sharpness.value == pytest.approx(1, abs=0.06)
-    assert "4,096 of 5,000 rows" in str(sharpness)
+    assert "4,096 of 5,000 rows" in str(top_curvature(problem, sample_size=4096))
     assert noise_scale(problem).value == pytest.approx(1, abs=0.2)
 
 
@@ -90,3 +90,14 @@ def test_bad_arguments_are_named(probe):
             probe(PROBLEM, **arguments)
     with pytest.raises(ValueError, match="must be a problem"):
         probe(X)
+
+
+def test_one_outlier_among_many_rows_is_not_missed():
+    rows = np.random.default_rng(1).normal(size=(50_000, 3))
+    rows[31_415] = 2000
+    problem, point = sj.problems.ridge(rows, np.zeros(len(rows)), l2=0), np.ones(3)
+    top = np.linalg.eigvalsh(rows.T @ rows / len(rows))[-1]
+    assert top_curvature(problem, point).value == pytest.approx(top, rel=1e-3)
+    gradients = (rows @ point)[:, None] * rows
+    scale = gradients.var(axis=0).sum() / np.sum(gradients.mean(axis=0) ** 2)
+    assert noise_scale(problem, point).value == pytest.approx(scale, rel=1e-3)
