@@ -28,15 +28,15 @@ def shown(value: Any, digits: int = 4) -> str:
     return f"{value:.{digits}g}"
 
 
-def counted(count: Any, noun: str) -> str:
+def counted(count: Any, noun: str, plural: str = "") -> str:
     """Such as `1 row` or `32,561 rows`."""
-    return f"{shown(count)} {noun}{'' if count == 1 else 's'}"
+    return f"{shown(count)} {noun if count == 1 else plural or noun + 's'}"
 
 
 def measured(mean: float, low: float = math.nan, high: float = math.nan) -> tuple[str, str]:
     """A mean and its interval, with enough digits to tell the interval's ends apart."""
     digits = 4
-    if high > low and mean != 0:
+    if 0 < high - low < math.inf and mean != 0:
         digits = min(max(2 + math.ceil(math.log10(abs(mean) / (high - low))), 3), 7)
     style = f"#.{digits}g" if mean == 0 or 0.1 <= abs(mean) < 1e3 else f".{digits - 1}e"
 

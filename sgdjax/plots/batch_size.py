@@ -11,7 +11,6 @@ from sgdjax._text import in_words, shown
 from sgdjax.plots import style
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
-from sgdjax.results.intervals import CONFIDENCE, margin
 from sgdjax.results.targets import Crossing, checked_target, fastest
 
 _MOST_TICKS = 13
@@ -31,14 +30,14 @@ def batch_size(
 ) -> Axes:
     """Draws the work until the mean over seeds reaches a target, at the fastest settings.
 
-    The band runs from where one end of the mean's 95% interval reaches the target to where the
-    other does, or to the end of the runs.
+    The band runs from the 10th to the 90th percentile of the work that single seeds take. A seed
+    that never reaches the target counts as its whole run.
 
     Args:
         results: A sweep, a comparison, or a dict of them.
         metric: By default `suboptimality`, or else `loss`.
         ax: The axes to draw on.
-        target: By default, the tightest that every method and batch size reaches.
+        target: By default, that of `sj.summary`.
         y: `gradient_evaluations`, `step`, `epoch`, `passes` or `seconds`.
         optimal: A predicted best batch size, to mark.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
@@ -54,13 +53,13 @@ def batch_size(
     looks = style.method_styles(curve.sweep.method for curve in found)
 
     ax = style.axes(ax)
-    owners = grouped(found, style.owner)
+    methods = grouped(found, style.method_label)
     sizes = {curve.settings["batch_size"] for curve in found}
     # At a single batch size, methods would hide one another.
     spread = _SIDE_BY_SIDE if len(sizes) == 1 and optimal is None else 1
-    shifts = np.geomspace(1 / spread, spread, len(owners) + 2)[1:-1]
+    shifts = np.geomspace(1 / spread, spread, len(methods) + 2)[1:-1]
     marks = []
-    for index, (members, shift) in enumerate(zip(owners.values(), shifts, strict=True)):
+    for index, (members, shift) in enumerate(zip(methods.values(), shifts, strict=True)):
         data, method, _ = members[0].sweep
         look = {
             "marker": style.cycled(style.MARKERS, index),
@@ -68,7 +67,7 @@ def batch_size(
         } | looks[method]
         crossings = _draw(ax, members, targets[data], y, look, shift)
         marks += [(size, crossing, look["color"]) for size, crossing in crossings.items()]
-    style.band_key(ax, found, f"{CONFIDENCE:.0%} interval")
+    style.band_key(ax, found)
     for size, crossing, color in marks:
         if crossing is None:
             style.mark_top(ax, size, color, "target not reached")
@@ -100,7 +99,7 @@ def _draw(
     sizes = sorted(by_size)
     crossings = {size: fastest(by_size[size], target) for size in sizes}
     mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
-    ax.plot(sizes, mean, markersize=5, label=style.literal(style.owner(members[0])), **look)
+    ax.plot(sizes, mean, markersize=5, label=style.literal(style.method_label(members[0])), **look)
     if len(members[0].seeds) > 1:
         span, width = (ax.fill_between, 0) if len(sizes) > 1 else (ax.vlines, 7)
         span(sizes, low, high, linewidth=width, color=look["color"], alpha=0.2)
@@ -108,13 +107,10 @@ def _draw(
 
 
 def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, float, float]:
-    """The work that the mean takes, and that the hopeful and the wary end of its interval take."""
+    """The work that the mean takes, and the band of the work that single seeds take."""
     if crossing is None:
         return math.nan, math.nan, math.nan
-    curve = crossing.curve
-    ends = curve.sign * curve.mean + np.outer([-1, 1], margin(curve.values))
-    reached = ends <= curve.sign * target
-    low, high = getattr(curve, unit)[np.where(reached.any(axis=1), reached.argmax(axis=1), -1)]
+    low, high = np.quantile(crossing.costs_by_seed(unit, target), style.BAND)
     return crossing.cost(unit), low, high
 
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
+from sgdjax._text import in_words
 from sgdjax.plots import style
 from sgdjax.results.comparisons import Results, metric_names, named_results
-from sgdjax.results.curves import Curve, curves, tuning_groups
+from sgdjax.results.curves import Curve, tuning_groups
 from sgdjax.results.selection import best_curve, stated_settings
 
-_BAND = (0.1, 0.9)
 _MOST_BANDS = 10
 _MOST_LABELS = 12
 _MOST_IN_ONE_SCALE = 10
@@ -35,6 +35,8 @@ def convergence(
     others: bool | None = None,
     bounds: bool = True,
     maximize: bool | None = None,
+    tune_on: str | None = None,
+    equal_work: bool = True,
 ) -> Axes:
     """Draws the mean over seeds, in a band from the 10th to the 90th percentile of the seeds.
 
@@ -53,16 +55,21 @@ def convergence(
             several methods are compared.
         bounds: Whether to draw the theorem's bound on `squared_distance`, where there is one.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
+        tune_on: The metric that chooses the best settings. By default that of `sj.summary`'s
+            default table, whichever metric is drawn.
+        equal_work: Whether settings are judged at the work that all have done, as in `sj.summary`.
     """
     if metric is None and bounds and has_bound(results):
         metric = "squared_distance"
-    found = curves(results, metric, maximize)
+    shown = style.tuned_and_shown(results, metric, tune_on, maximize, equal_work)
+    found = list(shown.values())
     x = x or ("passes" if any(curve.does_extra_work for curve in found) else "epoch")
     x_label = style.work_label("x", x, found)
-    groups = tuning_groups(found)
-    lines = _every_setting(found) if len(groups) == 1 else _best_settings(groups)
+    groups = tuning_groups(list(shown))
+    lines = _every_setting(groups[0]) if len(groups) == 1 else _best_settings(groups)
+    lines = [line._replace(curve=shown[line.curve]) for line in lines]
     if others is None:
-        others = len({style.owner(curve) for curve in found}) == 1
+        others = len({style.method_label(curve) for curve in found}) == 1
     labelled = [line for line in lines if line.label]
     drawn = [line for line in lines if others or line.label or line.is_best]
     bounded = [line for line in labelled if bounds and _shows_bound(line.curve)]
@@ -74,12 +81,15 @@ def convergence(
         _draw(ax, line, getattr(line.curve, x), top + 1e6 * (top - bottom))
     for curve, look, *_ in banded:
         _draw_band(ax, curve, getattr(curve, x), look["color"], faint=len(banded) > _MOST_BANDS)
-    style.band_key(ax, [ln.curve for ln in labelled], "{:.0%} to {:.0%} of seeds".format(*_BAND))
+    style.band_key(ax, [ln.curve for ln in labelled])
     if len(labelled) < len(drawn):
         ax.plot([], [], color=style.KEY_COLOR, linewidth=0.7, alpha=0.5, label="other settings")
     _draw_bounds(ax, bounded, x)
     if floors := [line.curve.floor for line in labelled if line.curve.at_floor]:
         ax.axhline(max(floors), color="0.6", linestyle="--", linewidth=1, label="rounding floor")
+    _mark_equal_work(ax, [line.curve for line in labelled], x)
+    if groups[0][0].metric != found[0].metric and len(groups) < len(found):
+        ax.plot([], [], " ", label=style.literal(f"tuned on {in_words(groups[0][0].metric)}"))
     for line in lines:
         _mark_divergence(ax, line, getattr(line.curve, x))
 
@@ -128,7 +138,7 @@ def _every_setting(group: list[Curve]) -> list[_Line]:
 def _best_settings(groups: list[list[Curve]]) -> list[_Line]:
     """Colours methods and dashes their batch sizes; with one method, colours its batch sizes."""
     methods = style.method_styles(group[0].sweep.method for group in groups)
-    is_named = len({style.owner(group[0]) for group in groups}) > 1
+    is_named = len({style.method_label(group[0]) for group in groups}) > 1
     colors = style.ordered_colors(len(groups))
     has_sizes = len({group[0].settings.get("batch_size") for group in groups}) > 1
     lines = []
@@ -149,11 +159,11 @@ def _best_settings(groups: list[list[Curve]]) -> list[_Line]:
 
 
 def _best_or_longest(group: list[Curve]) -> Curve:
-    return best_curve(group) or max(group, key=lambda curve: np.isfinite(curve.values).sum())
+    return best_curve(group) or max(group, key=lambda curve: (curve.values != curve.worst).sum())
 
 
 def _label(curve: Curve, names: list[str], *, named: bool) -> str:
-    parts = [style.owner(curve)] * named + style.described(stated_settings(curve), names)
+    parts = [style.method_label(curve)] * named + style.described(stated_settings(curve), names)
     lost = f" ({curve.diverged.sum()}/{len(curve.seeds)} diverged)" if curve.diverged.any() else ""
     return style.literal(", ".join(parts) + lost)
 
@@ -191,11 +201,11 @@ def _scale_work(ax: Axes, points: list[np.ndarray]) -> None:
 def _band(curve: Curve) -> np.ndarray:
     """The percentiles by record, NaN from where any run diverged."""
     finite = np.where(np.isfinite(curve.values), curve.values, np.nan)
-    return np.quantile(finite, _BAND, axis=0)
+    return np.quantile(finite, style.BAND, axis=0)
 
 
 def _draw(ax: Axes, line: _Line, x: np.ndarray, far_above: float) -> None:
-    # A mean that blows up is seen to leave through the top, unless up would look like success.
+    # Clipped, an infinite mean is drawn leaving through the top rather than just stopping.
     mean = line.curve.mean
     mean = np.minimum(mean, far_above) if line.curve.sign > 0 else mean
     if line.label:
@@ -211,7 +221,7 @@ def _draw_band(ax: Axes, curve: Curve, x: np.ndarray, color: Any, *, faint: bool
 
 
 def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
-    """Dotted if colours say whose they are, and otherwise thin, with their curves' dashes."""
+    """Draws bounds dotted. If curves share a colour, a bound takes its curve's dashes instead."""
     shares_colors = len({line.look["color"] for line in lines}) < len(lines)
     kind: dict[str, Any] = _THIN_BOUND if shares_colors else {"linestyle": ":", "marker": ""}
     for curve, look, *_ in lines:
@@ -219,8 +229,18 @@ def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
         ax.plot([], [], color=style.KEY_COLOR, label="bound on the mean", **kind)
 
 
+def _mark_equal_work(ax: Axes, drawn: list[Curve], x: str) -> None:
+    """Puts a ring on each curve at its final value, if some go on past the work that all did."""
+    if any(curve.is_cut_short for curve in drawn):
+        points = np.array([(getattr(curve, x)[curve.end], curve.final) for curve in drawn])
+        ring: dict[str, Any] = {"color": style.KEY_COLOR, "fillstyle": "none", "zorder": 4}
+        ax.plot(*points.T, "o", label="compared here, at equal work", **ring)
+
+
 def _mark_divergence(ax: Axes, line: _Line, x: np.ndarray) -> None:
     if line.curve.diverged.any():
-        first = x[np.argmax(~np.isfinite(line.curve.mean))]
+        # A run keeps the worst value from the record at which it diverged.
+        is_lost = line.curve.values[line.curve.diverged] == line.curve.worst
+        first = x[-max(np.cumprod(is_lost[:, ::-1], axis=1).sum(axis=1).max(), 1)]
         label = "a run diverged" if line.label else "another setting diverged"
         style.mark_top(ax, first, line.look["color"], label, faint=not line.label)

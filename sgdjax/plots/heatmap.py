@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from sgdjax._text import in_words, shown
 from sgdjax.plots import style
 from sgdjax.results.comparisons import Results
-from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
+from sgdjax.results.curves import Curve, grouped, tuning_groups
 from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_NUMBERED_COLUMNS = 14
@@ -27,6 +27,8 @@ def heatmap(
     x: str = "learning_rate",
     y: str = "batch_size",
     maximize: bool | None = None,
+    tune_on: str | None = None,
+    equal_work: bool = True,
 ) -> Axes:
     """Colours the final mean over two settings, with any others at their best.
 
@@ -40,8 +42,12 @@ def heatmap(
         x: The setting along the columns.
         y: The setting along the rows.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
+        tune_on: The metric that chooses the best settings. By default that of `sj.summary`'s
+            default table, whichever metric is drawn.
+        equal_work: Whether settings are judged at the work that all have done, as in `sj.summary`.
     """
-    found = curves(results, metric, maximize)
+    in_colour = style.tuned_and_shown(results, metric, tune_on, maximize, equal_work, [y])
+    tuned, found = list(in_colour), list(in_colour.values())
     known = dict.fromkeys(["batch_size", "learning_rate", *(n for c in found for n in c.settings)])
     for argument, name in (("x", x), ("y", y)):
         if name not in known:
@@ -52,13 +58,13 @@ def heatmap(
     def column(curve: Curve) -> Any:
         return stated_settings(curve).get(x, "its own")
 
-    rows = tuning_groups(found, [y])
+    rows = tuning_groups(tuned, [y])
     columns = sorted(set(map(column, found)), key=lambda value: (isinstance(value, str), value))
     values = np.full((len(rows), len(columns)), np.nan)
     for row, group in enumerate(rows):
         for value, members in grouped(group, column).items():
             best = best_curve(members)
-            values[row, columns.index(value)] = best.mean[-1] if best else math.inf
+            values[row, columns.index(value)] = in_colour[best].final if best else math.inf
 
     ax = style.axes(ax)
     colors = mpl.colormaps["viridis_r" if found[0].sign > 0 else "viridis"]
@@ -67,6 +73,8 @@ def heatmap(
     if np.isfinite(values).any():
         seeds = "mean over seeds" if any(len(c.seeds) > 1 for c in found) else "one seed"
         label = f"final {style.metric_label(found[0].metric)}, {seeds}"
+        if any(curve.is_cut_short for curve in found):
+            label += "\nat equal work"
         bar = ax.figure.colorbar(
             image, ax=ax, label=label, extend="max" if overflows else "neither"
         )
@@ -74,7 +82,7 @@ def heatmap(
             style.plain_ticks(bar.ax)
     is_numbered = len(columns) <= _MOST_NUMBERED_COLUMNS and len(rows) <= _MOST_NUMBERED_ROWS
     for (row, place), value in np.ndenumerate(values):
-        if value == math.inf:
+        if math.isinf(value):
             _outline(ax, row, place, facecolor="0.92", edgecolor="0.7", hatch="xx", linewidth=0)
         elif is_numbered and not math.isnan(value):
             is_dark = np.dot(colors(norm(value))[:3], (0.3, 0.59, 0.11)) < 0.5
@@ -84,23 +92,36 @@ def heatmap(
         if len(columns) > 1 and (best := best_curve(group)):
             _outline(ax, row, columns.index(column(best)), fill=False, edgecolor="#D55E00", lw=2)
 
-    is_named = len(set(map(style.owner, found))) > 1
+    is_named = len(set(map(style.method_label, found))) > 1
     names = [
-        ", ".join(filter(None, [style.owner(first) * is_named, shown(first.settings.get(y), 3)]))
+        ", ".join(
+            filter(None, [style.method_label(first) * is_named, shown(first.settings.get(y), 3)])
+        )
         for first, *_ in rows
     ]
-    ax.set_yticks(range(len(rows)), map(style.literal, names))
+    names = list(map(style.literal, names))
+    ax.set_yticks(range(len(rows)), names)
     labels = [style.literal(shown(value, 3)) for value in columns]
     ax.set_xticks(range(len(columns)), labels, rotation=0 if is_numbered else 90)
     ax.set_xlabel(style.literal(in_words(x)))
     ax.set_ylabel("method, " * is_named + style.literal(in_words(y)))
-    keys = ["outlined: best in its row"] * (len(columns) > 1 and bool(np.isfinite(values).any()))
-    keys += ["hatched: a run diverged"] * bool(np.isinf(values).any())
-    ax.set_title("; ".join(keys), loc="left", fontsize="small", color=style.KEY_COLOR)
+    keys = []
+    if len(columns) > 1 and np.isfinite(values).any():
+        criterion = "" if tuned[0].metric == found[0].metric else f" {in_words(tuned[0].metric)}"
+        keys.append(style.literal(f"outlined: best{criterion} in its row"))
+    if np.isinf(values).any():
+        is_undefined = any(curve.undefined.any() for curve in found)
+        keys.append("hatched: a run diverged" + " or has no value" * is_undefined)
+    ax.set_title("\n".join(keys), loc="left", fontsize="small", color=style.KEY_COLOR)
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    width = 1.7 + 0.08 * max(map(len, names)) + (0.6 if is_numbered else 0.2) * len(columns)
-    style.resize(ax, min(width, 20), min(0.9 + 0.24 * len(rows), 20))
+    width = (
+        1.7
+        + 0.08 * max(map(len, "\n".join(names).split("\n")))
+        + (0.6 if is_numbered else 0.2) * len(columns)
+    )
+    height = 0.9 + len(rows) * (0.24 + 0.17 * max(name.count("\n") for name in names))
+    style.resize(ax, min(width, 20), min(height, 20))
     return ax
 
 

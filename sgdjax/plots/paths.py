@@ -144,7 +144,9 @@ def _recorded(results: xr.Dataset | xr.DataTree) -> dict[str, np.ndarray]:
     """The first seed's path at each method's best settings."""
     found, xs, ys = curves(results), curves(results, "x"), curves(results, "y")
     places = [found.index(best_curve(group) or group[0]) for group in tuning_groups(found, by=())]
-    return {style.owner(xs[i]): np.stack([xs[i].values[0], ys[i].values[0]], 1) for i in places}
+    return {
+        style.method_label(xs[i]): np.stack([xs[i].values[0], ys[i].values[0]], 1) for i in places
+    }
 
 
 def _checked_points(name: Any, points: Any) -> np.ndarray:

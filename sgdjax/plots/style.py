@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from sgdjax._text import in_words, printable, shown
-from sgdjax.results.curves import Curve
+from sgdjax.results.comparisons import Results, checked_metric, named_results
+from sgdjax.results.curves import Curve, curves, in_metric
+from sgdjax.results.equal_work import at_equal_work
 
 #: Okabe and Ito's colours less the yellow, then three of Paul Tol's: all made for colour blindness.
 PALETTE = (
@@ -24,6 +27,8 @@ _MOST_DISTINCT = 7
 DASHES = ("-", (0, (5, 1.5)), (0, (4, 1.2, 1, 1.2)), (0, (2.5, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
 MARKERS = "osDP*hp"
 KEY_COLOR = "0.35"
+#: The quantiles over seeds between which a band is shaded.
+BAND = (0.1, 0.9)
 
 _USUAL_METHODS = (
     *("sgd", "momentum", "adagrad", "rmsprop", "adam", "newton", "polyak", "bfgs"),
@@ -43,6 +48,7 @@ _METRIC_LABELS = {
 _OUR_AXES = "sgdjax"
 _PLOT_SIZE = (5.4, 4.0)
 _LEGEND_ROWS = 19
+_LONGEST_LINE = 70
 #: The place in the palette that each of the users' own names has had in this process.
 _given_slots: dict[str, int] = {}
 
@@ -78,15 +84,16 @@ def legend(ax: Axes) -> None:
             handlelength=2.6,
             ncols=math.ceil(len(entries) / _LEGEND_ROWS),
         )
-        resize(ax, _PLOT_SIZE[0] + box.get_window_extent().width / ax.figure.dpi)
+        width, height = np.divide(box.get_window_extent().size, ax.figure.dpi)
+        resize(ax, _PLOT_SIZE[0] + width, height + 0.7)
 
 
-def band_key(ax: Axes, curves: Iterable[Curve], meaning: str) -> None:
+def band_key(ax: Axes, drawn: Iterable[Curve]) -> None:
     """Says in the legend what lines and bands mean."""
-    counts = sorted({len(curve.seeds) for curve in curves})
+    counts = sorted({len(curve.seeds) for curve in drawn})
     if counts and counts[-1] > 1:
         seeds = " or ".join(map(str, counts))
-        label = f"lines: mean of {seeds} seeds\nbands: {meaning}"
+        label = f"lines: mean of {seeds} seeds\nbands: {BAND[0]:.0%} to {BAND[1]:.0%} of seeds"
         ax.fill_between([], [], color=KEY_COLOR, alpha=0.25, linewidth=0, label=label)
 
 
@@ -115,6 +122,21 @@ def plain_ticks(ax: Axes) -> None:
         ax.yaxis.set_major_locator(ticks)
         ax.yaxis.set_major_formatter(lambda value, _: shown(value, 6 if value < 1000 else 4))
         ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+
+
+def tuned_and_shown(
+    results: Results,
+    metric: str | None,
+    tune_on: str | None,
+    maximize: bool | None,
+    equal_work: bool,
+    by: Iterable[str] = ("batch_size",),
+) -> dict[Curve, Curve]:
+    """Each curve in the metric that chooses settings, with the same runs in the one to draw."""
+    found = named_results(results)
+    is_same = checked_metric(found, metric) == checked_metric(found, tune_on)
+    tuned = curves(results, tune_on, maximize if is_same else None)
+    return in_metric(at_equal_work(tuned, by) if equal_work else tuned, results, metric, maximize)
 
 
 def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -154,12 +176,12 @@ def cycled(choices: Any, index: int) -> Any:
 
 
 def literal(text: str) -> str:
-    """Users' text, such that Matplotlib neither typesets `$x$` nor hides `_x` from a legend."""
-    text = printable(text).replace("$", r"\$")
+    """Users' text, wrapped, and escaped so that `$x$` is not typeset nor `_x` left off a legend."""
+    text = textwrap.fill(printable(text), _LONGEST_LINE).replace("$", r"\$")
     return f"\N{ZERO WIDTH SPACE}{text}" if text.startswith("_") else text
 
 
-def owner(curve: Curve) -> str:
+def method_label(curve: Curve) -> str:
     """The method, and the data set if there are several."""
     data, method, _ = curve.sweep
     return f"{method} on {data}" if data else method
@@ -174,11 +196,11 @@ def metric_label(metric: str) -> str:
     return _METRIC_LABELS.get(metric) or literal(in_words(metric))
 
 
-def work_label(argument: str, unit: str, curves: Iterable[Curve]) -> str:
+def work_label(argument: str, unit: str, drawn: Iterable[Curve]) -> str:
     """The axis label for a unit of work, which the curves must know."""
     if unit not in _AXIS_LABELS:
         raise ValueError(f"{argument} must be one of {', '.join(_AXIS_LABELS)}, but got {unit!r}.")
-    if any(np.isnan(getattr(curve, unit)).any() for curve in curves):
+    if any(np.isnan(getattr(curve, unit)).any() for curve in drawn):
         fix = "Add the variable seconds_per_step to it." if unit == "seconds" else "Choose another."
         raise ValueError(f"The result does not hold what {argument}={unit!r} needs. {fix}")
     return _AXIS_LABELS[unit]

@@ -30,7 +30,7 @@ class Comparison(xr.DataTree):
         return super().__getitem__(key)
 
     def __contains__(self, key: object) -> bool:
-        return key in map(method_name, self.children.values()) or super().__contains__(key)
+        return key in [*map(method_name, self.children.values())] or super().__contains__(key)
 
 
 def as_tree(results: Mapping[str, xr.Dataset]) -> xr.DataTree:
@@ -113,7 +113,8 @@ def checked_metric(found: list[NamedResult], metric: str | None) -> str:
     if metric is None:
         return next((name for name in ("suboptimality", "loss") if name in names), names[0])
     if metric not in names:
-        raise ValueError(f"The metric {metric!r} was not recorded. Choose from {', '.join(names)}.")
+        choices = printable(", ".join(names))
+        raise ValueError(f"The metric {metric!r} was not recorded. Choose from {choices}.")
     return metric
 
 

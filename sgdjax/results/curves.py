@@ -1,6 +1,7 @@
 """A result as a flat list of curves, one for each setting, whichever dimensions it has."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -8,7 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
-from sgdjax.results.comparisons import NamedResult, Results, checked_metric, named_results
+from sgdjax.results.comparisons import (
+    NamedResult,
+    Results,
+    checked_metric,
+    metric_names,
+    named_results,
+)
+
+#: Amounts of work within this factor of each other count as equal.
+WORK_TOLERANCE = 1.05
 
 _Key = TypeVar("_Key", bound=Hashable)
 _NOT_SETTINGS = ("seed", "record", "parameter", "step", "epoch")
@@ -23,10 +33,12 @@ class Curve:
         metric: The name of the metric.
         sign: 1 if less of it is better, and -1 if more is.
         settings: Batch size, step size and hyperparameters, swept or not.
-        values: The metric, by seed and record.
+        values: The metric, by seed and record. Where it has no value, it is the worst possible.
         diverged: By seed.
         step: By record, as are `epoch`, `gradient_evaluations` (the mean over seeds) and `bound`.
         seconds_per_step: NaN unless the result has a variable of that name.
+        end: The record that counts as final: the last, unless `at_equal_work` chose another.
+        budget: The gradient evaluations at which `at_equal_work` compares it, or NaN.
     """
 
     sweep: NamedResult
@@ -41,11 +53,18 @@ class Curve:
     gradient_evaluations: np.ndarray
     bound: np.ndarray
     seconds_per_step: float
+    end: int
+    budget: float = math.nan
 
-    @property
+    @functools.cached_property
     def mean(self) -> np.ndarray:
         """The mean over seeds, by record."""
         return self.values.mean(axis=0)
+
+    @property
+    def final(self) -> float:
+        """The mean over seeds at the record `end`."""
+        return float(self.mean[self.end])
 
     @property
     def seconds(self) -> np.ndarray:
@@ -59,13 +78,30 @@ class Curve:
 
     @property
     def does_extra_work(self) -> bool:
-        """Whether epochs understate the work, as they do for line searches and Hessians."""
-        return bool(self.passes[-1] > 1.2 * self.epoch[-1])
+        """Whether epochs understate the work, as they do for line searches and SVRG."""
+        return bool(self.passes[-1] > WORK_TOLERANCE * self.epoch[-1])
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the runs went on past the record that counts as final."""
+        return bool(self.step[self.end] < self.step[-1])
 
     @property
     def swept(self) -> list[str]:
         """The settings that are dimensions of the sweep."""
         return [name for name in self.settings if name in self.sweep.result.dims]
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value that the metric can have."""
+        if self.metric in ("accuracy", "test_accuracy"):
+            return 0, 1
+        return 0 if self.metric in ("suboptimality", "squared_distance") else -math.inf, math.inf
+
+    @property
+    def worst(self) -> float:
+        """The value of a run that has diverged."""
+        return _worst(self.metric, self.sign)
 
     @property
     def floor(self) -> float:
@@ -76,22 +112,46 @@ class Curve:
     @property
     def at_floor(self) -> bool:
         """Whether most runs end at the rounding floor."""
-        return bool(np.mean(self.values[:, -1] <= self.floor) > 0.5)
+        return bool(np.mean(self.values[:, self.end] <= self.floor) > 0.5)
+
+    @property
+    def undefined(self) -> np.ndarray:
+        """By seed, whether the metric ended as NaN or infinite in a run that did not diverge."""
+        return ~self.diverged & ~np.isfinite(self.values[:, self.end])
 
     @property
     def worsened(self) -> np.ndarray:
-        """By seed, whether the run ended worse than it began without diverging."""
-        return ~self.diverged & (self.sign * self.values[:, -1] > self.sign * self.values[:, 0])
+        """By seed, whether the run ended with a finite value that is worse than its first."""
+        first, final = self.sign * self.values[:, [0, self.end]].T
+        return ~self.diverged & ~self.undefined & (final > first)
+
+    @property
+    def ends_worse(self) -> bool:
+        """Whether the mean over seeds ends worse than it began."""
+        return bool(self.sign * self.final > self.sign * self.mean[0])
 
 
 def curves(
     results: Results, metric: str | None = None, maximize: bool | None = None
 ) -> list[Curve]:
-    """Every setting's curve. Accuracies are maximised, and the rest minimised, unless told."""
+    """Every setting's curve, in an order that is the same for all metrics.
+
+    Accuracies are maximised and the rest minimised, unless `maximize` says otherwise.
+    """
     found = named_results(results)
     metric = checked_metric(found, metric)
     sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
     return [curve for sweep in found for curve in _curves_of(sweep, metric, sign)]
+
+
+def in_metric(
+    found: list[Curve], results: Results, metric: str | None, maximize: bool | None = None
+) -> dict[Curve, Curve]:
+    """For each of the curves of `results`, the same runs in another metric, with the same end."""
+    return {
+        curve: dataclasses.replace(other, end=curve.end, budget=curve.budget)
+        for curve, other in zip(found, curves(results, metric, maximize), strict=True)
+    }
 
 
 def grouped(members: Iterable[Curve], key: Callable[[Curve], _Key]) -> dict[_Key, list[Curve]]:
@@ -111,36 +171,56 @@ def tuning_groups(members: list[Curve], by: Iterable[str] = ("batch_size",)) -> 
     return list(grouped(members, key).values())
 
 
+def _worst(metric: str, sign: int) -> float:
+    return 0.0 if metric.endswith("accuracy") and sign < 0 else sign * math.inf
+
+
 def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
     result = sweep.result
-    # Selecting one seed or one record drops its dimension.
-    values = result[metric].expand_dims([d for d in ("seed", "record") if d not in result.dims])
-    axes = [dim for dim in values.dims if dim not in ("seed", "record")]
+    dims = (dim for name in metric_names([sweep]) for dim in result[name].dims)
+    axes = [dim for dim in dict.fromkeys(dims) if dim not in ("seed", "record")]
 
-    def spread(name: Hashable, *inner: str, missing: float = math.nan) -> np.ndarray:
-        variable = result.variables.get(name, xr.Variable((), missing))
-        return variable.set_dims({dim: values.sizes[dim] for dim in (*axes, *inner)}).values
+    def broadcast(name: Hashable, *inner: str, default: float = math.nan) -> np.ndarray:
+        variable = result.variables.get(name, xr.Variable((), default))
+        # Selecting one seed or one record drops its dimension.
+        return variable.set_dims({dim: result.sizes.get(dim, 1) for dim in (*axes, *inner)}).values
 
     names = sorted(
         (str(name) for name in result.coords if name not in _NOT_SETTINGS),
         key=lambda name: (name != "batch_size", name != "learning_rate"),
     )
-    settings = {name: spread(name) for name in names}
-    by_record = {name: spread(name, "record") for name in ("step", "epoch", "bound")}
-    runs = spread(metric, "seed", "record")
-    work = spread("gradient_evaluations", "seed", "record")
-    diverged = spread("diverged", "seed", missing=0).astype(bool)
-    seconds = spread("seconds_per_step")
+    settings = {name: broadcast(name) for name in names}
+    runs, work, step, epoch, bound = (
+        broadcast(name, "seed", "record")
+        for name in (metric, "gradient_evaluations", "step", "epoch", "bound")
+    )
+    diverged = broadcast("diverged", "seed") if "diverged" in result else np.isinf(runs[..., -1])
+    seeds, seconds = np.atleast_1d(result["seed"].values), broadcast("seconds_per_step")
+    # An outer join of sweeps pads with NaN the runs and the records that were never made.
+    exists = ~np.isnan(work if "gradient_evaluations" in result else runs)
     for at in np.ndindex(runs.shape[:-2]):
+        ran, recorded = exists[at].any(axis=1), exists[at].any(axis=0)
+        if not ran.any():
+            continue
+        kept = np.ix_(ran, recorded)
+        if np.ptp(step[at][kept], axis=0).max() > 0 or not exists[at][kept].all():
+            raise ValueError(
+                "The seeds of one setting were recorded at different steps, so they have no mean. "
+                "Join only sweeps of the same length and records, or pass them as a dict."
+            )
+        values = runs[at][kept]
         yield Curve(
             sweep,
             metric,
             sign,
             settings={name: np.asarray(grid[at]).item() for name, grid in settings.items()},
-            seeds=values["seed"].values,
-            values=runs[at],
-            diverged=diverged[at] | ~np.isfinite(runs[at][:, -1]),
-            gradient_evaluations=work[at].mean(axis=0),
+            seeds=seeds[ran],
+            values=np.where(values < math.inf, values, _worst(metric, sign)),
+            diverged=diverged[at][ran].astype(bool),
+            step=step[at][ran.argmax(), recorded],
+            epoch=epoch[at][ran.argmax(), recorded],
+            gradient_evaluations=work[at][kept].mean(axis=0),
+            bound=bound[at][ran.argmax(), recorded],
             seconds_per_step=float(seconds[at]),
-            **{name: grid[at] for name, grid in by_record.items()},
+            end=int(recorded.sum()) - 1,
         )

@@ -1,4 +1,9 @@
-"""Uncertainty over seeds."""
+"""Confidence intervals for a mean over seeds.
+
+SGD's errors are skewed, and near the largest stable step size a few rare runs make up most of
+their mean. Student's t interval then misses far more often than it says. So it is widened by the
+bootstrap-t, which allows for skew, and left open where the tail is too heavy to have a variance.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,6 +14,16 @@ from scipy.special import stdtrit
 from sgdjax.results.curves import Curve
 
 CONFIDENCE = 0.95
+
+#: With fewer seeds, most resamples repeat one another, and a tail cannot be told from chance.
+_FEWEST_SEEDS = 4
+#: Beyond this, resampling is slow, and Student's t is as good.
+_MOST_SEEDS = 10_000
+_RESAMPLES = 2000
+#: At 2.5% and 97.5%, the bootstrap-t covers as little as 88% of skewed means from 32 seeds.
+_QUANTILES = (0.01, 0.99)
+#: Hill's estimator reads this share of the values, and needs at least this many.
+_TAIL_SHARE, _FEWEST_IN_TAIL = 0.05, 5
 
 
 class Interval(NamedTuple):
@@ -30,22 +45,75 @@ def margin(samples: np.ndarray) -> np.ndarray:
     return stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error
 
 
-def estimate(samples: np.ndarray) -> Interval:
-    """The mean of independent samples, with its interval."""
-    mean, half = float(samples.mean()) if len(samples) else math.nan, float(margin(samples))
-    return Interval(mean, mean - half, mean + half)
-
-
 def final_value(curve: Curve) -> Interval:
-    """The mean at the last record. The interval stops where the metric's range does."""
-    mean, low, high = estimate(curve.values[:, -1])
-    is_share = curve.metric in ("accuracy", "test_accuracy")
-    if is_share or curve.metric in ("suboptimality", "squared_distance"):
-        low, high = np.clip([low, high], 0, 1 if is_share else None).tolist()
-    return Interval(mean, low, high)
+    """The final mean. Its interval stops where the metric's range does."""
+    interval = _bootstrap_t(curve.values[:, curve.end])
+    if _has_rare_bad_runs(curve):
+        interval = _opened(interval, curve.sign)
+    return Interval(interval.mean, *np.clip(interval[1:], *curve.limits).tolist())
 
 
 def paired_difference(curve: Curve, baseline: Curve) -> Interval:
-    """The final value less the baseline's, seed by seed, so that luck that they share cancels."""
+    """The final value minus the baseline's, seed by seed, which cancels the luck they share."""
     _, ours, theirs = np.intersect1d(curve.seeds, baseline.seeds, return_indices=True)
-    return estimate(curve.values[ours, -1] - baseline.values[theirs, -1])
+    if not len(ours):
+        return Interval(math.nan)
+    first, second = _later_values(curve)[ours], _later_values(baseline)[theirs]
+    count = min(first.shape[1], second.shape[1])
+    with np.errstate(invalid="ignore"):
+        differences = first[:, -count:] - second[:, -count:]
+    interval = _bootstrap_t(differences[:, -1])
+    for method, side in ((curve, curve.sign), (baseline, -curve.sign)):
+        # A method's tail does not matter if even its worst runs are small beside the difference.
+        if _has_rare_bad_runs(method) and _is_heavy_tailed(side * differences):
+            interval = _opened(interval, side)
+    return interval
+
+
+def _opened(interval: Interval, side: int) -> Interval:
+    return interval._replace(high=math.inf) if side > 0 else interval._replace(low=-math.inf)
+
+
+def _has_rare_bad_runs(curve: Curve) -> bool:
+    """Whether the distance from the metric's best value is heavy-tailed."""
+    if curve.limits[1] < math.inf or curve.at_floor:
+        return False
+    errors = curve.sign * _later_values(curve)
+    return _is_heavy_tailed(errors if curve.limits[0] == 0 else errors - errors.min())
+
+
+def _later_values(curve: Curve) -> np.ndarray:
+    """By seed, the second half of the records up to the final one."""
+    return curve.values[:, (curve.end + 1) // 2 : curve.end + 1]
+
+
+def _bootstrap_t(samples: np.ndarray) -> Interval:
+    """The bootstrap-t interval (Efron and Tibshirani, 1993), but no narrower than Student's."""
+    count, mean, half = len(samples), float(samples.mean()), float(margin(samples))
+    if not (_FEWEST_SEEDS <= count <= _MOST_SEEDS and half > 0):
+        return Interval(mean, mean - half, mean + half)
+    # In units of `half`, and sorted so that the order of the seeds does not matter.
+    centred = np.sort(samples - mean) / half
+    resamples = np.random.default_rng(0).choice(centred, (count, _RESAMPLES))
+    resamples = resamples[:, np.ptp(resamples, axis=0) > 0]
+    errors = resamples.mean(axis=0) / margin(resamples) if resamples.size else np.zeros(1)
+    under, over = np.quantile(errors, _QUANTILES).tolist()
+    return Interval(mean, mean - half * max(over, 1), mean + half * max(-under, 1))
+
+
+def _is_heavy_tailed(values: np.ndarray) -> bool:
+    """Whether Hill's (1975) index of the upper tail is under 2, so that the variance is infinite.
+
+    One record has too few seeds to show a tail. So the values, by seed and record, are pooled,
+    each record in units of its median size.
+    """
+    if len(values) < _FEWEST_SEEDS:
+        return False
+    scale = np.median(np.abs(values), axis=0)
+    usable = (scale > 0) & np.isfinite(values).all(axis=0)
+    pooled = np.sort(np.maximum(values[:, usable] / scale[usable], 1), axis=None)
+    count = max(int(_TAIL_SHARE * len(pooled)), _FEWEST_IN_TAIL)
+    if len(pooled) < 6 * count:
+        return False
+    inverse_index = np.log(pooled[-count:] / pooled[-count - 1]).mean()
+    return bool(inverse_index > 1 / 2)

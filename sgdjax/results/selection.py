@@ -1,12 +1,15 @@
 """Which settings did best."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import xarray as xr
 
-from sgdjax.results.comparisons import Results
-from sgdjax.results.curves import Curve, curves, tuning_groups
+from sgdjax._text import in_words
+from sgdjax.results.comparisons import HELD_OUT, Results, named_results
+from sgdjax.results.curves import Curve, curves, in_metric, tuning_groups
+from sgdjax.results.equal_work import at_equal_work, is_over_budget
 
 _DEFAULT_PARTS = {"optimizer": "sgd", "sampler": "nice", "estimator": "minibatch"}
 
@@ -31,6 +34,7 @@ def best(
     *,
     maximize: bool | None = None,
     arguments: Mapping[str, Any] | None = None,
+    equal_work: bool = True,
 ) -> dict[str, Any]:
     """The settings with the best final mean, as arguments for `sj.sweep` or `sj.compare`.
 
@@ -44,11 +48,17 @@ def best(
         arguments: The arguments that the sweep was given, or the methods that the comparison was
             given. They come back with each grid narrowed to its winner, ready to run again.
             Without them, a hyperparameter that is not a number comes back as its name.
+        equal_work: Whether to compare at the work that all settings and methods have done, rather
+            than at the end of each run.
 
     Returns:
         For a sweep, its `batch_size`, `learning_rate` and `hyperparameters`. For a comparison, a
-        dict of those by method, less any method that diverged at every setting. For a dict of
-        results, a dict of such answers.
+        dict of those by method, without any method that failed at every setting. Unless given
+        `arguments`, each also names the optimizer, sampler, estimator and schedule that it ran
+        with, where that is not the default. For a dict by data set, a dict of such answers.
+
+    Raises:
+        ValueError: If every setting diverged, or ended with a worse loss than it began with.
 
     Examples:
         >>> import sgdjax as sj
@@ -57,35 +67,60 @@ def best(
         >>> sj.best(result)
         {'batch_size': 2, 'learning_rate': 0.1}
     """
-    if isinstance(results, Mapping) and not isinstance(results, xr.Dataset | xr.DataTree):
+    is_dict = not isinstance(results, xr.Dataset | xr.DataTree)
+    if any(sweep.data for sweep in named_results(results)) and is_dict:
+        by_data: Any = results
+        options: dict[str, Any] = {"maximize": maximize, "equal_work": equal_work}
         return {
-            name: best(result, metric, maximize=maximize, arguments=_for(name, result, arguments))
-            for name, result in results.items()
+            name: best(result, metric, arguments=_for(name, result, arguments), **options)
+            for name, result in by_data.items()
         }
-    groups = tuning_groups(curves(results, metric, maximize), by=())
-    winners = [curve for curve in map(best_curve, groups) if curve]
-    if not winners:
-        raise ValueError("Every setting had a run that diverged. Try smaller step sizes.")
-    given = arguments or {}
-    if isinstance(results, xr.Dataset) or not results.children:
-        return _narrowed(given, winners[0])
-    return {w.sweep.method: _narrowed(given.get(w.sweep.method, {}), w) for w in winners}
+    found = curves(results, metric, maximize)
+    found = at_equal_work(found, by=()) if equal_work else found
+    winners = _winners(found, results)
+    if note := held_out_note(tuning_groups(found, by=())):
+        warnings.warn(note, stacklevel=2)
+    if not is_dict and not getattr(results, "children", None):
+        return _narrowed(arguments or {}, winners[0])
+    by_method = {curve.sweep.method: curve for curve in winners}
+    if arguments is None:
+        return {name: _narrowed(_part_names(curve), curve) for name, curve in by_method.items()}
+    return {
+        name: _narrowed(arguments.get(name, arguments if is_dict else _part_names(curve)), curve)
+        for name, curve in by_method.items()
+    }
 
 
 def best_curve(group: list[Curve]) -> Curve | None:
-    """The curve that ends best, of those with no diverged run.
+    """The curve that ends best, of those in which every run ends with a value.
 
     Ties, as at the rounding floor or at full accuracy, go to the one that did best on the way.
     """
-    stable = [curve for curve in group if not curve.diverged.any()]
-    return min(stable, key=lambda c: (c.sign * c.mean[-1], c.sign * c.mean.sum()), default=None)
+
+    def rank(curve: Curve) -> tuple[bool, float, float]:
+        on_the_way = curve.mean[: curve.end + 1].mean()
+        return is_over_budget(curve), curve.sign * curve.final, curve.sign * on_the_way
+
+    valid = [curve for curve in group if not (curve.diverged | curve.undefined).any()]
+    return min(valid, key=rank, default=None)
+
+
+def held_out_note(groups: list[list[Curve]]) -> str:
+    """What to tell a user who chooses among settings by a held-out metric; otherwise empty."""
+    metric = groups[0][0].metric
+    if metric not in HELD_OUT or all(len(group) == 1 for group in groups):
+        return ""
+    return (
+        f"The settings were tuned on {in_words(metric)}, so it overstates how they will do on new "
+        "data. Report it on data that had no part in the tuning."
+    )
 
 
 def edges(curve: Curve, group: list[Curve]) -> list[str]:
     """The settings of `curve` that lie at an end of a grid which could be extended."""
 
     def is_edge(name: str, value: Any) -> bool:
-        tried = {rival.settings[name] for rival in group}
+        tried = {other.settings[name] for other in group}
         if len(tried) < 2 or isinstance(value, bool) or not isinstance(value, int | float):
             return False
         limits = (1, curve.sweep.result.attrs.get("n")) if name == "batch_size" else (0,)
@@ -100,8 +135,27 @@ def stated_settings(curve: Curve) -> dict[str, Any]:
     return curve.settings | ({"learning_rate": rule} if rule in ("theory", "switching") else {})
 
 
+def _winners(found: list[Curve], results: Results) -> list[Curve]:
+    """Each method's best curve, unless none of its settings made progress on the training loss."""
+    training = in_metric(found, results, None)
+
+    def makes_progress(curve: Curve) -> bool:
+        judged = curve if training[curve].metric == curve.metric else training[curve]
+        return not (judged.diverged.any() or judged.ends_worse)
+
+    groups = [group for group in tuning_groups(found, by=()) if any(map(makes_progress, group))]
+    if winners := [curve for curve in map(best_curve, groups) if curve]:
+        return winners
+    if any(curve.undefined.any() for curve in found):
+        raise ValueError(f"At every setting, {found[0].metric!r} is NaN or infinite in some run.")
+    raise ValueError(
+        "Every setting had a run that diverged, or ended worse than it began. "
+        "Try smaller step sizes."
+    )
+
+
 def _for(name: str, result: Any, arguments: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """A dict of sweeps may be keyed by method, as its arguments then are."""
+    """The arguments of one sweep of a dict: its own, or those that all of them share."""
     return (
         arguments.get(name, arguments)
         if arguments and isinstance(result, xr.Dataset)
@@ -111,8 +165,7 @@ def _for(name: str, result: Any, arguments: Mapping[str, Any] | None) -> Mapping
 
 def _narrowed(arguments: Mapping[str, Any], curve: Curve) -> dict[str, Any]:
     settings = stated_settings(curve)
-    narrowed = Winner(arguments)
-    narrowed.own_parts = _own_parts(curve)
+    narrowed = dict(arguments)
     for name in ("batch_size", "learning_rate"):
         if name in settings:
             narrowed[name] = settings.pop(name)
@@ -125,12 +178,18 @@ def _narrowed(arguments: Mapping[str, Any], curve: Curve) -> dict[str, Any]:
     return narrowed
 
 
-def _own_parts(curve: Curve) -> tuple[str, ...]:
+def _part_names(curve: Curve) -> dict[str, str]:
+    """The parts that are not the default, by name, since a result cannot hold the parts themselves.
+
+    `sj.compare` refuses a mere name, so the method cannot be run again as plain SGD by mistake.
+    """
     ran = curve.sweep.result.attrs
-    parts = [name for name, default in _DEFAULT_PARTS.items() if ran.get(name, default) != default]
+    names = {
+        part: ran[part] for part, usual in _DEFAULT_PARTS.items() if ran.get(part, usual) != usual
+    }
     if ran.get("step_size_rule") == "schedule":
-        parts.append("schedule" if "learning_rate" in curve.settings else "learning_rate")
-    return tuple(parts)
+        names["schedule"] = "schedule"
+    return names
 
 
 def _original(value: Any, given: Any, curve: Curve, name: str) -> Any:

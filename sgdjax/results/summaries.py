@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from sgdjax._text import printable
 from sgdjax.results.comparisons import HELD_OUT, Results, metric_names, named_results, notes
-from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
+from sgdjax.results.curves import Curve, curves, grouped, in_metric, tuning_groups
+from sgdjax.results.equal_work import at_equal_work, is_off_budget
 from sgdjax.results.intervals import Interval, final_value, paired_difference
-from sgdjax.results.selection import best_curve, edges
+from sgdjax.results.selection import best_curve, edges, held_out_note
 from sgdjax.results.targets import checked_target, fastest
 
 _COSTS = {
@@ -19,6 +22,7 @@ _COSTS = {
     "passes_to_target": "passes",
     "seconds_to_target": "seconds",
 }
+_DIFFERENCE = ("difference", "difference_low", "difference_high")
 
 
 def summary(
@@ -29,6 +33,7 @@ def summary(
     by: str | Sequence[str] = "batch_size",
     baseline: str | None = None,
     maximize: bool | None = None,
+    equal_work: bool = True,
 ) -> pd.DataFrame:
     """Tabulates the best settings, the final value, the work to a target, and what went wrong.
 
@@ -38,10 +43,12 @@ def summary(
         results: A sweep, a comparison, or a dict of either by data set.
         metric: By default `suboptimality`, or else `loss`.
         target: The value that the mean over seeds is to reach. By default, for each data set, the
-            tightest that every row reaches.
+            tightest that every row reaches, leaving out rows that are far behind the rest.
         by: The settings that get rows of their own; the rest are tuned. `()` tunes them all.
         baseline: The method that paired differences are taken from. By default, the best one.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
+        equal_work: Whether final values are taken at the work that all methods have done, rather
+            than at the end of each run.
 
     Examples:
         >>> import sgdjax as sj
@@ -57,10 +64,11 @@ def summary(
     _require_among("by", by, settings)
     if baseline is not None:
         _require_among("baseline", [baseline], list(grouped(found, lambda c: c.sweep.method)))
+    found = at_equal_work(found, by) if equal_work else found
     tuned = [name for name in settings if name not in by]
     swept = [name for name in tuned if any(name in curve.swept for curve in found)]
     held_out = {
-        name: dict(zip(found, curves(results, name), strict=True))
+        name: in_metric(found, results, name)
         for name in metric_names(named_results(results))
         if name in HELD_OUT and name != found[0].metric
     }
@@ -77,7 +85,7 @@ def summary(
                 | {name: group[0].settings.get(name) for name in by}
                 | {name: curve.settings.get(name) if curve else None for name in tuned}
                 | _final_columns(group, curve)
-                | {name: of[curve].mean[-1] if curve else math.nan for name, of in held_out.items()}
+                | {name: of[curve].final if curve else math.nan for name, of in held_out.items()}
                 | _paired_columns(curve, baselines, by)
                 | _target_columns(group, goal, swept)
                 | _failure_columns(group)
@@ -86,20 +94,21 @@ def summary(
     table = pd.DataFrame(rows)
     unused = [] if any(curve.sweep.data for curve in found) else ["data"]
     if table["method"].nunique() == 1:
-        unused += ["baseline", "difference", "difference_low", "difference_high"]
+        unused += ["baseline", *_DIFFERENCE, "paired_seeds"]
     if all(math.isnan(curve.seconds_per_step) for curve in found):
         unused += ["seconds_to_target"]
     if not any(curve.does_extra_work for curve in found):
         unused += ["passes_to_target"]
     table = table.drop(columns=unused)
-    table.attrs["notes"] = _remarks(table) + notes(named_results(results))
+    table.attrs["notes"] = _remarks(table, tuning_groups(found, by)) + notes(named_results(results))
     return table
 
 
 def _require_among(argument: str, names: list[str], known: list[str]) -> None:
     for name in names:
         if name not in known:
-            raise ValueError(f"{argument} names {name!r}, but the choices are {', '.join(known)}.")
+            choices = printable(", ".join(known))
+            raise ValueError(f"{argument} names {name!r}, but the choices are {choices}.")
 
 
 def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
@@ -112,29 +121,37 @@ def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
 
 def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
     at_floor = bool(curve and curve.at_floor)
+    failure = "diverged" if all(member.diverged.any() for member in group) else "undefined"
     return {
         "metric": group[0].metric,
-        **(final_value(curve) if curve else Interval(math.inf))._asdict(),
-        "seeds": len(group[0].seeds),
+        **(final_value(curve) if curve else Interval(group[0].worst))._asdict(),
+        "seeds": len((curve or group[0]).seeds),
+        "passes": curve.passes[curve.end] if curve else math.nan,
+        "cut_short": bool(curve and curve.is_cut_short),
+        "equal_work": not curve or not (math.isnan(curve.budget) or is_off_budget(curve)),
+        "failure": "" if curve else failure,
         # Nothing beyond the grid can do better than the floor.
         "at_edge": ", ".join(edges(curve, group)) if curve and not at_floor else "",
         "at_floor": at_floor,
-        "ends_worse": bool(curve and curve.sign * curve.mean[-1] > curve.sign * curve.mean[0]),
+        "ends_worse": bool(curve and curve.ends_worse),
     }
 
 
 def _paired_columns(curve: Curve | None, baselines: list[Curve], by: list[str]) -> dict[str, Any]:
     """Compares with the baseline at the same batch size if it ran there, or else at its best."""
-    difference = Interval(math.nan)
+    difference, seeds = Interval(math.nan), math.nan
     if curve and baselines:
         alike = [
             b for b in baselines if all(b.settings.get(n) == curve.settings.get(n) for n in by)
         ]
-        if (other := best_curve(alike or baselines)) and other is not curve:
+        other = best_curve(alike or baselines)
+        if other and other is not curve and not (is_off_budget(curve) or is_off_budget(other)):
             difference = paired_difference(curve, other)
+            seeds = len(np.intersect1d(curve.seeds, other.seeds))
     return {
         "baseline": baselines[0].sweep.method if baselines else "",
-        **dict(zip(("difference", "difference_low", "difference_high"), difference, strict=True)),
+        **dict(zip(_DIFFERENCE, difference, strict=True)),
+        "paired_seeds": seeds,
     }
 
 
@@ -154,16 +171,31 @@ def _failure_columns(group: list[Curve]) -> dict[str, int]:
     return {
         "runs": sum(len(curve.seeds) for curve in group),
         "diverged": sum(int(curve.diverged.sum()) for curve in group),
+        "undefined": sum(int(curve.undefined.sum()) for curve in group),
         "worsened": sum(int(curve.worsened.sum()) for curve in group),
     }
 
 
-def _remarks(table: pd.DataFrame) -> list[str]:
-    runs, diverged, worse = table[["runs", "diverged", "worsened"]].sum()
+def _remarks(table: pd.DataFrame, groups: list[list[Curve]]) -> list[str]:
+    runs, diverged, undefined, worse = table[["runs", "diverged", "undefined", "worsened"]].sum()
+    ends = table.filter(["low", "high", *_DIFFERENCE[1:]])
     remarks = {
+        held_out_note(groups): True,
+        "Longer or costlier runs are read at the work that all have done, before their end. To let "
+        "every method and schedule finish at the same work, sweep with passes=.": (
+            table["cut_short"].any()
+        ),
+        "Some settings have no record near that work, so their comparison is rough and is not "
+        "paired: keep more records, or sweep with passes=.": any(
+            is_off_budget(c) for group in groups for c in group if not c.diverged.any()
+        ),
+        "An interval that ends at inf is open: rare, very bad runs may make up most of the true "
+        "mean. A smaller step size makes them less extreme.": np.isinf(ends).any(axis=None),
         f"{diverged} of {runs} runs diverged. A setting with such a run never wins.": diverged,
+        f"{undefined} of {runs} runs did not diverge, but ended with a metric that is NaN or "
+        "infinite. A setting with such a run never wins.": undefined,
         "Where even the best setting diverged or ended worse, try smaller step sizes.": (
-            (table["mean"] == math.inf) | table["ends_worse"]
+            (table["failure"] == "diverged") | table["ends_worse"]
         ).any(),
         f"{worse} of {runs} runs ended worse than they began, without diverging.": worse,
         "A setting at the edge of its grid may be beaten by one beyond it: widen the grid.": (
@@ -175,4 +207,4 @@ def _remarks(table: pd.DataFrame) -> list[str]:
         "Work to a target that was reached by the first record is an upper bound: keep more "
         "records, or tighten the target.": table["by_first_record"].any(),
     }
-    return [remark for remark, applies in remarks.items() if applies]
+    return [remark for remark, applies in remarks.items() if remark and applies]

@@ -6,15 +6,16 @@ from typing import Any
 
 import pandas as pd
 
-from sgdjax._text import in_words, measured, printable, shown
+from sgdjax._text import counted, in_words, measured, printable, shown
 from sgdjax.results.comparisons import HELD_OUT
+from sgdjax.results.curves import WORK_TOLERANCE
 from sgdjax.results.intervals import CONFIDENCE
 
 _COSTS = ("steps", "epochs", "passes", "seconds")
 # Other brackets stay bare: notebooks would typeset an escaped pair as mathematics.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|$&~]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])")
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
-# What pandas' escaping leaves, and LaTeX's default font would misprint or reject.
+# pandas does not escape these, and LaTeX's default font misprints or rejects them.
 _LATEX_SYMBOLS = str.maketrans({"<": "$<$", ">": "$>$", "|": "$|$", "≤": r"$\le$"})
 
 
@@ -25,10 +26,12 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     names = list(table.columns)
     labels = [name for name in ("data", "method") if name in names and table[name].nunique() > 1]
     settings = names[names.index("method") + 1 : names.index("metric")]
+    shows_work = _work_differs(table)
     text = pd.DataFrame(
         [
             {name: row[name] for name in labels}
             | {in_words(name): _setting(row, name, "") for name in settings}
+            | {"passes": shown(row["passes"], 3) if shows_work else ""}
             | _final_cells(row)
             | _target_cells(row, settings)
             | _failure_cells(row, has_worsened=table["worsened"].any())
@@ -49,6 +52,7 @@ def caption(table: pd.DataFrame) -> list[str]:
         if seeds == "1"
         else f"Final {metric} is the mean over {seeds} seeds, at the best settings."
     ]
+    sentences += _on_work(table)
     if len(targets):
         target = f"of {_in_full(targets[0])}" if len(targets) == 1 else "shown"
         sentences.append(
@@ -56,11 +60,11 @@ def caption(table: pd.DataFrame) -> list[str]:
             "at the settings that are fastest for that."
         )
     if "passes_to_target" in table:
-        sentences.append(
-            "Passes over the data count all gradients, also those beyond one of each batch."
-        )
+        sentences.append("A pass over the data is n gradients, wherever a method spends them.")
     if "baseline" in table:
-        sentences.append("Differences from the baseline method are paired by seed.")
+        sentences.append(
+            f"Differences from the baseline method are paired by seed{_shared(table)}."
+        )
     return [printable(sentence) for sentence in sentences + table.attrs.get("notes", [])]
 
 
@@ -88,10 +92,15 @@ def to_latex(table: pd.DataFrame) -> str:
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """All of `sj.summary`'s table, unrounded. Text that looks like a formula gets a leading '."""
+    """All of `sj.summary`'s table, unrounded.
+
+    Text that looks like a formula gets a leading ', and control characters are spelled out.
+    """
 
     def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA_START.match(cell) else cell
+        if not isinstance(cell, str):
+            return cell
+        return "'" * bool(_FORMULA_START.match(cell)) + printable(cell)
 
     return table.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
 
@@ -102,6 +111,32 @@ def _require_summary(table: Any) -> None:
             "Expected the table of sj.summary(results), with all its columns and at least one "
             f"row, but got a {type(table).__name__} that is not."
         )
+
+
+def _work_differs(table: pd.DataFrame) -> bool:
+    """Whether the rows' final values are not all within the tolerance of one amount of work."""
+    return bool(table["passes"].max() > WORK_TOLERANCE**2 * table["passes"].min())
+
+
+def _on_work(table: pd.DataFrame) -> list[str]:
+    """States the work behind the final values, if methods are compared or runs were cut short."""
+    if table["passes"].isna().all() or not ("baseline" in table or table["cut_short"].any()):
+        return []
+    if not _work_differs(table):
+        about = "about " * bool(table["passes"].max() > 1.01 * table["passes"].min())
+        passes = counted(float(f"{table['passes'].min():.3g}"), "pass", "passes")
+        return [f"Final values are compared at equal work: {about}{passes} over the data."]
+    if not table["equal_work"].all():
+        return ["Final values are taken after the passes over the data shown, which differ."]
+    return ["Final values are compared at equal work, in whole steps: the passes shown."]
+
+
+def _shared(table: pd.DataFrame) -> str:
+    """A clause on the seeds that are paired, unless those are all the seeds."""
+    counts = table["paired_seeds"].dropna()
+    if (counts == table["seeds"].max()).all():
+        return ""
+    return f", over the {' or '.join(map(shown, counts.unique()))} seeds that both ran"
 
 
 def _in_full(target: float) -> str:
@@ -116,8 +151,8 @@ def _setting(row: dict, name: str, prefix: str) -> str:
 
 def _final_cells(row: dict) -> dict[str, str]:
     mean, interval = measured(row["mean"], row["low"], row["high"])
-    if row["mean"] == math.inf:
-        mean = "diverged"
+    if row["failure"]:
+        mean = row["failure"]
     elif row["at_floor"]:
         mean, interval = f"{mean} (floor)", ""
     elif row["ends_worse"]:
@@ -147,5 +182,6 @@ def _target_cells(row: dict, settings: list[str]) -> dict[str, str]:
 def _failure_cells(row: dict, has_worsened: bool) -> dict[str, str]:
     return {
         "runs diverged": f"{row['diverged']}/{row['runs']}",
+        "runs undefined": str(row["undefined"] or ""),
         "ended worse": str(row["worsened"]) if has_worsened else "",
     }

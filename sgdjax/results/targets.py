@@ -8,6 +8,9 @@ import numpy as np
 
 from sgdjax.results.curves import Curve
 
+#: A crossing within this share of the records is too coarsely known to compare with another.
+_EARLY = 0.05
+
 
 class Crossing(NamedTuple):
     """The first record at which a curve's mean is at the target or past it."""
@@ -19,6 +22,11 @@ class Crossing(NamedTuple):
         """The work until then. `unit` names one of the curve's arrays, such as `epoch`."""
         return getattr(self.curve, unit)[self.record].item()
 
+    def costs_by_seed(self, unit: str, target: float) -> np.ndarray:
+        """The work until each run itself is at `target`; all of its work if it never is."""
+        reached = self.curve.sign * self.curve.values <= self.curve.sign * target
+        return getattr(self.curve, unit)[np.where(reached.any(axis=1), reached.argmax(axis=1), -1)]
+
     @property
     def is_upper_bound(self) -> bool:
         """Whether it came by the first record, and so perhaps many times sooner."""
@@ -28,23 +36,30 @@ class Crossing(NamedTuple):
 def checked_target(groups: list[list[Curve]], target: float | None) -> float:
     """`target`, or by default the tightest one that every group reaches at some setting.
 
-    Groups that never improve on their start have no say. If none does, the target is NaN. The
-    default is cut to as few digits as change no crossing, so that it can be printed in full.
+    Two kinds of group are ignored: those that never improve on their start, and those so poor that
+    most others pass them at once, and would all look alike. With no group left, the target is NaN.
+    The default is cut to as few digits as change no crossing, so that it can be printed in full.
     """
     if target is not None:
         if not isinstance(target, int | float | np.number) or not math.isfinite(target):
             raise ValueError(f"target must be a finite number, but got {target!r}.")
         return float(target)
+    # For each group, its best value at all and its best in the early records. Less is better.
     reached, seen = [], []
     for group in groups:
         scores = [curve.sign * curve.mean for curve in group if not curve.diverged.any()]
         seen += scores
-        if gains := [score.min() for score in scores if score.min() < score[0]]:
-            reached.append(min(gains))
+        if gains := [score for score in scores if score.min() < score[0]]:
+            early = min(score[: 1 + max(int(_EARLY * len(score)), 1)].min() for score in gains)
+            reached.append((min(score.min() for score in gains), early))
     if not reached:
         return math.nan
-    tightest, values = float(max(reached)), np.concatenate(seen)
-    return groups[0][0].sign * _rounded_up(tightest, below=values[values > tightest].min())
+    reached.sort()
+    tightest = reached.pop()[0]
+    while sum(best < early <= tightest for best, early in reached) >= max(len(reached) / 2, 2):
+        tightest = reached.pop()[0]
+    values = np.concatenate(seen)
+    return groups[0][0].sign * _rounded_up(float(tightest), below=values[values > tightest].min())
 
 
 def _rounded_up(value: float, below: float) -> float:

@@ -61,7 +61,43 @@ def test_thirty_methods_look_different():
     assert len({tuple(look.values()) for look in looks.values()}) == 30
 
 
+@pytest.mark.parametrize("plot", PLOTS)
+def test_a_long_name_is_wrapped_and_leaves_room_to_draw(plot):
+    ax = plot(sj.results.as_tree({"SGD 1/k": lifelike(), "n" * 300: lifelike()}))
+    ax.figure.draw_without_rendering()
+    drawn = "".join(text.get_text() for text in ax.figure.findobj(Text)).replace("\n", "")
+    assert "SGD 1/k" in drawn and "n" * 300 in drawn
+    assert ax.figure.get_figwidth() < 12 and ax.bbox.width > 0.3 * ax.figure.dpi
+
+
+def test_a_second_metric_is_drawn_at_the_tables_settings():
+    result = from_values([[[9, 1]], [[9, 2]]], learning_rate=[0.1, 0.2])
+    result["test_accuracy"] = result["suboptimality"].copy(data=[[[0.5, 0.6]], [[0.5, 0.9]]])
+    tree = comparison(a=result, b=result)
+    for tune_on, rate, final in [(None, 0.1, 0.6), ("test_accuracy", 0.2, 0.9)]:
+        ax = sj.plots.convergence(tree, "test_accuracy", tune_on=tune_on)
+        assert labelled(ax)[f"a, step size {rate}"].get_ydata()[-1] == final
+        assert ("tuned on suboptimality" in legend(ax)) == (tune_on is None)
+        (box,) = sj.plots.heatmap(result, "test_accuracy", tune_on=tune_on).patches
+        assert box.get_x() + 0.5 == [0.1, 0.2].index(rate)
+
+
+def test_settings_are_chosen_and_shown_at_equal_work():
+    long = from_values([[[9, 5, 1]], [[9, 4, 3]]], learning_rate=[0.1, 0.2])
+    tree = comparison(short=from_values([[9, 6]]), long=long)
+    lines = labelled(sj.plots.convergence(tree))
+    assert "long, step size 0.2" in lines
+    assert lines["compared here, at equal work"].get_xydata().tolist() == [[1, 6], [1, 4]]
+    assert sj.plots.heatmap(tree).images[0].get_array()[1].tolist() == [5, 4]
+
+
 class TestConvergence:
+    @pytest.mark.parametrize("lost", [0, np.inf])
+    def test_an_accuracy_is_marked_where_its_run_diverged(self, lost):
+        result = from_values([[0.5, 0.7, lost, lost]], metric="accuracy").assign(diverged=True)
+        ax = sj.plots.convergence(result)
+        assert [list(ln.get_xdata()) for ln in ax.lines if ln.get_marker() == "x"] == [[2], []]
+
     def test_lines_are_means_and_bands_are_percentiles(self):
         result = lifelike(**GRID)
         ax = sj.plots.convergence(result)
@@ -151,6 +187,14 @@ class TestBatchSize:
         a, b, c = (labelled(ax)[name].get_xdata()[0] for name in "abc")
         assert ax.get_xlim()[0] < a < b < c < ax.get_xlim()[1]
         assert list(ax.get_xticks()) == [10]
+
+    @pytest.mark.parametrize("crossings", [[4, 8], [4, 5, 8]])
+    def test_the_band_comes_from_the_seeds_own_crossings(self, crossings):
+        runs = [2.0 ** (-4 * np.arange(12) / crossing) for crossing in crossings]
+        result = from_values([runs, runs], batch_size=[1, 2])
+        band = sj.plots.batch_size(result, target=1 / 16, y="epoch").collections[0]
+        ends = np.unique(band.get_paths()[0].vertices[:, 1])
+        np.testing.assert_allclose(ends, np.percentile(crossings, [10, 90]))
 
     def test_misses_and_upper_bounds_are_marked(self):
         ax = sj.plots.batch_size(

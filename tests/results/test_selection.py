@@ -74,18 +74,39 @@ def test_winners_run_again():
     }
     shared = {"seeds": 2, "steps": 8, "records": 2, "metrics": ["loss"]}
     tuned = sj.compare(problem, methods, **shared)
-    with pytest.raises(ValueError, match=r"'heavy'.*lack the optimizer"):
+    with pytest.raises(ValueError, match=r"'heavy'.*optimizer"):
         sj.compare(problem, sj.best(tuned), **shared)
     again = sj.compare(problem, sj.best(tuned, arguments=methods), **shared)
     assert dict(again["heavy"]["loss"].sizes) == {"seed": 2, "record": 3}
     np.testing.assert_allclose(sj.summary(again)["mean"], sj.summary(tuned)["mean"], rtol=1e-5)
 
 
-def test_a_winner_knows_what_it_lacks_to_run_again():
-    results = comparison(Adam=lifelike(attrs={"optimizer": "adam", "sampler": "shuffle"}))
-    with pytest.raises(ValueError, match="lack the optimizer and sampler"):
-        sj.best(results)["Adam"].require_whole({})
-    winners = sj.best(results, arguments={"Adam": {"optimizer": sj.optim.adam}})
-    winners["Adam"].require_whole({"sampler": sj.samplers.shuffle})
-    with pytest.raises(ValueError, match="lack the schedule"):
-        sj.best(lifelike(attrs={"step_size_rule": "schedule"})).require_whole({})
+def test_winners_name_the_parts_that_a_result_cannot_hold():
+    ran = {"optimizer": "adam", "sampler": "shuffle", "step_size_rule": "schedule"}
+    results = comparison(Adam=lifelike(attrs=ran), SGD=lifelike())
+    settings = {"batch_size": 1, "learning_rate": 0.1}
+    named = {"optimizer": "adam", "sampler": "shuffle", "schedule": "schedule"}
+    assert sj.best(results) == {"Adam": named | settings, "SGD": settings}
+    assert sj.best(results["Adam"]) == settings
+    own = {"optimizer": sj.optim.adam}
+    assert sj.best(results, arguments={"Adam": own})["Adam"] == own | settings
+
+
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_nothing_wins_where_everything_blew_up_to_a_finite_value(metric):
+    blown = from_values([[[1, 1e17]], [[1, 40]]], learning_rate=[1.0, 2.0], metric="loss")
+    blown["accuracy"] = blown["loss"].copy(data=[[[0.5, 0.6]], [[0.5, 0.4]]])
+    with pytest.raises(ValueError, match="ended worse than it began"):
+        sj.best(blown, metric)
+    fine = blown.assign(loss=1 / blown["loss"])
+    assert list(sj.best(comparison(blown=blown, fine=fine), metric)) == ["fine"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_tuning_on_held_out_data_is_pointed_out():
+    result = from_values([[[0.5, 0.7]], [[0.5, 0.8]]], rho=[0.1, 0.2], metric="test_accuracy")
+    with pytest.warns(UserWarning, match="tuned on test accuracy"):
+        assert sj.best(result)["hyperparameters"] == {"rho": 0.2}
+    assert "tuned on test accuracy" in sj.results.to_markdown(sj.summary(result))
+    sj.best(untuned := result.isel(rho=0))
+    assert "tuned on" not in sj.results.to_markdown(sj.summary(untuned))

@@ -29,13 +29,13 @@ def test_every_run_is_counted_once(shape):
 
 
 def test_rows_match_xarray_and_scipy():
-    result = lifelike(**GRID)
+    result = lifelike(**GRID, seeds=3)
     final = result["suboptimality"].isel(record=-1)
     table = sj.summary(result).set_index("batch_size")
     assert table["learning_rate"].tolist() == list(final.mean("seed").idxmin("learning_rate"))
     for size, row in table.iterrows():
         seeds = final.sel(batch_size=size, learning_rate=row["learning_rate"]).values
-        interval = stats.ttest_1samp(seeds, 0).confidence_interval()
+        interval = np.maximum(stats.ttest_1samp(seeds, 0).confidence_interval(), 0)
         np.testing.assert_allclose(row[["mean", "low", "high"]].tolist(), [seeds.mean(), *interval])
 
 
@@ -151,7 +151,9 @@ def test_differences_are_paired_by_seed():
 
 def test_each_data_set_has_its_own_target_and_baseline():
     low, high = from_values([[9, 1]]), from_values([[9, 3]])
-    table = sj.summary({"x": comparison(a=low, b=high), "y": comparison(a=high * 2, b=low)})
+    table = sj.summary(
+        {"x": comparison(a=low, b=high), "y": comparison(a=from_values([[18, 6]]), b=low)}
+    )
     assert table["data"].tolist() == ["x", "x", "y", "y"]
     assert table["baseline"].tolist() == ["a", "a", "b", "b"]
     assert table["target"].tolist() == [3, 3, 6, 6]
@@ -205,3 +207,68 @@ def test_notes_name_whom_they_concern():
 def test_bad_arguments(results, options, message):
     with pytest.raises(ValueError, match=message):
         sj.summary(results, **options)
+
+
+@pytest.mark.parametrize("poor", [1, 2])
+def test_poor_methods_do_not_make_the_good_ones_look_alike(poor):
+    speeds = {f"good {i}": 0.2 + 0.03 * i for i in range(8)} | {
+        f"poor {i}": 0.001 * (i + 1) for i in range(poor)
+    }
+    runs = {name: from_values([np.exp(-speed * np.arange(51))]) for name, speed in speeds.items()}
+    table = sj.summary(comparison(**runs))
+    assert table["target"][0] == pytest.approx(np.exp(-0.2 * 50), rel=0.01)
+    assert table["epochs_to_target"][:8].tolist() == [50, 44, 39, 35, 32, 29, 27, 25]
+    assert table["epochs_to_target"][8:].isna().all()
+
+
+@pytest.mark.parametrize("stored", [0, INF])
+def test_a_method_that_diverged_has_the_worst_accuracy(stored):
+    lost = from_values([[0.5, stored]], metric="accuracy").assign(diverged=True)
+    tree = comparison(lost=lost, fine=from_values([[0.5, 0.6]], metric="accuracy"))
+    table = sj.summary(tree)
+    assert table["mean"].tolist() == [0, 0.6]
+    assert sj.results.readable(table)["final accuracy"][0] == "diverged"
+
+
+def test_an_outer_join_counts_only_the_runs_that_were_made():
+    first = lifelike(batch_size=[1], learning_rate=[0.01, 0.1], seeds=3)
+    second = lifelike(batch_size=[10], learning_rate=[0.1, 0.5, 3.0], seeds=5, records=6)
+    table = sj.summary(xr.concat([first, second], "batch_size", join="outer"))
+    assert table[["runs", "diverged", "seeds"]].values.tolist() == [[6, 0, 3], [15, 5, 5]]
+    for column in ("mean", "low", "high", "learning_rate", "at_edge"):
+        assert table[column].tolist() == [only_row(part)[column] for part in (first, second)]
+
+
+def test_seeds_of_different_lengths_have_no_mean():
+    longer = lifelike(records=20).assign_coords(seed=[4, 5, 6, 7])
+    with pytest.raises(ValueError, match="recorded at different steps"):
+        sj.summary(
+            xr.concat(
+                [lifelike(), longer], "seed", join="outer", coords="different", compat="equals"
+            )
+        )
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("stored", [np.nan, INF])
+def test_a_metric_without_a_value_is_not_a_divergence(stored, maximize):
+    values = [[[1, stored], [1, 1]], [[1, 1], [1, 1]]]
+    result = from_values(values, learning_rate=RATES[:2], metric="mine").assign(diverged=False)
+    row = only_row(result, maximize=maximize)
+    assert (row["learning_rate"], row["diverged"], row["undefined"], row["worsened"]) == (
+        0.2,
+        0,
+        1,
+        0,
+    )
+    assert only_row(result.isel(learning_rate=0), maximize=maximize)["failure"] == "undefined"
+    with pytest.raises(ValueError, match="'mine' is NaN or infinite"):
+        sj.best(result.isel(learning_rate=0), maximize=maximize)
+
+
+@pytest.mark.parametrize("shared", [2, 0])
+def test_the_caption_counts_the_seeds_that_are_paired(shared):
+    first = lifelike(seeds=8)
+    table = sj.summary(comparison(a=first, b=first.assign_coords(seed=first["seed"] + 8 - shared)))
+    assert table["paired_seeds"][1] == shared
+    assert f"over the {shared} seeds that both ran" in sj.results.to_markdown(table)

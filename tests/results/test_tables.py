@@ -75,3 +75,11 @@ def test_only_a_summary_can_be_formatted():
     for other in (result, table[["mean"]], table[:0]):
         with pytest.raises(ValueError, match=r"the table of sj\.summary"):
             to_markdown(other)
+
+
+@pytest.mark.parametrize("form", [to_csv, to_markdown, to_latex, lambda t: readable(t).to_string()])
+def test_escape_codes_are_spelled_out(form):
+    code = "\x1b[2J\x9b\u202e"
+    result = from_values([[9, 1]], metric=code, attrs={"notes": code}, **{f"rho{code}": code})
+    text = form(sj.summary({code: comparison(**{code: result, "b": result}), "c": result}))
+    assert "x1b" in text and not set("\x1b\x9b\u202e") & set(text)
