@@ -1,8 +1,7 @@
 """Estimators: ways to turn a batch into an estimate of the gradient."""
 
-from sgdjax.estimators.base import BatchObjective, Estimate, Estimator
+from sgdjax.estimators.base import BatchObjective, Estimate, Estimator, mean_gradient
 from sgdjax.estimators.minibatch import Minibatch, minibatch
-from sgdjax.estimators.passes import mean_gradient
 from sgdjax.estimators.saga import Saga, saga
 from sgdjax.estimators.svrg import Svrg, svrg
 

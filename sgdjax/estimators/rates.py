@@ -5,12 +5,16 @@ drawn. h_i is the gradient of f_i at the optimum, and J_i the one that the estim
 Each proof shows that a potential, `|x - x*|^2` plus a weighted sum of `|J_i - h_i|^2`, contracts.
 """
 
+import abc
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import sgdjax
-from sgdjax.problems import LinearProblem
+from sgdjax._arguments import number
+from sgdjax.estimators.base import Estimator
+from sgdjax.problems import LinearProblem, Problem
 from sgdjax.samplers import Sampler, SecondMoments
 
 
@@ -121,3 +125,37 @@ def _convex_moments(constants: Any, sampler: Sampler) -> SecondMoments:
     if constants.max_smoothness == 0:
         raise ValueError("No example's loss has any curvature. Use l2 > 0.")
     return moments
+
+
+class VarianceReduced(Estimator):
+    """An estimator whose noise vanishes at the optimum, so that SGD converges linearly."""
+
+    @abc.abstractmethod
+    def contraction(self, constants: Any, sampler: Sampler) -> Contraction:
+        """What is proved of SGD with this estimator at `step_size`."""
+
+    def iterations(self, constants: Any, sampler: Sampler, tolerance: float) -> int:
+        return math.ceil(self._unrounded_iterations(constants, sampler, tolerance))
+
+    def _unrounded_iterations(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
+        tolerance = number("tolerance", tolerance)
+        rate, factor = self.contraction(constants, sampler)
+        if constants.added_noise:
+            raise ValueError(
+                f"{self._name} cannot remove noise that is added to the gradient, so it has no "
+                "guarantee here. Use noise=0, or the minibatch estimator."
+            )
+        return max(0.0, math.log(factor / tolerance) / rate)
+
+    def _require_fixed_losses(self, problem: Problem) -> None:
+        if problem.mixes_examples:
+            raise ValueError(
+                f"{self._name} needs each example's gradient to depend on the parameters alone, "
+                "but a from_model problem can keep state, use dropout or take batch statistics. "
+                "Use the minibatch estimator, or sj.problems.from_loss if the model does none of "
+                "these."
+            )
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__.upper()

@@ -13,7 +13,7 @@ from sgdjax._indexing import IN_BOUNDS
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.estimators import rates
 from sgdjax.estimators.base import BatchObjective, Estimate
-from sgdjax.estimators.reduction import VarianceReduced
+from sgdjax.estimators.rates import VarianceReduced
 from sgdjax.problems import LinearProblem, Problem
 from sgdjax.samplers import Batch, Sampler
 

@@ -10,9 +10,8 @@ from sgdjax._arguments import number, whole_number
 from sgdjax._pytree import PyTree, pytree
 from sgdjax._vmap import largest_under_vmap
 from sgdjax.estimators import rates
-from sgdjax.estimators.base import BatchObjective, Estimate
-from sgdjax.estimators.passes import mean_gradient
-from sgdjax.estimators.reduction import VarianceReduced
+from sgdjax.estimators.base import BatchObjective, Estimate, mean_gradient
+from sgdjax.estimators.rates import VarianceReduced
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
 from sgdjax.samplers.hashing import Stream, mix

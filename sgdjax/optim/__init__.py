@@ -5,12 +5,11 @@ take Optax's extra arguments `value`, `grad` and `value_fn`, and every rule igno
 """
 
 from sgdjax.optim.factories import by_name, rate_argument
-from sgdjax.optim.first_order import adagrad, adam, momentum, rmsprop, sgd
+from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
-from sgdjax.optim.polyak_step import polyak
+from sgdjax.optim.protocols import ExtraPasses, batch_passes
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
 from sgdjax.optim.second_order import newton, newton_step
-from sgdjax.optim.work import ExtraPasses, batch_passes
 
 __all__ = [
     "ExtraPasses",

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import optax
 
-from sgdjax.optim.first_order import adagrad, adam, momentum, rmsprop, sgd
+from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
-from sgdjax.optim.polyak_step import polyak
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
 from sgdjax.optim.second_order import newton
 

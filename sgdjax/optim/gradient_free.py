@@ -8,9 +8,16 @@ import optax
 from jax.typing import ArrayLike
 
 from sgdjax._pytree import PyTree
-from sgdjax.optim._assembly import Objective, Rule, flatten, searching_rule
-from sgdjax.optim._settings import check_count, check_rate, rate_at
-from sgdjax.optim.work import ExtraPasses
+from sgdjax.optim._rules import (
+    Objective,
+    Rule,
+    check_count,
+    check_rate,
+    flatten,
+    rate_at,
+    searching_rule,
+)
+from sgdjax.optim.protocols import ExtraPasses
 
 
 class RandomSearchState(NamedTuple):

@@ -8,8 +8,7 @@ import optax
 
 from sgdjax._arguments import whole_number
 from sgdjax._pytree import PyTree
-from sgdjax.optim._assembly import Objective, Rule, flatten, searching_rule
-from sgdjax.optim._settings import check_rate, rate_at
+from sgdjax.optim._rules import Objective, Rule, check_rate, flatten, rate_at, searching_rule
 
 #: The most parameters that `bfgs` accepts: its matrix then takes 100 MB in float32.
 BFGS_LIMIT = 5000

@@ -1,6 +1,7 @@
-"""Newton's method."""
+"""Newton's method, with its linear solvers and its line search."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,29 @@ from jax.typing import ArrayLike
 
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
-from sgdjax.optim._assembly import Objective, Rule, flatten, searching_rule
-from sgdjax.optim._settings import check_count, check_positive, check_rate
-from sgdjax.optim.backtracking import backtrack
-from sgdjax.optim.newton_direction import conjugate_gradient_solve, saddle_free_solve
-from sgdjax.optim.work import ExtraPasses
+from sgdjax.optim._rules import (
+    Objective,
+    Rule,
+    cast_like,
+    check_count,
+    check_positive,
+    check_rate,
+    flatten,
+    searching_rule,
+)
+from sgdjax.optim.protocols import ExtraPasses
 
 #: The most parameters for which `newton` forms the Hessian, unless it is told otherwise.
 DENSE_LIMIT = 500
 #: The most for which it does so when told to.
 MOST_DENSE = 20_000
+# Curvature below this many roundings of the greatest curvature cannot be told from none.
+_FLAT = 8
+_BALANCING_ROUNDS = 8
+_SUFFICIENT_DECREASE = 1e-4
+_HALVINGS = 10
+_MAX_TRIALS = 40
+_ROUNDINGS = 4
 
 
 def newton_step(fn: Objective, params: PyTree) -> PyTree:
@@ -109,3 +123,129 @@ def newton(
         optax.scale_by_learning_rate(learning_rate),
         backtrack() if safeguard else optax.identity(),
     )
+
+
+def saddle_free_solve(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Solves with the eigenvalues' magnitudes, so that saddles and maxima repel.
+
+    Flat directions get a gradient step: dividing by a tiny floor would blow up rounding errors.
+    """
+    scale = _balancing_scale(hessian)
+    eigenvalues, vectors = jnp.linalg.eigh(scale[:, None] * hessian * scale)
+    curvature = jnp.abs(eigenvalues)
+    greatest = jnp.maximum(jnp.max(curvature), 1)
+    is_curved = curvature > _FLAT * jnp.finfo(hessian.dtype).eps * greatest
+    along_vectors = (scale * gradient) @ vectors / jnp.where(is_curved, curvature, greatest)
+    return scale * (vectors @ along_vectors)
+
+
+def _balancing_scale(hessian: jax.Array) -> jax.Array:
+    """Brings each row's largest entry near 1, so that a parameter's units do not make it flat.
+
+    For a positive definite matrix this tends to scaling by the diagonal. Unlike that, it stays
+    sound when an indefinite matrix has a diagonal near zero.
+    """
+
+    def balance(_: int, scale: jax.Array) -> jax.Array:
+        largest = scale * jnp.max(jnp.abs(hessian) * scale, axis=1)
+        return scale * jax.lax.rsqrt(jnp.where(largest > 0, largest, 1))
+
+    return jax.lax.fori_loop(0, _BALANCING_ROUNDS, balance, jnp.ones_like(hessian[0]))
+
+
+class _Iterate(NamedTuple):
+    solution: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    greatest_curvature: jax.Array
+    products: jax.Array
+    blocked: jax.Array
+
+
+def conjugate_gradient_solve(
+    times_hessian: Callable[[jax.Array], jax.Array],
+    gradient: jax.Array,
+    *,
+    tolerance: ArrayLike,
+    max_products: ArrayLike,
+    safeguard: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Solves by Hessian-vector products, and returns how many it took as well.
+
+    With the safeguard it stops at the first direction that is flat or curves down, after a last
+    step along it that is sized as in `saddle_free_solve`.
+    """
+    # A gradient of unit size keeps the squares below from overflowing or vanishing.
+    size = jnp.max(jnp.abs(gradient))
+    target = gradient / jnp.where(size > 0, size, 1)
+
+    def is_unfinished(it: _Iterate) -> jax.Array:
+        is_far = it.residual @ it.residual > tolerance**2 * (target @ target)
+        return is_far & (it.products < max_products) & ~it.blocked
+
+    def improve(it: _Iterate) -> _Iterate:
+        product = times_hessian(it.direction)
+        length, error = it.direction @ it.direction, it.residual @ it.residual
+        curvature = it.direction @ product / length
+        greatest = jnp.maximum(it.greatest_curvature, jnp.abs(curvature))
+        blocked = it.blocked
+        if safeguard:
+            floor = _FLAT * jnp.finfo(gradient.dtype).eps * greatest
+            blocked = curvature <= floor
+            if_flat = jnp.where(greatest > 0, greatest, 1)
+            curvature = jnp.where(jnp.abs(curvature) > floor, jnp.abs(curvature), if_flat)
+        step = error / (curvature * length)
+        residual = it.residual - step * product
+        direction = residual + (residual @ residual) / error * it.direction
+        solution = it.solution + step * it.direction
+        return _Iterate(solution, residual, direction, greatest, it.products + 1, blocked)
+
+    start = _Iterate(0 * target, target, target, 0 * size, jnp.int32(0), jnp.bool_(False))
+    end = jax.lax.while_loop(is_unfinished, improve, start)
+    return size * end.solution, end.products
+
+
+def backtrack() -> Rule:
+    """Shortens the update until Armijo's condition holds, and drops it if that never happens.
+
+    Optax's search remembers its last step size and takes its last trial even if that failed, and
+    Newton's method can afford neither. After ten halvings this one shrinks tenfold, since a
+    nearly flat Hessian can overshoot by thirty orders of magnitude.
+    """
+
+    def init(params: PyTree) -> ExtraPasses:
+        return ExtraPasses.of(0)
+
+    def update(
+        step: PyTree,
+        state: ExtraPasses,
+        params: PyTree,
+        *,
+        value: jax.Array,
+        grad: PyTree,
+        value_fn: Objective,
+    ) -> tuple[PyTree, ExtraPasses]:
+        value = jnp.asarray(value)
+        slope = jnp.minimum(optax.tree.vdot(step, grad), 0).astype(value.dtype)
+        # Near a minimum the loss cannot show a decrease, though the gradient still points the way.
+        ceiling = value + _ROUNDINGS * jnp.finfo(value.dtype).eps * jnp.abs(value)
+
+        def shortened(share: jax.Array) -> PyTree:
+            return cast_like(optax.tree.scale(share, step), params)
+
+        def is_unfinished(search: tuple[Any, ...]) -> jax.Array:
+            _, accepted, trials = search
+            return ~accepted & (trials < _MAX_TRIALS) & jnp.isfinite(slope)
+
+        def try_shorter(search: tuple[Any, ...]) -> tuple[Any, ...]:
+            share, _, trials = search
+            share = jnp.where(trials <= _HALVINGS, share / 2, share / 10)
+            loss = value_fn(optax.apply_updates(params, shortened(share)))
+            return share, loss <= ceiling + _SUFFICIENT_DECREASE * share * slope, trials + 1
+
+        start = jnp.asarray(2, value.dtype), jnp.bool_(False), jnp.int32(0)
+        share, accepted, trials = jax.lax.while_loop(is_unfinished, try_shorter, start)
+        updates = jax.tree.map(lambda leaf: jnp.where(accepted, leaf, 0), shortened(share))
+        return updates, ExtraPasses.of(trials)
+
+    return Rule(init, update)
