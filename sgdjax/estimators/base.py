@@ -1,6 +1,7 @@
 """What every estimator is, and what it is given."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class BatchObjective:
         examples: The data at those rows.
         model_state: The model's state before the step.
         key: The model's randomness in this step, such as dropout's.
+        run_key: The key of the whole run, which is the same at every step.
     """
 
     problem: Problem
@@ -31,6 +33,7 @@ class BatchObjective:
     examples: PyTree
     model_state: PyTree
     key: jax.Array
+    run_key: jax.Array | None = None
 
     def __call__(self, params: PyTree) -> tuple[jax.Array, PyTree]:
         """The value at `params`, and the model's state after the step."""
@@ -40,6 +43,22 @@ class BatchObjective:
         weights = self.batch.weights
         value = jnp.sum(weights * losses) + jnp.sum(weights) * self.problem.regularizer(params)
         return value, model_state
+
+    def example_gradients(self, params: PyTree) -> PyTree:
+        """The gradient of each example's loss plus the regulariser, along a new first axis."""
+
+        def gradient(batch: Batch, examples: PyTree) -> PyTree:
+            objective = dataclasses.replace(self, batch=batch, examples=examples)
+            return jax.grad(objective, has_aux=True)(params)[0]
+
+        indices = self.batch.indices
+        if self.problem.mixes_examples:
+            # Batch statistics and dropout need the whole batch, so a weight picks each loss.
+            return jax.vmap(lambda row: gradient(Batch(indices, row), self.examples))(
+                jnp.eye(len(indices))
+            )
+        alone = Batch(indices, jnp.ones(len(indices))), self.examples
+        return jax.vmap(gradient)(*jax.tree.map(lambda leaf: leaf[:, None], alone))
 
 
 class Estimate(NamedTuple):
@@ -121,8 +140,8 @@ def mean_gradient(
 ) -> PyTree:
     """The gradient of the mean training loss over `rows`, plus the regulariser.
 
-    The last batch is filled with rows from the first, at weight 0, so that a model's batch
-    statistics see only distinct, real examples.
+    It takes the memory of one batch. The last batch is filled with rows from the first, at weight
+    0, so that a model's batch statistics see only distinct, real examples.
     """
     count, size = len(rows), min(batch_size, len(rows))
 
@@ -130,10 +149,8 @@ def mean_gradient(
         places = first + jnp.arange(size, dtype=jnp.int32)
         is_new = places < count
         indices = rows[jnp.where(is_new, places, places - count)]
-        batch, batch_key = (
-            Batch(indices, is_new.astype(float) / count),
-            jax.random.fold_in(key, first),
-        )
+        batch = Batch(indices, is_new.astype(float) / count)
+        batch_key = jax.random.fold_in(key, first)
         objective = BatchObjective(problem, batch, problem.take(indices), model_state, batch_key)
         grad, _ = jax.grad(objective, has_aux=True)(params)
         return jax.tree.map(jnp.add, total, grad), None

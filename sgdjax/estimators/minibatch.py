@@ -37,5 +37,15 @@ class Minibatch(Estimator):
 
 
 def minibatch() -> Minibatch:
-    """Estimates the gradient by `jax.grad` of the batch's objective. It keeps no state."""
+    """The gradient of the batch's objective, which is the default. It keeps no state.
+
+        estimate = sum over the batch of weight_i * gradient_i
+
+    Its step sizes are those of Gower et al. (2019), "SGD: General Analysis and Improved Rates".
+
+    Example:
+        >>> import sgdjax as sj
+        >>> sj.estimators.minibatch().step_costs(sj.samplers.nice(100, 8))
+        (8.0, 8.0)
+    """
     return Minibatch()

@@ -1,8 +1,11 @@
 """The step sizes and rates that are proved of SAGA and loopless SVRG, for convex f_i.
 
-A sampling enters through its second moments: c, the weights w_i, and the chance pi_i that row i is
-drawn. h_i is the gradient of f_i at the optimum, and J_i the one that the estimator remembers.
-Each proof shows that a potential, `|x - x*|^2` plus a weighted sum of `|J_i - h_i|^2`, contracts.
+The notation is that of docs/estimators.md. L_i is the smoothness of example i, mu the strong
+convexity, and ES the expected smoothness of a batch. A sampler enters through its second moments:
+the weights w_i, and the probability pi_i that row i is drawn.
+
+Each proof shows that a Lyapunov function contracts. It is `|x - x*|^2` plus a weighted sum of
+`|J_i - h_i|^2`, where h_i is the gradient of f_i at the optimum and J_i is the remembered one.
 """
 
 import abc
@@ -31,12 +34,12 @@ def svrg_step_size(constants: Any, sampler: Sampler) -> float:
     return float(1 / (2 * sgdjax.theory.expected_smoothness(constants, sampler) + 4 * residual))
 
 
-def svrg_contraction(constants: Any, sampler: Sampler, chance: float) -> Contraction:
-    """The potential's weights are `4 step^2 w_i / chance`, and the first anchor is the start."""
+def svrg_contraction(constants: Any, sampler: Sampler, probability: float) -> Contraction:
+    """The Lyapunov weights are `4 step^2 w_i / probability`. The reference starts at x0."""
     step = svrg_step_size(constants, sampler)
     residual = np.max(_residuals(constants, _convex_moments(constants, sampler)))
-    factor = 1 + 4 * step**2 / chance * residual * constants.smoothness
-    return Contraction(min(step * constants.strong_convexity, chance / 2), float(factor))
+    factor = 1 + 4 * step**2 / probability * residual * constants.smoothness
+    return Contraction(min(step * constants.strong_convexity, probability / 2), float(factor))
 
 
 def saga_step_size(constants: Any, sampler: Sampler) -> float:
@@ -45,13 +48,13 @@ def saga_step_size(constants: Any, sampler: Sampler) -> float:
     try:
         mu = constants.strong_convexity
     except ValueError:
-        mu = 0.0  # The potential then never grows, though no linear rate follows.
+        mu = 0.0  # The Lyapunov function then never grows, though no linear rate follows.
     staleness = 4 * _residuals(constants, _separate(constants, moments)) + mu / moments.inclusion
     return float(1 / max(4 * _saga_smoothness(constants, sampler, moments), np.max(staleness)))
 
 
 def saga_contraction(constants: Any, sampler: Sampler) -> Contraction:
-    """The potential's weights are `2 step^2 w_i / (pi_i - step mu)`, and the table starts at 0."""
+    """The Lyapunov weights are `2 step^2 w_i / (pi_i - step mu)`, and the table starts at 0."""
     step = saga_step_size(constants, sampler)
     rate = step * constants.strong_convexity
     _, weights, inclusion, groups = _separate(constants, _convex_moments(constants, sampler))
@@ -61,13 +64,14 @@ def saga_contraction(constants: Any, sampler: Sampler) -> Contraction:
         sizes, norms = groups.sum(axis=1), constants.group_gradient_norms(groups)
         inclusion = groups @ inclusion / np.maximum(sizes, 1)
     l2 = _l2_outside(constants)
+    # The table leaves out the regulariser, so add the norm of its gradient at the optimum.
     pull = np.linalg.norm(l2 * constants.optimum) if l2.any() else 0.0
     errors = weights * np.square(np.sqrt(norms) + sizes * pull)
-    # The margin can round to 0 for a row with no curvature.
-    potential = 2 * step**2 * np.sum(errors / np.maximum(inclusion - rate, 1e-12 * rate))
+    # `inclusion - rate` can round to 0 for a row with no curvature.
+    table_error = 2 * step**2 * np.sum(errors / np.maximum(inclusion - rate, 1e-12 * rate))
     if constants.initial_squared_distance == 0:
         raise ValueError("The start is the optimum, so no tolerance applies. Use another init=.")
-    return Contraction(rate, float(1 + potential / constants.initial_squared_distance))
+    return Contraction(rate, float(1 + table_error / constants.initial_squared_distance))
 
 
 def _saga_smoothness(constants: Any, sampler: Sampler, moments: SecondMoments) -> float:
@@ -136,6 +140,11 @@ class VarianceReduced(Estimator):
 
     def iterations(self, constants: Any, sampler: Sampler, tolerance: float) -> int:
         return math.ceil(self._unrounded_iterations(constants, sampler, tolerance))
+
+    def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
+        steps = self._unrounded_iterations(constants, sampler, tolerance)
+        first, later = self.step_costs(sampler)
+        return min(steps, 1) * first + max(steps - 1, 0) * later
 
     def _unrounded_iterations(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
         tolerance = number("tolerance", tolerance)

@@ -1,6 +1,5 @@
 """SAGA: batches are corrected by a table of the last gradient seen of each example."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -53,7 +52,7 @@ class Saga(VarianceReduced):
             gradients = _as_slopes(problem, objective.examples, params)
         else:
             gradients = _in_full(objective, params)
-        table, changes, is_stored = _exchanged(state.table, batch, gradients.entries)
+        table, changes, is_stored = _store(state.table, batch, gradients.entries)
         share = is_stored.astype(float) / problem.n
         mean = _sum(state.mean, gradients.total(share[:, None] * changes))
         # Starting from the new mean, rather than the old, lets it be updated in place.
@@ -68,9 +67,6 @@ class Saga(VarianceReduced):
 
     def contraction(self, constants: Any, sampler: Sampler) -> rates.Contraction:
         return rates.saga_contraction(constants, sampler)
-
-    def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
-        return self._unrounded_iterations(constants, sampler, tolerance) * float(sampler.batch_size)
 
 
 def saga() -> Saga:
@@ -99,7 +95,7 @@ class _Gradients(NamedTuple):
     """A batch's gradients, in the form that the table keeps.
 
     Attributes:
-        entries: A row for each place in the batch.
+        entries: A row for each example in the batch.
         total: The linear map from such rows to the sum of the gradients that they stand for.
         outside: The part of the objective's gradient that the table leaves out.
     """
@@ -121,37 +117,35 @@ def _as_slopes(problem: LinearProblem, examples: PyTree, params: jax.Array) -> _
 
 
 def _in_full(objective: BatchObjective, params: PyTree) -> _Gradients:
-    flat, unravel = ravel_pytree(params)
-
-    def loss(flat: jax.Array, index: jax.Array, example: PyTree) -> jax.Array:
-        batch = Batch(index[None], jnp.ones(1))
-        examples = jax.tree.map(lambda leaf: leaf[None], example)
-        return dataclasses.replace(objective, batch=batch, examples=examples)(unravel(flat))[0]
-
+    _, unravel = ravel_pytree(params)
     return _Gradients(
-        jax.vmap(jax.grad(loss), (None, 0, 0))(flat, objective.batch.indices, objective.examples),
+        jax.vmap(lambda tree: ravel_pytree(tree)[0])(objective.example_gradients(params)),
         lambda entries: unravel(entries.sum(axis=0)),
         jax.tree.map(jnp.zeros_like, params),
     )
 
 
-def _exchanged(
+def _store(
     table: jax.Array, batch: Batch, entries: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The table with the drawn rows replaced, their changes, and one place of each such row."""
+    """Stores a batch's entries in the table.
+
+    Returns:
+        The new table; each entry less the old one; and which entries were stored, which is one for
+        each distinct row drawn.
+    """
     indices, is_drawn = batch.indices, batch.weights != 0
     changes = jnp.where(is_drawn[:, None], entries - table.at[indices].get(**IN_BOUNDS), 0)
-    # This fuses the reads of the table and the targets into one kernel, after that of the rows.
-    # With reads of two large arrays side by side, XLA would not compile a CPU loop as a whole,
-    # and a step would take three times as long.
+    # XLA compiles a small CPU loop as one function, but not if it gathers from two large arrays in
+    # parallel. This barrier puts the table's gather after the data's: steps are three times faster.
     changes = jax.lax.optimization_barrier(changes)
     if len(indices) == 1:
         return table.at[indices].add(changes, **IN_BOUNDS), changes, is_drawn
-    # A row can be drawn twice. Each place writes its number in the row that it is about to
-    # replace, and the number that stays picks one of them, with no sort and no second table.
+    # A row can be drawn twice, and must be stored once. Each draw writes its position into the row
+    # that it is about to replace. The position that survives wins, with no sort or second table.
     places = jnp.arange(len(indices), dtype=table.dtype)
     targets = jnp.where(is_drawn, indices, len(table))
-    # XLA copies the table unless this write depends on the read. Only diverged runs have a NaN.
+    # A dependence on the gather above stops XLA from copying the table. Only diverged runs see NaN.
     claims = jnp.where(jnp.isnan(changes[:, 0]), changes[:, 0], places)
     table = table.at[targets, 0].set(claims, **_DROPPING)
     is_stored = is_drawn & (table.at[indices, 0].get(**IN_BOUNDS) == places)

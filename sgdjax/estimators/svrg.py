@@ -1,5 +1,8 @@
-"""Loopless SVRG: batches are corrected by the full gradient at an earlier point, the anchor."""
+"""Loopless SVRG: each batch is corrected by the full gradient at a reference point."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +17,20 @@ from sgdjax.estimators.base import BatchObjective, Estimate, mean_gradient
 from sgdjax.estimators.rates import VarianceReduced
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
-from sgdjax.samplers.hashing import Stream, mix
+from sgdjax.samplers.hashing import Stream, mix, stream
 
 #: Enough rows to hide the loop's overhead in a refresh, and few enough to stay in cache.
 _ROWS_AT_ONCE = 256
-#: Any fixed word: it keeps the coins apart from the samplers' streams.
-_COINS = np.uint32(0x53565247)
+#: Beyond every step number, so that the refresh draws are independent of the samplers' draws.
+_RUN_TAG = np.uint32(2**32 - 5)
+#: The same for `svrg(seed=...)`. Stored checkpoints depend on this value.
+_SEED_TAG = np.uint32(0x53565247)
 
 
 class SvrgState(NamedTuple):
-    """The anchor, the full gradient there, and the chance of a refresh times 2**31."""
+    """The reference point, the full gradient there, and the refresh probability times 2**31."""
 
-    anchor: PyTree
+    reference: PyTree
     full_grad: PyTree
     threshold: jax.Array
 
@@ -35,7 +40,7 @@ class Svrg(VarianceReduced):
     """See `svrg`."""
 
     refresh_probability: Any = None
-    seed: Any = 0
+    seed: Any = None
 
     def init(self, problem: Problem, sampler: Sampler, params: PyTree, key: jax.Array) -> SvrgState:
         self._require_fixed_losses(problem)
@@ -51,56 +56,56 @@ class Svrg(VarianceReduced):
         self, objective: BatchObjective, params: PyTree, state: SvrgState, step: jax.Array
     ) -> Estimate:
         problem, weights = objective.problem, objective.batch.weights
-        coin = Stream(mix(jnp.asarray(self.seed, jnp.uint32)), jnp.asarray(_COINS)).word(step) >> 1
-        is_due = (step == 0) | (coin < state.threshold)
+        size = max(len(weights), _ROWS_AT_ONCE)
+        is_due = (step == 0) | (self._random_words(objective).word(step) >> 1 < state.threshold)
 
-        def refreshed() -> SvrgState:
-            rows, size = jnp.arange(problem.n, dtype=jnp.int32), max(len(weights), _ROWS_AT_ONCE)
-            full = mean_gradient(problem, params, objective.model_state, objective.key, rows, size)
-            fresh = SvrgState(params, full, state.threshold)
-            return jax.tree.map(lambda new, old: jnp.where(is_due, new, old), fresh, state)
+        def refresh(problem: Problem, params: PyTree, *rest: Any) -> tuple[PyTree, PyTree]:
+            rows = jnp.arange(problem.n, dtype=jnp.int32)
+            return params, mean_gradient(problem, params, *rest, rows, size)
 
-        state = jax.lax.cond(largest_under_vmap(is_due), refreshed, lambda: state)
+        inputs = problem, params, objective.model_state, objective.key
+        reference, full_grad = _if_due(refresh, len(weights) / problem.n, is_due, inputs, state[:2])
         (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
-        there, _ = jax.grad(objective, has_aux=True)(state.anchor)
-        grad = jax.tree.map(lambda new, old, full: new - old + full, here, there, state.full_grad)
+        there, _ = jax.grad(objective, has_aux=True)(reference)
+        grad = jax.tree.map(lambda new, old, full: new - old + full, here, there, full_grad)
         extra = jnp.count_nonzero(weights) + jnp.where(is_due, problem.n, 0)
+        state = SvrgState(reference, full_grad, state.threshold)
         return Estimate(value, grad, model_state, state, extra)
 
     def step_costs(self, sampler: Sampler) -> tuple[float, float]:
         batches = 2 * float(sampler.batch_size)
-        return batches + sampler.n, batches + sampler.n * self._chance(sampler)
+        return batches + sampler.n, batches + sampler.n * self._probability(sampler)
 
     def step_size(self, constants: Any, sampler: Sampler, tolerance: float | None = None) -> float:
         """`1 / (2 ES + 4 max_i n w_i L_i)`, whatever the tolerance."""
         return rates.svrg_step_size(constants, sampler)
 
     def contraction(self, constants: Any, sampler: Sampler) -> rates.Contraction:
-        return rates.svrg_contraction(constants, sampler, self._chance(sampler))
+        return rates.svrg_contraction(constants, sampler, self._probability(sampler))
 
-    def work(self, constants: Any, sampler: Sampler, tolerance: float) -> float:
-        steps = self._unrounded_iterations(constants, sampler, tolerance)
-        refreshes = min(steps, 1) + max(steps - 1, 0) * self._chance(sampler)
-        return 2 * float(sampler.batch_size) * steps + sampler.n * refreshes
-
-    def _chance(self, sampler: Sampler) -> float:
+    def _probability(self, sampler: Sampler) -> float:
         return float(self.refresh_probability or sampler.batch_size / sampler.n)
 
+    def _random_words(self, objective: BatchObjective) -> Stream:
+        """A random integer for each step, which decides whether that step refreshes."""
+        if self.seed is not None:
+            return Stream(mix(jnp.asarray(self.seed, jnp.uint32)), jnp.asarray(_SEED_TAG))
+        return stream(objective.key if objective.run_key is None else objective.run_key, _RUN_TAG)
 
-def svrg(refresh_probability: float | None = None, *, seed: int = 0) -> Svrg:
+
+def svrg(refresh_probability: float | None = None, *, seed: int | None = None) -> Svrg:
     """Loopless SVRG (Kovalev, Horvath and Richtarik, 2020), under any sampling.
 
-        estimate = batch gradient at x - batch gradient at the anchor + full gradient at the anchor
+        estimate = batch gradient at x - batch gradient at r + full gradient at r
 
-    The first step, and each later one with `refresh_probability`, begins by moving the anchor to
-    x, which costs a pass over the data. Every step also costs two gradients for each row drawn.
-
-    All runs refresh at the same steps, whatever their seeds: vmapped runs would otherwise each
-    pay for the others' passes. Intervals over seeds therefore leave out the luck of those steps.
+    The first step, and each later one with `refresh_probability`, begins with a refresh: it moves
+    the reference point r to x, which costs a pass over the data. Every step also costs two
+    gradients for each row drawn.
 
     Args:
         refresh_probability: By default `batch_size / n`, which is once an epoch on average.
-        seed: Chooses the steps at which the runs refresh.
+        seed: Fixes the refresh steps, for all runs alike. Intervals over seeds then describe that
+            one sequence of refreshes. By default each run draws its own.
 
     Example:
         >>> import sgdjax as sj
@@ -115,6 +120,71 @@ def svrg(refresh_probability: float | None = None, *, seed: int = 0) -> Svrg:
                 f"refresh_probability must lie between 2**-31 and 1, but got "
                 f"{refresh_probability:g}. For a refresh every m steps on average, pass 1 / m."
             )
-    if whole_number("seed", seed, minimum=0) >= 2**32:
+    if seed is not None and whole_number("seed", seed, minimum=0) >= 2**32:
         raise ValueError(f"seed must be below 2**32, but got {seed}.")
-    return Svrg(refresh_probability, np.uint32(seed))
+    return Svrg(refresh_probability, None if seed is None else np.uint32(seed))
+
+
+def _if_due(
+    function: Callable[..., PyTree], share: float, is_due: jax.Array, inputs: PyTree, old: PyTree
+) -> PyTree:
+    """`function(*inputs) if is_due else old`, where under `vmap` only the runs that are due pay.
+
+    A vmapped `lax.cond` would call the function for every run at every step. `share` is a guess at
+    the share of runs that are due at once. It affects only the speed.
+    """
+
+    def branch(is_due: jax.Array, inputs: PyTree, old: PyTree) -> PyTree:
+        def chosen() -> PyTree:
+            return jax.tree.map(functools.partial(jnp.where, is_due), function(*inputs), old)
+
+        return jax.lax.cond(largest_under_vmap(is_due), chosen, lambda: old)
+
+    def over_runs(size: int, is_mapped: Any, is_due: jax.Array, inputs: PyTree, old: PyTree) -> Any:
+        def mapped(flag: bool, leaf: jax.Array) -> jax.Array:
+            return leaf if flag else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+        old = jax.tree.map(mapped, is_mapped[2], old)
+        if is_mapped[0]:
+            group = math.ceil(size * min(share, 1))
+            new = _in_groups(function, group, is_due, inputs, is_mapped[1], old)
+        else:
+            # These runs are due together, as are a seed's runs at several step sizes.
+            new = _if_due(_vmapped(function, is_mapped[1], size), share, is_due, inputs, old)
+        return new, jax.tree.map(lambda _: True, new)
+
+    sparing = jax.custom_batching.custom_vmap(branch)
+    sparing.def_vmap(over_runs)
+    # `custom_vmap` has no reverse-mode derivative, so derivatives go through `branch`, where all
+    # runs pay whenever one is due.
+    differentiable = jax.custom_jvp(sparing)
+    differentiable.defjvp(functools.partial(jax.jvp, branch))
+    return differentiable(is_due, inputs, old)
+
+
+def _in_groups(
+    function: Callable[..., PyTree],
+    group: int,
+    is_due: jax.Array,
+    inputs: PyTree,
+    is_mapped: PyTree,
+    old: PyTree,
+) -> PyTree:
+    """Replaces the rows of `old` that are due by `function` of their inputs, `group` at a time."""
+
+    def replace_group(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
+        waiting = carry[0]
+        # A short group is filled with an index past the end, and those results are dropped.
+        (runs,) = jnp.nonzero(waiting, size=group, fill_value=len(waiting))
+        taken = jax.tree.map(
+            lambda flag, leaf: leaf.at[runs].get(mode="clip") if flag else leaf, is_mapped, inputs
+        )
+        new = _vmapped(function, is_mapped, group)(*taken)
+        return jax.tree.map(lambda x, rows: x.at[runs].set(rows, mode="drop"), carry, (False, new))
+
+    return jax.lax.while_loop(lambda carry: carry[0].any(), replace_group, (is_due, old))[1]
+
+
+def _vmapped(function: Callable[..., PyTree], is_mapped: PyTree, size: int) -> Any:
+    axes = jax.tree.map(lambda flag: 0 if flag else None, is_mapped)
+    return jax.vmap(function, axes, axis_size=size)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import sgdjax as sj
-from tests.support.replay import N, small_problem
+from tests.support.replay import L2, N, arrays, objective, small_problem
 
 ESTIMATORS = [sj.estimators.saga, sj.estimators.svrg]
 
@@ -28,9 +28,58 @@ def test_the_defaults_meet_their_tolerance_with_the_predicted_work(estimator, tm
     assert promised <= tolerance * start
     work = whole["gradient_evaluations"].sel(record=1).values
     assert work[0] == pytest.approx(estimator().work(constants, sampler, tolerance), rel=0.1)
-    assert np.ptp(work) == 0, "the seeds share their refreshes"
     for name in "params", "gradient_evaluations":
         np.testing.assert_array_equal(resumed[name][:, -1], short[name][:, -1])
+
+
+def test_svrg_gives_each_seed_its_own_refreshes_whatever_runs_beside_it():
+    settings = {"estimator": sj.estimators.svrg, "batch_size": 4, "steps": 60, "records": 60}
+    many = sj.sweep(small_problem(), seeds=16, learning_rate=[0.1, 0.3], **settings)
+    alone = sj.sweep(small_problem(), seeds=[11], learning_rate=0.3, **settings)
+    work = many["gradient_evaluations"].sel(learning_rate=0.3)
+    assert len(np.unique(work, axis=0)) == 16
+    np.testing.assert_array_equal(work.sel(seed=[11]), alone["gradient_evaluations"])
+    among = many["params"].sel(seed=[11], learning_rate=0.3)
+    np.testing.assert_allclose(among, alone["params"], atol=1e-6)
+
+
+def test_svrg_with_a_seed_keeps_the_refresh_steps_of_stored_checkpoints():
+    settings = {"batch_size": 4, "learning_rate": 0.1, "seeds": 2, "steps": 60, "records": 60}
+    result = sj.sweep(small_problem(), estimator=sj.estimators.svrg(seed=0), **settings)
+    for work in result["gradient_evaluations"].values:
+        assert np.flatnonzero(np.diff(work) > 8).tolist() == [0, 6, 7, 11, 13, 19, 20, 23, 29, 56]
+
+
+def test_svrgs_intervals_cover_the_mean_over_all_refresh_steps():
+    """The mean comes from NumPy runs. The intervals are Student's, for groups of 16 seeds."""
+    seeds, groups, steps, rate, probability = 16, 100, 12, 0.1, 0.2
+    random, (X, y) = np.random.default_rng(0), arrays()
+
+    def gradients(w, rows):
+        return (np.sum(X[rows] * w, axis=-1) - y[rows])[:, None] * X[rows] + L2 * w
+
+    w = reference = np.zeros((50_000, X.shape[1]))
+    for _ in range(steps):
+        reference = np.where(random.random((len(w), 1)) < probability, w, reference)
+        full = (reference @ X.T - y) @ X / N + L2 * reference
+        rows = random.integers(N, size=len(w))
+        w = w - rate * (gradients(w, rows) - gradients(reference, rows) + full)
+
+    settings = {"batch_size": 1, "learning_rate": rate, "steps": steps, "records": 1}
+    estimator = sj.estimators.svrg(probability)
+    result = sj.sweep(small_problem("ridge"), estimator=estimator, seeds=seeds * groups, **settings)
+    losses = result["loss"].isel(record=-1).values.reshape(groups, seeds)
+    errors = np.abs(losses.mean(1) - objective("ridge", w).mean())
+    assert np.mean(errors < 2.131 * losses.std(1, ddof=1) / seeds**0.5) >= 0.85
+
+
+@pytest.mark.parametrize("estimator", [sj.estimators.minibatch, *ESTIMATORS])
+def test_step_costs_are_the_mean_work(estimator):
+    settings = {"batch_size": 4, "learning_rate": 0.1, "seeds": 16, "steps": 60, "records": 60}
+    result = sj.sweep(small_problem(), estimator=estimator, **settings)
+    costs = np.diff(result["gradient_evaluations"])
+    first, later = estimator().step_costs(sj.samplers.nice(N, 4))
+    assert np.all(costs[:, 0] == first) and costs[:, 1:].mean() == pytest.approx(later, rel=0.1)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

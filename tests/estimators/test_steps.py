@@ -115,13 +115,13 @@ def test_svrg_matches_its_formula_and_counts_every_gradient(case):
     ):
         now = gradients(w) + l2 * w
         if is_fresh:
-            at_anchor = now
-        expected = weights @ (now - at_anchor)[rows] + at_anchor.mean(axis=0)
+            at_reference = now
+        expected = weights @ (now - at_reference)[rows] + at_reference.mean(axis=0)
         np.testing.assert_allclose(estimate, expected, atol=1e-5)
         w = w - RATE * expected
 
 
-def test_svrg_refreshes_in_a_real_branch_even_if_the_runs_stand_at_different_steps():
+def test_svrg_refreshes_at_its_rate_even_if_the_runs_stand_at_different_steps():
     method = sj.method(
         logistic()[0], sj.optim.sgd(RATE), sj.samplers.nice(N, 1), sj.estimators.svrg
     )
@@ -133,10 +133,54 @@ def test_svrg_refreshes_in_a_real_branch_even_if_the_runs_stand_at_different_ste
 
     steps = np.arange(20_000, dtype=np.int32)
     traced = jax.jit(jax.vmap(work)).trace(steps)
-    assert "cond[" in str(traced.jaxpr)
+    assert "while[" in str(traced.jaxpr)
     costs = np.asarray(traced.lower().compile()(steps))
     assert set(costs) == {2, 2 + N}
     assert np.mean(costs > 2) == pytest.approx(1 / N, abs=0.008)
+
+
+@pytest.mark.parametrize("seeds_outside", [True, False])
+def test_under_vmap_only_the_runs_that_refresh_make_a_pass(seeds_outside):
+    passes = []
+
+    def loss(w, example):
+        return (w - example) ** 2
+
+    @sj.pytree
+    class Watched(type(sj.problems.from_loss(loss, SIGNS, 0.0))):
+        def losses(self, params, state, examples, *rest):
+            if len(examples) == N:
+                jax.debug.callback(passes.append, params)
+            return super().losses(params, state, examples, *rest)
+
+    problem = Watched(**vars(sj.problems.from_loss(loss, SIGNS, 0.0)))
+
+    def work(seed, rate):
+        method = sj.method(problem, sj.optim.sgd(rate), sj.samplers.nice(N, 1), sj.estimators.svrg)
+        start = method.init(jax.random.key(seed))
+        state, info = jax.lax.scan(lambda state, _: method.step(state), start, length=STEPS)
+        return info.gradient_evaluations, state.params
+
+    inner, outer = ((None, 0), (0, None)) if seeds_outside else ((0, None), (None, 0))
+    costs, _ = jax.vmap(jax.vmap(work, inner), outer)(np.arange(6), np.float32([0.1, 0.2]))
+    refreshes = int(np.sum(costs > 2))
+    jax.effects_barrier()
+    assert len(passes) == refreshes < costs.size / 4
+
+
+def test_svrg_runs_can_be_differentiated():
+    problem, sampler = logistic()[0], sj.samplers.nice(N, 3)
+
+    def final_loss(rate, seed):
+        method = sj.method(problem, sj.optim.sgd(rate), sampler, sj.estimators.svrg)
+        start = method.init(jax.random.key(seed))
+        return problem.loss(jax.lax.scan(lambda s, _: method.step(s), start, length=9)[0].params)
+
+    total = jax.jit(
+        jax.value_and_grad(lambda x: jax.vmap(final_loss, (None, 0))(x, np.arange(2)).sum())
+    )
+    difference = (total(0.051)[0] - total(0.049)[0]) / 0.002
+    assert float(total(0.05)[1]) == pytest.approx(float(difference), rel=0.01)
 
 
 @pytest.mark.parametrize("batch_size", [1, 16])
