@@ -6,8 +6,9 @@ from typing import Any
 import optax
 
 from sgdjax._pytree import pytree, static
-from sgdjax.engine.step import Method, as_transform
+from sgdjax.engine.step import Method
 from sgdjax.estimators import Estimator
+from sgdjax.optim.factories import build, scheduled
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
 
@@ -36,11 +37,10 @@ class MethodFactory:
         """The optimizer with the arguments in `point`."""
         if isinstance(self.optimizer, optax.GradientTransformation):
             return self.optimizer
-        arguments = {**dict(self.fixed), **point}
-        if self.schedule is not None:
-            scale = point.get("learning_rate", 1.0)
-            arguments["learning_rate"] = lambda step: scale * self.schedule(step)
-        return as_transform(self.optimizer(**arguments))
+        settings = {**dict(self.fixed), **point}
+        if self.schedule is None:
+            return build(self.optimizer, settings)
+        return scheduled(self.optimizer, settings, self.schedule)
 
     def method(self, problem: Problem, point: Mapping[str, Any]) -> Method:
         """The method with the arguments in `point`."""

@@ -11,8 +11,10 @@ import optax
 
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.estimators import BatchObjective, Estimate, Estimator, minibatch
-from sgdjax.optim import batch_passes
+from sgdjax._random import is_key, reseeded
+from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch, minibatch
+from sgdjax.optim import batch_passes, protocols
+from sgdjax.optim.factories import as_transform
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.base import require_rows
@@ -20,7 +22,16 @@ from sgdjax.samplers.uniform import takes_all
 
 
 class State(NamedTuple):
-    """Everything that a run carries from one step to the next."""
+    """Everything that a run carries from one step to the next.
+
+    Attributes:
+        params: Where the next gradient is taken. Score a run at `Method.eval_params`.
+        model_state: What the model updates by itself, such as batch statistics.
+        optimizer_state: The optimizer's.
+        estimator_state: The estimator's, such as SAGA's table.
+        key: The run's random key. It never changes: each step derives its own from it.
+        step: The number of steps taken.
+    """
 
     params: PyTree
     model_state: PyTree
@@ -60,7 +71,10 @@ class Info(NamedTuple):
 
 
 class _Stream(enum.Enum):
-    """Tags beyond every step number, so that no sampler's `fold_in(key, step)` meets them."""
+    """The uses of a run's key, besides drawing batches.
+
+    The values exceed every step number, so their keys differ from a sampler's `fold_in(key, step)`.
+    """
 
     INITIALISATION = 2**32 - 1
     MODEL = 2**32 - 2
@@ -73,7 +87,7 @@ class _Stream(enum.Enum):
 
 @pytree
 class Method:
-    """See `method`."""
+    """A stochastic gradient method, as pure functions of a `State`. `sj.method` builds one."""
 
     problem: Problem
     sampler: Sampler
@@ -86,7 +100,7 @@ class Method:
         return State(
             params,
             model_state,
-            _reseeded(self.optimizer.init(params), _Stream.OPTIMIZER.of(key)),
+            reseeded(protocols.init(self.optimizer, params), _Stream.OPTIMIZER.of(key)),
             self.estimator.init(self.problem, self.sampler, params, _Stream.ESTIMATOR.of(key)),
             key,
             jnp.zeros((), jnp.int32),
@@ -125,13 +139,14 @@ class Method:
         """The second half of a step: the optimizer's update. Every backend calls this."""
         objective: Any = estimate.objective
         with full_precision():
-            updates, optimizer_state = self.optimizer.update(
+            updates, optimizer_state = protocols.update(
+                self.optimizer,
                 estimate.grad,
                 state.optimizer_state,
                 state.params,
                 value=estimate.value,
-                grad=estimate.grad,
                 value_fn=lambda params: objective(params)[0],
+                example_gradients=lambda: _weighted_gradients(objective, state.params),
             )
         params = optax.apply_updates(state.params, updates)
         return State(
@@ -139,14 +154,25 @@ class Method:
         )
 
     def eval_params(self, state: State) -> PyTree:
-        """The parameters that a run is scored at, and that a sweep returns."""
-        return state.params
+        """The parameters that a run is scored at, and that a sweep returns.
+
+        They are `state.params`, but for schedule-free rules, lookahead and SAM.
+        """
+        return protocols.eval_params(state.optimizer_state, state.params)
 
     def objective(self, state: State, batch: Batch, examples: PyTree = None) -> BatchObjective:
         """The batch's objective, as a function of the parameters."""
         examples = self.problem.take(batch.indices) if examples is None else examples
         model_key = jax.random.fold_in(_Stream.MODEL.of(state.key), state.step)
-        return BatchObjective(self.problem, batch, examples, state.model_state, model_key)
+        return BatchObjective(
+            self.problem, batch, examples, state.model_state, model_key, state.key
+        )
+
+
+def _weighted_gradients(objective: BatchObjective, params: PyTree) -> PyTree:
+    """Each example's gradient, scaled so that their plain mean is the batch's gradient."""
+    scales = objective.batch.weights * len(objective.batch.weights)
+    return jax.vmap(optax.tree.scale)(scales, objective.example_gradients(params))
 
 
 def method(
@@ -159,6 +185,12 @@ def method(
 
     Both can be jitted, scanned and vmapped. The result is a pytree: pass it to a jitted function
     as an argument, since data that a function closes over is compiled into the program.
+
+    Args:
+        problem: What to minimise.
+        optimizer: A built Optax transform, such as `sj.optim.sgd(0.1)` or `optax.adam(0.01)`.
+        sampler: Draws the batches, such as `sj.samplers.nice(n, 8)`.
+        estimator: Turns a batch into a gradient estimate.
 
     Example:
         >>> import jax, numpy as np, sgdjax as sj
@@ -179,6 +211,8 @@ def method(
             f"but got {optimizer!r}."
         )
     built = built_estimator(estimator)
+    state = jax.eval_shape(lambda: protocols.init(optimizer, problem.initial(key_of(0))[0]))
+    check_optimizer_state(state, sampler, built)
     return Method(problem, sampler, built, optax.with_extra_args_support(optimizer))
 
 
@@ -212,21 +246,24 @@ def check_sampler(problem: Problem, sampler: Sampler) -> None:
         )
 
 
+def check_optimizer_state(state: PyTree, sampler: Sampler, estimator: Estimator) -> None:
+    """Refuses an optimizer, known by its state's shapes, that does not fit the other parts."""
+    if not protocols.needs_example_gradients(state):
+        return
+    if type(estimator) is not Minibatch:
+        raise ValueError(
+            "DP-SGD clips each example's own gradient, so it needs the minibatch estimator."
+        )
+    if sampler.is_padded:
+        raise ValueError(
+            "Optax's DP-SGD divides by the number of rows in a batch, and this sampler pads its "
+            "batches. Use a sampler of fixed size, such as nice or replacement."
+        )
+
+
 def key_of(seed: Any) -> jax.Array:
     """A sweep's key for a seed. Under `vmap`, JAX's other generators mix the runs' streams."""
     return jax.random.key(seed, impl="threefry2x32")
-
-
-def as_transform(optimizer: Any) -> Any:
-    """`optax.MultiSteps` only acts like a transform, so this makes it one. The rest pass as is."""
-    if isinstance(optimizer, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optimizer
-
-
-def is_key(leaf: Any) -> bool:
-    """Whether an array, or the shape of one, holds typed random keys."""
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def plain(leaf: Any) -> Any:
@@ -237,15 +274,3 @@ def plain(leaf: Any) -> Any:
 def typed_like(shape: Any, leaf: Any) -> Any:
     """Undoes `plain`."""
     return jax.random.wrap_key_data(leaf, dtype=shape.dtype) if is_key(shape) else leaf
-
-
-def _reseeded(optimizer_state: PyTree, key: jax.Array) -> PyTree:
-    """Makes every key in the state depend on the run too, so that random rules differ by seed."""
-
-    def reseed(leaf: Any) -> Any:
-        if not is_key(leaf):
-            return leaf
-        word = jax.random.bits(key, dtype=jnp.uint32)
-        return jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), word).reshape(leaf.shape)
-
-    return jax.tree.map(reseed, optimizer_state)

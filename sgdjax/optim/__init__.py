@@ -1,5 +1,6 @@
 """Update rules, each a pure Optax transform on any pytree.
 
+In the equations `w` is the parameters and `g` the gradient.
 A rule's `learning_rate` is a number, a tracer or a schedule. Rules that look at the objective
 take Optax's extra arguments `value`, `grad` and `value_fn`, and every rule ignores the others.
 """

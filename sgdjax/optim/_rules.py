@@ -24,7 +24,7 @@ Objective: TypeAlias = Callable[[PyTree], jax.Array]
 
 
 def rule(*parts: optax.GradientTransformation) -> Rule:
-    """Chains `parts`, and keeps wider settings from widening the updates or the state."""
+    """Chains `parts`, and keeps the dtypes of the updates and the state, whatever the settings'."""
     chained = optax.chain(*parts)
 
     def init(params: PyTree) -> PyTree:
@@ -68,6 +68,22 @@ def searching_rule(name: str, *parts: optax.GradientTransformation) -> Rule:
     return Rule(chained.init, update)
 
 
+def in_float32(part: optax.GradientTransformation) -> Rule:
+    """`part`, with half-precision gradients widened, and so its state.
+
+    In float16 the square of 1e-4 is 0, and in bfloat16 a sum stops growing after 256 equal terms.
+    """
+    inner = optax.with_extra_args_support(part)
+
+    def widened(tree: PyTree) -> PyTree:
+        return jax.tree.map(_at_least_float32, tree)
+
+    def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> Any:
+        return inner.update(widened(gradient), state, params, **extras)
+
+    return Rule(lambda params: inner.init(widened(params)), update)
+
+
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` in the dtypes of `like`, none weak. Leaves that match add nothing to the program."""
 
@@ -81,31 +97,34 @@ def cast_like(tree: PyTree, like: PyTree) -> PyTree:
 def flatten(tree: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
     """One vector, at least as wide as the float32 that linear algebra needs, and the way back."""
     flat, restore = ravel_pytree(tree)
-    wide = flat if flat.dtype.itemsize >= 4 else flat.astype(jnp.float32)
-    return wide, lambda vector: restore(vector.astype(flat.dtype))
+    return _at_least_float32(flat), lambda vector: restore(vector.astype(flat.dtype))
+
+
+def _at_least_float32(leaf: Any) -> Any:
+    return leaf if jax.typeof(leaf).dtype.itemsize >= 4 else jnp.asarray(leaf, jnp.float32)
 
 
 def check_rate(learning_rate: optax.ScalarOrSchedule) -> None:
     """Requires a schedule or a number. Zero is allowed, because warm-up schedules inject it."""
     if not (callable(learning_rate) or is_traced(learning_rate)):
-        number("learning_rate", _widened(learning_rate), allow_zero=True)
+        number("learning_rate", _as_python(learning_rate), allow_zero=True)
 
 
 def check_positive(**settings: Any) -> None:
     """Requires finite numbers above zero."""
-    for name, value in _known(settings).items():
+    for name, value in _untraced(settings).items():
         number(name, value)
 
 
 def check_count(**settings: Any) -> None:
     """Requires whole numbers above zero."""
-    for name, value in _known(settings).items():
+    for name, value in _untraced(settings).items():
         whole_number(name, value)
 
 
 def check_decay(**settings: Any) -> None:
     """Requires the weight of the past in a running average, which lies in [0, 1)."""
-    for name, value in _known(settings).items():
+    for name, value in _untraced(settings).items():
         if not (_is_real(value) and 0 <= value < 1):
             raise ValueError(
                 f"{name} must be at least 0 and below 1, such as 0.9, but got {value}."
@@ -114,7 +133,7 @@ def check_decay(**settings: Any) -> None:
 
 def check_finite(**settings: Any) -> None:
     """Requires finite numbers of either sign."""
-    for name, value in _known(settings).items():
+    for name, value in _untraced(settings).items():
         if not (_is_real(value) and np.isfinite(value)):
             raise ValueError(f"{name} must be a finite number, but got {value}.")
 
@@ -124,11 +143,11 @@ def rate_at(learning_rate: optax.ScalarOrSchedule, count: jax.Array) -> ArrayLik
     return learning_rate(count) if callable(learning_rate) else learning_rate
 
 
-def _known(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: _widened(value) for name, value in settings.items() if not is_traced(value)}
+def _untraced(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: _as_python(value) for name, value in settings.items() if not is_traced(value)}
 
 
-def _widened(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
     """Arrays as Python values: NumPy does not take bfloat16 for a number, and `jit` would trace."""
     return np.asarray(value).tolist() if isinstance(value, jax.Array) else value
 

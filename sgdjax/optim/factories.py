@@ -1,13 +1,17 @@
 """Factories: functions such as `optax.adam` that build an optimizer from its settings."""
 
+import contextlib
 import difflib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import optax
 
+from sgdjax._pytree import PyTree
+from sgdjax.optim import protocols
+from sgdjax.optim._rules import Rule
 from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
@@ -16,6 +20,8 @@ from sgdjax.optim.second_order import newton
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
 _OWN = sgd, momentum, adagrad, rmsprop, adam, polyak, random_search, newton, bfgs, lbfgs
+#: An export with a step size is an optimizer, unless its name begins with one of these.
+_SKIPPED = "scale_by_", "_"
 _HOMES = {"optax": optax, "optax.contrib": optax.contrib}
 
 
@@ -47,6 +53,66 @@ def rate_argument(factory: Factory) -> RateArgument:
     default = parameters["learning_rate"].default
     is_number = isinstance(default, int | float)
     return RateArgument(True, default is inspect.Parameter.empty, default if is_number else None)
+
+
+def as_transform(optimizer: Any) -> Any:
+    """`optax.MultiSteps` only acts like a transform, so this makes it one. The rest pass as is."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return Rule(optimizer.init, optimizer.update)
+    return optimizer
+
+
+def build(factory: Factory, settings: Mapping[str, Any]) -> Rule:
+    """The optimizer with these settings."""
+    optimizer = as_transform(factory(**settings))
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"The optimizer gave {optimizer!r}, not an Optax transform.")
+    return optax.with_extra_args_support(optimizer)
+
+
+class RescaledState(NamedTuple):
+    """The state of an optimizer that takes no schedule, and of the schedule on its updates."""
+
+    inner_state: optax.OptState
+
+
+def scheduled(factory: Factory, settings: Mapping[str, Any], schedule: optax.Schedule) -> Rule:
+    """The optimizer with these settings, whose learning rate is multiplied by `schedule(step)`.
+
+    A few of Optax's take only a number, such as `rprop` and `sm3`, or no rate at all. Their updates
+    are multiplied instead. Nothing but trying tells which these are.
+    """
+    rate = settings.get("learning_rate", 1.0)
+
+    def rescaled() -> Rule:
+        own = {"learning_rate": rate} if rate_argument(factory).is_accepted else {}
+        return optax.chain(build(factory, {**settings, **own}), optax.scale_by_schedule(schedule))
+
+    direct: Any
+    try:
+        direct = build(factory, {**settings, "learning_rate": lambda step: rate * schedule(step)})
+    except (TypeError, ValueError):
+        direct = None
+        rescaled()  # If the cause was a bad setting, this raises too.
+
+    def init(params: PyTree) -> optax.OptState:
+        if direct is not None:
+            with contextlib.suppress(TypeError):
+                return direct.init(params)
+        state = rescaled().init(params)
+        if protocols.tracks_params(state):
+            raise ValueError("This optimizer takes no schedule. Give it a constant learning rate.")
+        return RescaledState(state)
+
+    def update(
+        gradient: PyTree, state: optax.OptState, params: PyTree = None, **extras: Any
+    ) -> Any:
+        if not isinstance(state, RescaledState):
+            return direct.update(gradient, state, params, **extras)
+        updates, state = rescaled().update(gradient, state.inner_state, params, **extras)
+        return updates, RescaledState(state)
+
+    return Rule(init, update)
 
 
 def by_name(name: str) -> Factory:
@@ -84,8 +150,7 @@ def _optimizers() -> dict[str, Factory]:
     known: dict[str, Any] = {factory.__name__: factory for factory in _OWN}
     for home, module in _HOMES.items():
         for name, value in vars(module).items():
-            # An optimizer has a step size. So do some parts of one, all named `scale_by_...`.
-            if inspect.isfunction(getattr(value, "func", value)) and "scale_by" not in name:
+            if inspect.isfunction(getattr(value, "func", value)) and not name.startswith(_SKIPPED):
                 settings = inspect.signature(value).parameters.keys()
                 if settings & {"learning_rate", "max_learning_rate"}:
                     known[f"{home}.{name}"] = value

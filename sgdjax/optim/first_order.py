@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from sgdjax._arguments import is_traced
 from sgdjax._pytree import PyTree
 from sgdjax.optim._rules import (
     Rule,
@@ -14,21 +15,23 @@ from sgdjax.optim._rules import (
     check_finite,
     check_positive,
     check_rate,
+    in_float32,
     rate_at,
     rule,
 )
 
 
 def sgd(learning_rate: optax.ScalarOrSchedule) -> Rule:
-    """Stochastic gradient descent: `w -= learning_rate * g`.
+    """Stochastic gradient descent (Robbins and Monro, 1951): `w -= learning_rate * g`.
 
     With the full sampler it is gradient descent.
 
-    >>> optimizer = sgd(0.25)
-    >>> w = jnp.array([1.0, -2.0])
-    >>> updates, state = optimizer.update(2 * w, optimizer.init(w))
-    >>> optax.apply_updates(w, updates).tolist()
-    [0.5, -1.0]
+    Example:
+        >>> optimizer = sgd(0.25)
+        >>> w = jnp.array([1.0, -2.0])
+        >>> updates, state = optimizer.update(2 * w, optimizer.init(w))
+        >>> optax.apply_updates(w, updates).tolist()
+        [0.5, -1.0]
     """
     return rule(_descend(learning_rate))
 
@@ -43,10 +46,11 @@ def momentum(
         rho: The share of the velocity that a step keeps.
         nesterov: Look ahead, by `w += rho * v - learning_rate * g` with the new `v`.
 
-    >>> optimizer = momentum(1.0, rho=0.5)
-    >>> _, state = optimizer.update(jnp.array(1.0), optimizer.init(jnp.array(0.0)))
-    >>> float(optimizer.update(jnp.array(1.0), state)[0])
-    -1.5
+    Example:
+        >>> optimizer = momentum(1.0, rho=0.5)
+        >>> _, state = optimizer.update(jnp.array(1.0), optimizer.init(jnp.array(0.0)))
+        >>> float(optimizer.update(jnp.array(1.0), state)[0])
+        -1.5
     """
     check_decay(rho=rho)
     return rule(_descend(learning_rate), optax.trace(rho, nesterov=nesterov))
@@ -55,10 +59,11 @@ def momentum(
 def adagrad(learning_rate: optax.ScalarOrSchedule, eps: ArrayLike = 1e-7) -> Rule:
     """AdaGrad (Duchi et al., 2011): `s += g * g; w -= learning_rate * g / (sqrt(s) + eps)`.
 
-    >>> optimizer = adagrad(1.0)
-    >>> _, state = optimizer.update(jnp.array(3.0), optimizer.init(jnp.array(0.0)))
-    >>> round(float(optimizer.update(jnp.array(4.0), state)[0]), 4)
-    -0.8
+    Example:
+        >>> optimizer = adagrad(1.0)
+        >>> _, state = optimizer.update(jnp.array(3.0), optimizer.init(jnp.array(0.0)))
+        >>> round(float(optimizer.update(jnp.array(4.0), state)[0]), 4)
+        -0.8
     """
     check_positive(eps=eps)
 
@@ -71,21 +76,26 @@ def adagrad(learning_rate: optax.ScalarOrSchedule, eps: ArrayLike = 1e-7) -> Rul
         squares = jax.tree.map(lambda s, g: s + (g * g.conj()).real, state.sum_of_squares, gradient)
         return _over_root(gradient, squares, eps), optax.ScaleByRssState(squares)
 
-    return rule(optax.GradientTransformation(init, update), _descend(learning_rate))
+    return rule(in_float32(optax.GradientTransformation(init, update)), _descend(learning_rate))
 
 
 def rmsprop(
     learning_rate: optax.ScalarOrSchedule, decay: ArrayLike = 0.9, eps: ArrayLike = 1e-7
 ) -> Rule:
-    """RMSProp: AdaGrad's step, with `s = decay * s + (1 - decay) * g * g`.
+    """RMSProp (Tieleman and Hinton, 2012): AdaGrad's step, with a running mean for the sum.
 
-    >>> optimizer = rmsprop(1.0, decay=0.75)
-    >>> round(float(optimizer.update(jnp.array(3.0), optimizer.init(jnp.array(0.0)))[0]), 4)
-    -2.0
+        s = decay * s + (1 - decay) * g * g;  w -= learning_rate * g / (sqrt(s) + eps)
+
+    Example:
+        >>> optimizer = rmsprop(1.0, decay=0.75)
+        >>> round(float(optimizer.update(jnp.array(3.0), optimizer.init(jnp.array(0.0)))[0]), 4)
+        -2.0
     """
     check_decay(decay=decay)
     check_positive(eps=eps)
-    return rule(optax.scale_by_rms(decay, eps, eps_in_sqrt=False), _descend(learning_rate))
+    return rule(
+        in_float32(optax.scale_by_rms(decay, eps, eps_in_sqrt=False)), _descend(learning_rate)
+    )
 
 
 def adam(
@@ -106,9 +116,10 @@ def adam(
         bias_correction: At step t, divide `m` by `1 - b1**t` and `s` by `1 - b2**t`. Both start
             at zero, so early steps are several times too long without it.
 
-    >>> optimizer = adam(0.1)
-    >>> round(float(optimizer.update(jnp.array(50.0), optimizer.init(jnp.array(0.0)))[0]), 4)
-    -0.1
+    Example:
+        >>> optimizer = adam(0.1)
+        >>> round(float(optimizer.update(jnp.array(50.0), optimizer.init(jnp.array(0.0)))[0]), 4)
+        -0.1
     """
     check_decay(b1=b1, b2=b2)
     check_positive(eps=eps)
@@ -121,7 +132,8 @@ def adam(
         return _over_root(state.mu, state.nu, eps), state
 
     update = corrected.update if bias_correction else uncorrected
-    return rule(optax.GradientTransformation(corrected.init, update), _descend(learning_rate))
+    scaling = optax.GradientTransformation(corrected.init, update)
+    return rule(in_float32(scaling), _descend(learning_rate))
 
 
 def _descend(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
@@ -130,7 +142,15 @@ def _descend(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformat
 
 
 def _over_root(numerators: PyTree, squares: PyTree, eps: ArrayLike) -> PyTree:
-    return jax.tree.map(lambda m, s: m / (jnp.sqrt(s) + eps), numerators, squares)
+    def divide(numerator: jax.Array, square: jax.Array) -> jax.Array:
+        smallest = jnp.finfo(square.dtype).tiny
+        if not is_traced(eps) and float(eps) < float(smallest):  # type: ignore[arg-type]
+            raise ValueError(
+                f"eps={eps} rounds to 0 in {square.dtype}. Use {smallest:.2g} or more."
+            )
+        return numerator / (jnp.sqrt(square) + eps)
+
+    return jax.tree.map(divide, numerators, squares)
 
 
 class PolyakState(NamedTuple):
@@ -152,12 +172,13 @@ def polyak(
         learning_rate: The cap on the step size.
         c: At least 1/2 for the guarantees on convex problems.
         lower_bound: A number that no batch's loss falls below. None uses 0 wherever the loss is
-            positive. Elsewhere 0 is plainly no bound, and the step size is the cap.
+            positive. Where the loss is zero or negative, the step size is then the cap.
 
-    >>> optimizer, w = polyak(10.0), jnp.array(3.0)
-    >>> updates, _ = optimizer.update(2 * w, optimizer.init(w), value=w**2)
-    >>> float(w + updates)
-    0.0
+    Example:
+        >>> optimizer, w = polyak(10.0), jnp.array(3.0)
+        >>> updates, _ = optimizer.update(2 * w, optimizer.init(w), value=w**2)
+        >>> float(w + updates)
+        0.0
     """
     check_rate(learning_rate)
     check_positive(c=c)
@@ -184,4 +205,4 @@ def polyak(
         updates = optax.tree.scale(-step_size, gradient)
         return updates, PolyakState(optax.safe_increment(state.steps))
 
-    return rule(Rule(init, update))
+    return rule(in_float32(Rule(init, update)))

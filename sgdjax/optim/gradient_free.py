@@ -21,7 +21,7 @@ from sgdjax.optim.protocols import ExtraPasses
 
 
 class RandomSearchState(NamedTuple):
-    """The steps taken, the key, the flat start if draws centre on it, and the last step's work."""
+    """The steps taken, the key, the start (if not `local`) and the last step's work."""
 
     steps: jax.Array
     key: jax.Array
@@ -47,11 +47,12 @@ def random_search(
         local: Draw around the best point so far. If False, always draw around the start.
         seed: Seeds the draws. A sweep mixes each run's own seed into it.
 
-    >>> optimizer, w = random_search(1.0, draws=100), jnp.array(1.0)
-    >>> state = optimizer.init(w)
-    >>> updates, state = optimizer.update(0 * w, state, w, value=w**2, value_fn=jnp.square)
-    >>> bool(abs(w + updates) < 0.1)
-    True
+    Example:
+        >>> optimizer, w = random_search(1.0, draws=100), jnp.array(1.0)
+        >>> state = optimizer.init(w)
+        >>> updates, state = optimizer.update(0 * w, state, w, value=w**2, value_fn=jnp.square)
+        >>> bool(abs(w + updates) < 0.1)
+        True
     """
     check_rate(learning_rate)
     check_count(draws=draws)

@@ -15,7 +15,7 @@ BFGS_LIMIT = 5000
 
 
 class BFGSState(NamedTuple):
-    """The steps taken, the inverse Hessian, whether it is more than a guess, and the search."""
+    """The steps taken, the inverse Hessian, whether it has had an update, and the line search."""
 
     steps: jax.Array
     inverse_hessian: jax.Array
@@ -24,21 +24,22 @@ class BFGSState(NamedTuple):
 
 
 def bfgs(learning_rate: optax.ScalarOrSchedule = 1.0) -> Rule:
-    """BFGS, with Optax's strong Wolfe line search along `-learning_rate * B g`.
+    """BFGS (Nocedal and Wright, 2006, section 6.1), with Optax's strong Wolfe line search.
 
-    It needs the extra arguments `value` and `value_fn`. After a step `s` that changed the gradient
-    by `y`, the inverse Hessian becomes
+    It searches along `-learning_rate * B g`, and needs the extra arguments `value` and `value_fn`.
+    After a step `s` that changed the gradient by `y`, the inverse Hessian `B` becomes
 
         B = (I - r s y') B (I - r y s') + r s s',    r = 1 / (s . y)
 
     `B` starts as `(s . y) / (y . y)` times the identity. Both gradients in `y` come from one batch,
     and a pair without positive curvature is skipped, so `B` stays positive definite on minibatches.
 
-    >>> optimizer, w = bfgs(), jnp.array([3.0, 4.0])
-    >>> loss = lambda w: w @ w
-    >>> updates, _ = optimizer.update(2 * w, optimizer.init(w), w, value=loss(w), value_fn=loss)
-    >>> bool(loss(w + updates) < loss(w))
-    True
+    Example:
+        >>> optimizer, w = bfgs(), jnp.array([3.0, 4.0])
+        >>> loss = lambda w: w @ w
+        >>> updates, _ = optimizer.update(2 * w, optimizer.init(w), w, value=loss(w), value_fn=loss)
+        >>> bool(loss(w + updates) < loss(w))
+        True
     """
     check_rate(learning_rate)
     line_search = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
@@ -82,7 +83,7 @@ def bfgs(learning_rate: optax.ScalarOrSchedule = 1.0) -> Rule:
 
 
 def _learn(state: BFGSState, s: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The inverse Hessian after a step, and whether it is by now more than a guess."""
+    """The inverse Hessian after a step, and whether it has had an update by now."""
     curvature = s @ y
     old = state.inverse_hessian * jnp.where(state.has_learned, 1, curvature / (y @ y))
     u, mapped = s / curvature, old @ y
@@ -94,21 +95,22 @@ def _learn(state: BFGSState, s: jax.Array, y: jax.Array) -> tuple[jax.Array, jax
 
 
 def lbfgs(learning_rate: optax.ScalarOrSchedule = 1.0, memory_size: int | None = None) -> Rule:
-    """`optax.lbfgs`, with its strong Wolfe line search, taking the same extras as the other rules.
+    """L-BFGS (Liu and Nocedal, 1989): `optax.lbfgs`, but it ignores unknown extra arguments.
 
     It needs the extra arguments `value` and `value_fn`. It compares the gradients of successive
     steps, so it is meant for the full batch.
 
     Args:
         learning_rate: Scales the first step that the line search tries.
-        memory_size: How many past steps it learns from. None, which `inject_hyperparams` does not
-            trace as it would a number, is 10.
+        memory_size: How many past steps it learns from. None means 10: a number as the default
+            would be traced by `optax.inject_hyperparams`, and this sets a shape.
 
-    >>> optimizer, w = lbfgs(), jnp.array([3.0, 4.0])
-    >>> loss = lambda w: w @ w
-    >>> updates, _ = optimizer.update(2 * w, optimizer.init(w), w, value=loss(w), value_fn=loss)
-    >>> bool(loss(w + updates) < loss(w))
-    True
+    Example:
+        >>> optimizer, w = lbfgs(), jnp.array([3.0, 4.0])
+        >>> loss = lambda w: w @ w
+        >>> updates, _ = optimizer.update(2 * w, optimizer.init(w), w, value=loss(w), value_fn=loss)
+        >>> bool(loss(w + updates) < loss(w))
+        True
     """
     check_rate(learning_rate)
     memory_size = 10 if memory_size is None else whole_number("memory_size", memory_size)

@@ -23,16 +23,18 @@ from sgdjax.optim._rules import (
 from sgdjax.optim.protocols import ExtraPasses
 
 #: The most parameters for which `newton` forms the Hessian, unless it is told otherwise.
-DENSE_LIMIT = 500
-#: The most for which it does so when told to.
-MOST_DENSE = 20_000
-# Curvature below this many roundings of the greatest curvature cannot be told from none.
+DENSE_BY_DEFAULT = 500
+#: The most with `dense=True`.
+DENSE_LIMIT = 20_000
+#: Curvature below this many machine epsilons of the greatest curvature counts as zero.
 _FLAT = 8
 _BALANCING_ROUNDS = 8
+#: The constant in Armijo's condition.
 _SUFFICIENT_DECREASE = 1e-4
 _HALVINGS = 10
 _MAX_TRIALS = 40
-_ROUNDINGS = 4
+#: A rise in the loss of this many machine epsilons may be rounding error.
+_ROUNDING_ERROR = 4
 
 
 def newton_step(fn: Objective, params: PyTree) -> PyTree:
@@ -41,8 +43,9 @@ def newton_step(fn: Objective, params: PyTree) -> PyTree:
     That is a saddle or a maximum if the Hessian is not positive definite, and is not finite if it
     is singular. `newton` guards against both.
 
-    >>> float(newton_step(lambda w: (w - 3) ** 2, 10.0))
-    3.0
+    Example:
+        >>> float(newton_step(lambda w: (w - 3) ** 2, 10.0))
+        3.0
     """
     point, restore = flatten(params)
 
@@ -76,22 +79,23 @@ def newton(
         cg_tolerance: Conjugate gradients stop at this residual, relative to the gradient.
         cg_steps: The most products that they take in one step.
 
-    >>> optimizer, w = newton(), jnp.array(0.1)   # near the maximum of the cosine
-    >>> updates, _ = optimizer.update(
-    ...     -jnp.sin(w), optimizer.init(w), w, value=jnp.cos(w), value_fn=jnp.cos
-    ... )
-    >>> bool(jnp.cos(w + updates) < jnp.cos(w))
-    True
+    Example:
+        >>> optimizer, w = newton(), jnp.array(0.1)   # near the maximum of the cosine
+        >>> updates, _ = optimizer.update(
+        ...     -jnp.sin(w), optimizer.init(w), w, value=jnp.cos(w), value_fn=jnp.cos
+        ... )
+        >>> bool(jnp.cos(w + updates) < jnp.cos(w))
+        True
     """
     check_rate(learning_rate)
     check_positive(cg_tolerance=cg_tolerance)
     check_count(cg_steps=cg_steps)
 
     def init(params: PyTree) -> ExtraPasses:
-        if dense and (size := optax.tree.size(params)) > MOST_DENSE:
+        if dense and (size := optax.tree.size(params)) > DENSE_LIMIT:
             raise ValueError(
                 f"A dense Hessian of {size:,} parameters takes {4 * size**2 / 1e9:,.1f} GB, and "
-                f"the limit is {MOST_DENSE:,} parameters. Use dense=False."
+                f"the limit is {DENSE_LIMIT:,} parameters. Use dense=False."
             )
         return ExtraPasses.of(0)
 
@@ -104,11 +108,11 @@ def newton(
         def flat_fn(vector: jax.Array) -> jax.Array:
             return value_fn(restore(vector))
 
-        if point.size <= DENSE_LIMIT if dense is None else dense:
-            solve = saddle_free_solve if safeguard else jnp.linalg.solve
+        if point.size <= DENSE_BY_DEFAULT if dense is None else dense:
+            solve = _saddle_free_solve if safeguard else jnp.linalg.solve
             return restore(solve(jax.hessian(flat_fn)(point), target)), ExtraPasses.of(point.size)
         _, times_hessian = jax.linearize(jax.grad(flat_fn), point)
-        solution, products = conjugate_gradient_solve(
+        solution, products = _conjugate_gradient_solve(
             times_hessian,
             target,
             tolerance=cg_tolerance,
@@ -121,12 +125,12 @@ def newton(
         "newton",
         Rule(init, precondition),
         optax.scale_by_learning_rate(learning_rate),
-        backtrack() if safeguard else optax.identity(),
+        _backtrack() if safeguard else optax.identity(),
     )
 
 
-def saddle_free_solve(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Solves with the eigenvalues' magnitudes, so that saddles and maxima repel.
+def _saddle_free_solve(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Solves with the eigenvalues' magnitudes, so that saddles repel (Dauphin et al., 2014).
 
     Flat directions get a gradient step: dividing by a tiny floor would blow up rounding errors.
     """
@@ -140,10 +144,10 @@ def saddle_free_solve(hessian: jax.Array, gradient: jax.Array) -> jax.Array:
 
 
 def _balancing_scale(hessian: jax.Array) -> jax.Array:
-    """Brings each row's largest entry near 1, so that a parameter's units do not make it flat.
+    """Ruiz's equilibration, so that a parameter's units do not make its direction look flat.
 
-    For a positive definite matrix this tends to scaling by the diagonal. Unlike that, it stays
-    sound when an indefinite matrix has a diagonal near zero.
+    It brings each row's largest entry near 1. For a positive definite matrix this tends to scaling
+    by the diagonal. Unlike that, it works when an indefinite matrix has a diagonal near zero.
     """
 
     def balance(_: int, scale: jax.Array) -> jax.Array:
@@ -153,16 +157,16 @@ def _balancing_scale(hessian: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, _BALANCING_ROUNDS, balance, jnp.ones_like(hessian[0]))
 
 
-class _Iterate(NamedTuple):
+class _CGState(NamedTuple):
     solution: jax.Array
     residual: jax.Array
     direction: jax.Array
     greatest_curvature: jax.Array
     products: jax.Array
-    blocked: jax.Array
+    hit_flat: jax.Array
 
 
-def conjugate_gradient_solve(
+def _conjugate_gradient_solve(
     times_hessian: Callable[[jax.Array], jax.Array],
     gradient: jax.Array,
     *,
@@ -173,39 +177,39 @@ def conjugate_gradient_solve(
     """Solves by Hessian-vector products, and returns how many it took as well.
 
     With the safeguard it stops at the first direction that is flat or curves down, after a last
-    step along it that is sized as in `saddle_free_solve`.
+    step along it that is sized as in `_saddle_free_solve`.
     """
     # A gradient of unit size keeps the squares below from overflowing or vanishing.
     size = jnp.max(jnp.abs(gradient))
     target = gradient / jnp.where(size > 0, size, 1)
 
-    def is_unfinished(it: _Iterate) -> jax.Array:
+    def is_unfinished(it: _CGState) -> jax.Array:
         is_far = it.residual @ it.residual > tolerance**2 * (target @ target)
-        return is_far & (it.products < max_products) & ~it.blocked
+        return is_far & (it.products < max_products) & ~it.hit_flat
 
-    def improve(it: _Iterate) -> _Iterate:
+    def improve(it: _CGState) -> _CGState:
         product = times_hessian(it.direction)
         length, error = it.direction @ it.direction, it.residual @ it.residual
         curvature = it.direction @ product / length
         greatest = jnp.maximum(it.greatest_curvature, jnp.abs(curvature))
-        blocked = it.blocked
+        hit_flat = it.hit_flat
         if safeguard:
             floor = _FLAT * jnp.finfo(gradient.dtype).eps * greatest
-            blocked = curvature <= floor
+            hit_flat = curvature <= floor
             if_flat = jnp.where(greatest > 0, greatest, 1)
             curvature = jnp.where(jnp.abs(curvature) > floor, jnp.abs(curvature), if_flat)
         step = error / (curvature * length)
         residual = it.residual - step * product
         direction = residual + (residual @ residual) / error * it.direction
         solution = it.solution + step * it.direction
-        return _Iterate(solution, residual, direction, greatest, it.products + 1, blocked)
+        return _CGState(solution, residual, direction, greatest, it.products + 1, hit_flat)
 
-    start = _Iterate(0 * target, target, target, 0 * size, jnp.int32(0), jnp.bool_(False))
+    start = _CGState(0 * target, target, target, 0 * size, jnp.int32(0), jnp.bool_(False))
     end = jax.lax.while_loop(is_unfinished, improve, start)
     return size * end.solution, end.products
 
 
-def backtrack() -> Rule:
+def _backtrack() -> Rule:
     """Shortens the update until Armijo's condition holds, and drops it if that never happens.
 
     Optax's search remembers its last step size and takes its last trial even if that failed, and
@@ -228,7 +232,7 @@ def backtrack() -> Rule:
         value = jnp.asarray(value)
         slope = jnp.minimum(optax.tree.vdot(step, grad), 0).astype(value.dtype)
         # Near a minimum the loss cannot show a decrease, though the gradient still points the way.
-        ceiling = value + _ROUNDINGS * jnp.finfo(value.dtype).eps * jnp.abs(value)
+        ceiling = value + _ROUNDING_ERROR * jnp.finfo(value.dtype).eps * jnp.abs(value)
 
         def shortened(share: jax.Array) -> PyTree:
             return cast_like(optax.tree.scale(share, step), params)

@@ -86,6 +86,26 @@ def test_an_update_keeps_every_type_so_that_a_jitted_step_compiles_once(factory,
         jax.eval_shape(one_step, np.float64(0.1))
 
 
+@over(WITHOUT_VALUE_FN)
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("size", [1e-4, 300.0])
+def test_in_half_precision_no_square_underflows_or_overflows(factory, dtype, size):
+    optimizer, grad = factory(0.5), jnp.full(2, size, dtype)
+    half, full = (
+        optimizer.update(g, optimizer.init(g), value=jnp.float32(size**2 / 4))[0]
+        for g in (grad, grad.astype(jnp.float32))
+    )
+    assert half.dtype == dtype
+    np.testing.assert_allclose(half.astype(float), full, rtol=0.01)
+
+
+@pytest.mark.parametrize("factory", [optim.adagrad, optim.rmsprop, optim.adam])
+def test_an_eps_that_rounds_to_zero_is_refused(factory):
+    optimizer = factory(0.1, eps=1e-50)
+    with pytest.raises(ValueError, match="eps=1e-50"):
+        optimizer.update(POINT, optimizer.init(POINT))
+
+
 @over(RULES)
 def test_it_lowers_for_accelerators_without_the_host_or_float64(factory):
     sweep = jax.jit(jax.vmap(lambda learning_rate: path_of(factory(learning_rate))))
