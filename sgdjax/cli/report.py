@@ -61,12 +61,12 @@ def write_report(result: Result, path: Path, options: ReportOptions) -> None:
 def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, Axes]]:
     metric = table["metric"].iloc[0]
     optimal = json.loads(result.attrs.get("report", "{}")).get("optimal")
-    yield "convergence", plots.convergence(result, metric, others=False)
+    yield "convergence", plots.convergence(result, metric, others=False, tune_on=metric)
     yield "batch_size", plots.batch_size(result, metric, target=target, optimal=optimal)
     if (table["runs"] > table["seeds"]).any():
-        yield "heatmap", plots.heatmap(result, metric)
+        yield "heatmap", plots.heatmap(result, metric, tune_on=metric)
     if has_bound(result):
-        yield "bound", plots.convergence(result, "squared_distance", others=False)
+        yield "bound", plots.convergence(result, "squared_distance", others=False, tune_on=metric)
     if "seconds_to_target" in table:
         yield "time", plots.batch_size(result, metric, target=target, y="seconds")
 
