@@ -16,10 +16,10 @@ from sgdjax.samplers import Sampler
 from sgdjax.solving.design import blas_on_one_thread
 from sgdjax.theory.sampling import checked_moments
 
-_MOST_VALUES = 10**8
-_MOST_STEPS = 10**12
+_MAX_VALUES = 10**8
+_MAX_STEPS = 10**12
 #: A few minutes of one core.
-_MOST_OPERATIONS = 1e13
+_MAX_OPERATIONS = 1e13
 
 
 def squared_distance(
@@ -65,7 +65,7 @@ def noise_floor(
         weights = _weights(metric, dynamics)
         if rate >= dynamics.stability_limit:
             return math.inf
-        return float(weights @ dynamics.resting_variances(rate))
+        return float(weights @ dynamics.stationary_variances(rate))
 
 
 def stability_limit(problem: Problem, sampler: Sampler) -> float:
@@ -98,19 +98,19 @@ def _curve(metric: str, problem: Problem, sampler: Sampler, given: Any, steps: A
     listed = _listed_steps(steps) if np.ndim(steps) else None
     last = whole_number("steps", steps, minimum=0) if listed is None else int(listed.max(initial=0))
     is_constant = not callable(given) and np.ndim(given) == 0
-    if last > _MOST_VALUES and (listed is None or not is_constant):
+    if last > _MAX_VALUES and (listed is None or not is_constant):
         raise ValueError(
-            f"A curve of {last:,} steps is past the limit of {_MOST_VALUES:,}. For longer runs, "
+            f"A curve of {last:,} steps is past the limit of {_MAX_VALUES:,}. For longer runs, "
             "use a constant step size and give steps as an array of those that you want."
         )
     with blas_on_one_thread():
         dynamics = _dynamics(problem, sampler)
         curves = Curves(dynamics)
         operations = curves.operations(last, is_constant=is_constant)
-        if not is_constant and operations > _MOST_OPERATIONS:
+        if not is_constant and operations > _MAX_OPERATIONS:
             raise ValueError(
                 f"{last:,} steps of a schedule would take about {operations:.0e} operations on "
-                f"this problem, and the limit is {_MOST_OPERATIONS:.0e}. Use fewer steps or a "
+                f"this problem, and the limit is {_MAX_OPERATIONS:.0e}. Use fewer steps or a "
                 "constant step size, or measure with sj.sweep."
             )
         rates = number("learning_rate", given) if is_constant else _checked_rates(given, last)
@@ -127,8 +127,8 @@ def _dynamics(problem: Problem, sampler: Sampler) -> Dynamics:
         )
     if not expansion.can_expand(problem):
         raise ValueError(
-            f"Exact results take at most {expansion.MOST_FEATURES} features and "
-            f"{expansion.MOST_ENTRIES:,} entries of X, and this problem has more. Measure with "
+            f"Exact results take at most {expansion.MAX_FEATURES} features and "
+            f"{expansion.MAX_ENTRIES:,} entries of X, and this problem has more. Measure with "
             "sj.sweep."
         )
     constants = theory.constants(problem)
@@ -146,8 +146,8 @@ def _weights(metric: str, dynamics: Dynamics) -> np.ndarray:
 
 def _listed_steps(steps: Any) -> np.ndarray:
     array = np.asarray(steps)
-    if array.dtype.kind not in "iuf" or not np.all(array == np.clip(array.round(), 0, _MOST_STEPS)):
-        raise ValueError(f"steps must be whole numbers from 0 to {_MOST_STEPS:,}, but got {steps}.")
+    if array.dtype.kind not in "iuf" or not np.all(array == np.clip(array.round(), 0, _MAX_STEPS)):
+        raise ValueError(f"steps must be whole numbers from 0 to {_MAX_STEPS:,}, but got {steps}.")
     return array.astype(np.int64)
 
 

@@ -1,4 +1,8 @@
-"""Exact curves, each by the cheapest of the methods that apply."""
+"""Exact curves, each by the cheapest of three methods.
+
+A schedule is followed step by step. At a constant step size, a step is one fixed linear map: with
+few features its matrix is raised to a power, and with more it is first projected onto a subspace.
+"""
 
 import math
 from functools import cached_property
@@ -8,7 +12,8 @@ import numpy as np
 
 from sgdjax.exact.dynamics import Dynamics
 
-# Costs are in operations of a matrix product, which take about as long as these other things.
+# The overhead of a NumPy call, of a pass over the data, and of reading one entry of a matrix, each
+# as the number of operations that a matrix product does in the same time.
 _CALL = 2e5
 _PASS = 10 * _CALL
 _TABLE_ENTRY = 10
@@ -16,7 +21,7 @@ _TABLE_ENTRY = 10
 _LONGEST_TABULATED = 4000
 _LONGEST_SQUARED = 800
 #: About how many passes over the data the subspace takes.
-USUAL_PASSES = 200
+_SUBSPACE_PASSES = 200
 _ACCURACY = 1e-6
 _CHECKED_STEPS = 24
 #: Below this share of its start, the decaying part of a curve is no longer followed closely.
@@ -55,7 +60,7 @@ def _powers(matrix: np.ndarray, vector: np.ndarray, exponents: np.ndarray) -> np
 
 
 class Curves:
-    """Follows the moment's upper triangle. Long runs use the kick as a matrix, and not the data."""
+    """Follows the upper triangle of the second moment. Long runs tabulate a step as a matrix."""
 
     def __init__(self, dynamics: Dynamics) -> None:
         self._dynamics = dynamics
@@ -69,7 +74,7 @@ class Curves:
         weights = np.broadcast_to(weights, self._dynamics.size)
         last = int(steps.max(initial=0))
         with np.errstate(over="ignore", invalid="ignore"):
-            if last > self._passes_to_jump and np.ptp(rates) == 0 and np.max(rates) > 0:
+            if last > self._passes_for_recurrence and np.ptp(rates) == 0 and np.max(rates) > 0:
                 values = self._recurrence(float(np.max(rates)), weights, last).at(steps)
             else:
                 values = self._stepped(np.broadcast_to(rates, last), weights)[steps]
@@ -78,29 +83,29 @@ class Curves:
     def operations(self, steps: int, *, is_constant: bool) -> float:
         """About how much arithmetic a curve of this length takes."""
         if is_constant:
-            return self._by_passes(min(steps, self._passes_to_jump))
+            return self._by_passes(min(steps, self._passes_for_recurrence))
         return min(self._by_passes(steps), self._by_table(steps))
 
     def _recurrence(self, rate: float, weights: np.ndarray, steps: int) -> Recurrence:
         if self._length > _LONGEST_SQUARED:
-            return projected(self._dynamics, rate, weights, steps)
+            return _projected(self._dynamics, rate, weights, steps)
         step = np.diag(1 - rate * self._sums) + rate**2 * self._table
         return Recurrence(step, self._start, self._observable(weights))
 
     def _stepped(self, rates: np.ndarray, weights: np.ndarray) -> np.ndarray:
         is_tabulated = self._by_table(len(rates)) < self._by_passes(len(rates))
-        kick = self._table.dot if is_tabulated else self._kick
+        second_order = self._table.dot if is_tabulated else self._second_order
         moment, observable = self._start.copy(), self._observable(weights)
         values = np.empty(len(rates) + 1)
         values[0] = observable.dot(moment)
         for step, rate in enumerate(rates, 1):
-            moment += rate * (rate * kick(moment) - self._sums * moment)
+            moment += rate * (rate * second_order(moment) - self._sums * moment)
             values[step] = observable.dot(moment)
         return values
 
     @property
-    def _passes_to_jump(self) -> int:
-        return self._length if self._length <= _LONGEST_SQUARED else USUAL_PASSES
+    def _passes_for_recurrence(self) -> int:
+        return self._length if self._length <= _LONGEST_SQUARED else _SUBSPACE_PASSES
 
     def _by_passes(self, steps: int) -> float:
         return steps * (self._dynamics.terms.operations + _PASS)
@@ -112,19 +117,25 @@ class Curves:
 
     @cached_property
     def _table(self) -> np.ndarray:
-        return np.column_stack([self._kick(unit) for unit in np.eye(self._length)])
+        return np.column_stack([self._second_order(unit) for unit in np.eye(self._length)])
 
-    def _kick(self, triangle: np.ndarray) -> np.ndarray:
+    def _second_order(self, triangle: np.ndarray) -> np.ndarray:
         moment = np.empty_like(self._dynamics.sums)
         moment[self._upper] = moment.T[self._upper] = triangle
-        return self._dynamics.kick(moment)[self._upper]
+        return self._dynamics.second_order(moment)[self._upper]
 
     def _observable(self, weights: np.ndarray) -> np.ndarray:
         return np.diag(np.append(weights, 0))[self._upper]
 
 
-def projected(dynamics: Dynamics, rate: float, weights: np.ndarray, steps: int) -> Recurrence:
-    """`weights @ E e**2` up to `steps`, as a system in the subspace, the mean error and 1."""
+def _projected(dynamics: Dynamics, rate: float, weights: np.ndarray, steps: int) -> Recurrence:
+    """`weights @ E e**2` up to `steps`, as a system in a subspace, the mean error and 1.
+
+    A step multiplies `E e e'` by `I - rate * A`, for a symmetric operator A, and adds terms in the
+    mean error and the noise. The curve needs only what powers of that do to one observable, and
+    these lie in a small subspace. As in Davidson's method, it grows by the worst residual, divided
+    by the part of A that acts entry by entry, until what it misses is about one part in a million.
+    """
     basis, reduced, borders = _subspace(dynamics, rate, weights, steps)
     count, moment = len(basis), dynamics.expansion.start
     step = np.diag(1 - rate * np.r_[np.zeros(count), dynamics.sums[-1]])
@@ -149,9 +160,9 @@ def _subspace(
         if count > len(basis):
             basis, images = (np.vstack([rows, np.empty_like(rows)]) for rows in (basis, images))
         new = basis[count - 1] = direction / np.linalg.norm(direction)
-        kicked = dynamics.adjoint_kick(new.reshape(d, d))
-        images[count - 1] = sums * new - rate * kicked[:-1, :-1].ravel()
-        borders.append(np.append(2 * kicked[-1, :-1], kicked[-1, -1]))
+        image = dynamics.adjoint_second_order(new.reshape(d, d))
+        images[count - 1] = sums * new - rate * image[:-1, :-1].ravel()
+        borders.append(np.append(2 * image[-1, :-1], image[-1, -1]))
         reduced = np.pad(reduced, (0, 1))
         reduced[-1] = reduced[:, -1] = basis[:count] @ images[count - 1]
 

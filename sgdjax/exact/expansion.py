@@ -14,17 +14,17 @@ import jax
 import numpy as np
 
 from sgdjax import solving, theory
-from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, starts
+from sgdjax.problems import LinearProblem, Problem, losses, starts
 from sgdjax.samplers import SecondMoments
-from sgdjax.theory.spectrum import Curvature
+from sgdjax.theory.spectrum import Hessian
 
-MOST_FEATURES = 500
-MOST_ENTRIES = 5 * 10**7
+MAX_FEATURES = 500
+MAX_ENTRIES = 5 * 10**7
 _STARTS_AVERAGED = 2**14
 _ROWS_IN_CACHE = 2048
 
 
-class Block(NamedTuple):
+class TermBlock(NamedTuple):
     """Terms of one rank: `left` and `right` run over (term, rank, coordinate)."""
 
     left: np.ndarray
@@ -35,9 +35,12 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
-    """The matrices `J_i = left_i.T @ right_i + sizes_i * shared`, each with a weight w_i."""
+    """The matrices `J_i = left_i.T @ right_i + sizes_i * shared`, each with a weight w_i.
 
-    blocks: list[Block]
+    Kept as factors, a linear model's terms take n d numbers in place of n d^2.
+    """
+
+    blocks: list[TermBlock]
     shared: np.ndarray
 
     @cached_property
@@ -50,15 +53,11 @@ class Terms:
     def operations(self) -> float:
         """The arithmetic in one `sandwich`."""
         width = max(self.shared.shape)
-        return (
-            4.0
-            * width
-            * sum(b.left.size + b.left.size * b.left.shape[1] / width for b in self.blocks)
-        )
+        return 4.0 * sum(block.left.size * (width + block.left.shape[1]) for block in self.blocks)
 
     def sandwich(self, matrix: np.ndarray) -> np.ndarray:
         """`sum_i w_i J_i @ matrix @ J_i.T` for a symmetric matrix, in one pass over the terms."""
-        half = self._beside_shared @ matrix @ self.shared.T
+        half = self._cross_factor @ matrix @ self.shared.T
         total = half + half.T
         for left, right, _, weights in self.blocks:
             carried = (_stacked(right) @ matrix).reshape(right.shape)
@@ -71,7 +70,7 @@ class Terms:
 
     def squares(self) -> np.ndarray:
         """`sum_i w_i J_i**2`, entry by entry."""
-        total = 2 * self._beside_shared * self.shared
+        total = 2 * self._cross_factor * self.shared
         for left, right, _, weights in self.blocks:
             if left.shape[1] == 1:
                 total += (weights * np.square(left[:, 0].T)) @ np.square(right[:, 0])
@@ -80,7 +79,7 @@ class Terms:
         return total
 
     @cached_property
-    def _beside_shared(self) -> np.ndarray:
+    def _cross_factor(self) -> np.ndarray:
         """The B for which `shared` adds `B M shared.T`, and its transpose, to a sandwich of M."""
         total = np.zeros_like(self.shared)
         for left, right, sizes, weights in self.blocks:
@@ -94,7 +93,7 @@ def _stacked(factors: np.ndarray) -> np.ndarray:
 
 
 class Expansion(abc.ABC):
-    """Directions with no curvature are left out, since SGD never moves along them.
+    """A problem's terms in the eigenbasis. The null space is left out, since SGD never moves in it.
 
     Attributes:
         constants: The problem's constants.
@@ -122,25 +121,25 @@ class _Linear(Expansion):
     def __init__(self, constants: theory.Constants) -> None:
         self.constants = constants
         problem, optimum = constants.problem, constants.optimum
-        rows, bends = problem.matrix, solving.loss_curvatures(problem, optimum)
+        rows, curvatures = problem.matrix, solving.loss_curvatures(problem, optimum)
         l2 = np.broadcast_to(problem.l2, optimum.shape).astype(float)
-        roots, vectors = Curvature(rows, bends / problem.n, l2).range
+        roots, vectors = Hessian(rows, curvatures / problem.n, l2).range
         if not len(roots):
             raise ValueError("The objective has no curvature, as when X is all zeros. Use l2 > 0.")
         self.curvatures, self.basis = np.square(roots), vectors.T
         self._left = rows @ self.basis
         slopes = solving.loss_slopes(problem, optimum)
-        self._right = np.column_stack([bends[:, None] * self._left, slopes])
+        self._right = np.column_stack([curvatures[:, None] * self._left, slopes])
         self._penalty = (vectors * l2) @ np.column_stack([self.basis, optimum])
 
     def terms(self, moments: SecondMoments) -> Terms:
         if moments.groups is not None:
             return Terms(list(self._grouped(moments.groups, moments.weights)), self._penalty)
         ones = np.ones(len(self._left))
-        whole = Block(self._left[:, None], self._right[:, None], ones, moments.weights)
-        return Terms(list(_in_pieces(whole)), self._penalty)
+        whole = TermBlock(self._left[:, None], self._right[:, None], ones, moments.weights)
+        return Terms(list(_chunks(whole)), self._penalty)
 
-    def _grouped(self, groups: Any, weights: np.ndarray) -> Iterator[Block]:
+    def _grouped(self, groups: Any, weights: np.ndarray) -> Iterator[TermBlock]:
         lengths = np.diff(groups.indptr)
         for length in np.unique(lengths[lengths > 0]):
             chosen = np.flatnonzero(lengths == length)
@@ -149,7 +148,7 @@ class _Linear(Expansion):
             left, right = factors[..., None] * self._left[members], self._right[members]
             if length > len(self.curvatures):
                 left, right = _as_factors(left.mT @ right)
-            yield from _in_pieces(Block(left, right, factors.sum(axis=1), weights[chosen]))
+            yield from _chunks(TermBlock(left, right, factors.sum(axis=1), weights[chosen]))
 
 
 class _Quadratic(Expansion):
@@ -166,8 +165,8 @@ class _Quadratic(Expansion):
         matrices, shape = self._matrices, self._matrices.shape[1:]
         if moments.groups is not None:
             matrices = (moments.groups @ matrices.reshape(len(matrices), -1)).reshape(-1, *shape)
-        whole = Block(*_as_factors(matrices), np.zeros(len(matrices)), moments.weights)
-        return Terms(list(_in_pieces(whole)), np.zeros(shape))
+        whole = TermBlock(*_as_factors(matrices), np.zeros(len(matrices)), moments.weights)
+        return Terms(list(_chunks(whole)), np.zeros(shape))
 
 
 def expand(constants: theory.Constants) -> Expansion:
@@ -178,26 +177,26 @@ def expand(constants: theory.Constants) -> Expansion:
 
 def can_expand(problem: Problem) -> bool:
     """Whether the problem is small enough, and a quadratic or a smooth model of one output."""
-    if isinstance(problem, QuadraticProblem):
-        return problem.linear.shape[1] <= MOST_FEATURES
-    if not isinstance(problem, LinearProblem):
+    if solving.is_quadratic(problem):
+        return problem.linear.shape[1] <= MAX_FEATURES
+    if not solving.is_linear_model(problem):
         return False
     (n, d), loss = problem.X.shape, problem.prediction_loss
-    is_smooth = loss.curvature is not None and problem.l1 is None and problem.penalty is None
-    return is_smooth and not loss.multiclass and d <= MOST_FEATURES and n * d <= MOST_ENTRIES
+    is_smooth = loss.curvature is not None and problem.l1 is None
+    return is_smooth and not loss.multiclass and d <= MAX_FEATURES and n * d <= MAX_ENTRIES
 
 
 def is_quadratic(problem: Problem) -> bool:
     """Whether the problem equals its expansion."""
-    if isinstance(problem, LinearProblem):
-        return problem.name == "ridge" and problem.l1 is None and problem.penalty is None
-    return isinstance(problem, QuadraticProblem)
+    if solving.is_linear_model(problem):
+        return problem.prediction_loss == losses.SQUARED and problem.l1 is None
+    return solving.is_quadratic(problem)
 
 
 def start_points(problem: Any) -> np.ndarray:
     """The start as a row, or many draws of a random one."""
     if not starts.is_function(problem.init):
-        return np.asarray(problem.init, np.float64)[None]
+        return solving.start_of(problem)[None]
     keys = jax.random.split(jax.random.key(0), _STARTS_AVERAGED)
     return np.asarray(jax.vmap(lambda key: problem.initial(key)[0])(keys), np.float64)
 
@@ -207,8 +206,8 @@ def _as_factors(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.tile(np.eye(d), (count, 1, 1)), matrices
 
 
-def _in_pieces(block: Block) -> Iterator[Block]:
+def _chunks(block: TermBlock) -> Iterator[TermBlock]:
     count, rank, _ = block.left.shape
     length = max(_ROWS_IN_CACHE // rank, 1)
     for first in range(0, count, length):
-        yield Block(*(array[first : first + length] for array in block))
+        yield TermBlock(*(array[first : first + length] for array in block))

@@ -22,7 +22,7 @@ import scipy.linalg
 import scipy.optimize
 from jax.flatten_util import ravel_pytree
 
-from sgdjax import theory
+from sgdjax import solving, theory
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
 from sgdjax.exact import expansion
@@ -200,7 +200,7 @@ class EigenModel(LocalModel):
         of_mean = np.diag(np.square(curvatures))
         coupling = squares[:, :-1] + (dynamics.mean_weight - 1) * of_mean
         variance_caused = np.maximum(coupling.sum(axis=0), 0)
-        variance = dynamics.adjoint_kick(np.eye(dynamics.size))[:-1, :-1] - of_mean
+        variance = dynamics.adjoint_second_order(np.eye(dynamics.size))[:-1, :-1] - of_mean
         excess = largest_eigenvalue(variance / np.sqrt(np.outer(curvatures, curvatures)))
         return Surrogate(
             curvatures,
@@ -244,8 +244,7 @@ class LanczosModel(LocalModel):
 
     @cached_property
     def _error(self) -> np.ndarray:
-        start, _ = self.constants.problem.initial(jax.random.key(0))
-        return flatten(start) - flatten(self.constants.optimum)
+        return flatten(solving.start_of(self.constants.problem)) - flatten(self.constants.optimum)
 
     @cached_property
     def _error_spectrum(self) -> tuple[np.ndarray, np.ndarray]:
@@ -255,9 +254,13 @@ class LanczosModel(LocalModel):
         return self._products(np.full(self.constants.n, 1 / self.constants.n), vector)[1]
 
     def _products(self, weights: np.ndarray, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        problem, optimum = self.constants.problem.on_device(), self.constants.optimum
-        gradient, product = _gradient_and_hvp(problem, optimum, weights, vector)
+        gradient, product = self._program(self.constants.optimum, weights, vector)
         return np.asarray(gradient, np.float64), np.asarray(product, np.float64)
+
+    @cached_property
+    def _program(self) -> Callable[..., Any]:
+        like = self.constants.optimum, np.zeros(self.constants.n), self._error
+        return solving.jit_as_of_now(_gradient_and_hvp, self.constants.problem.on_device(), *like)
 
 
 def local_model(constants: theory.Constants) -> LocalModel:
@@ -267,14 +270,15 @@ def local_model(constants: theory.Constants) -> LocalModel:
     return EigenModel(constants) if is_small else LanczosModel(constants)
 
 
-@jax.jit
 def _gradient_and_hvp(problem: Any, params: PyTree, weights: Any, vector: Any) -> Any:
     """The gradient and a Hessian-vector product of a weighted sum of the examples' objectives."""
     flat, unflatten = ravel_pytree(params)
+    key = jax.random.key(0)
+    _, state = problem.initial(key)
 
     def objective(flat: jax.Array) -> jax.Array:
         at = unflatten(flat)
-        losses, _ = problem.losses(at, None, problem.examples, jax.random.key(0), False)
+        losses, _ = problem.losses(at, state, problem.examples, key, False)
         return weights @ losses + jnp.sum(weights) * problem.regularizer(at)
 
     with full_precision():

@@ -1,51 +1,79 @@
 """Picks the solver for a problem, and remembers its answer."""
 
-import weakref
+import contextlib
+from typing import TypeGuard
 
 import jax
 import numpy as np
 
+from sgdjax._fingerprint import is_library_code
 from sgdjax._pytree import PyTree
-from sgdjax.problems import LinearProblem, Problem, QuadraticProblem
+from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, losses, starts
+from sgdjax.problems.base import cached
+from sgdjax.problems.identity import problem_fingerprint
 from sgdjax.solving.derivatives import float64_on_cpu
 from sgdjax.solving.solution import Solution, shown_progress
 
 #: A solve holds several float64 arrays with a score for each example and class; 2 GB each here.
 _MAX_SCORES = 2**28
-
-_SOLUTIONS: weakref.WeakKeyDictionary[Problem, Solution] = weakref.WeakKeyDictionary()
+#: What a subclass can override to change the objective.
+_OBJECTIVE = "examples", "take", "losses", "predictions", "weighted_losses", "regularizer"
 
 
 def solve(problem: Problem) -> Solution:
-    """Finds the optimum in float64, once for each problem object.
+    """Finds the optimum in float64. The answer is kept for as long as the problem is unchanged.
 
     Linear models and quadratics get their global minimum. Where dependent features leave many
     minimisers, the result is the one nearest to the start, which SGD converges to. Other problems
     get the local minimum that their start leads to. A random start is drawn with key 0.
 
-    Check `.converged`: if no finite minimiser exists, or none was reached, it is False and
-    `.message` says why.
+    Returns:
+        A `Solution`. Check `.converged`: if no finite minimiser exists, or none was reached, it is
+        False and `.message` says why.
 
-    >>> import sgdjax as sj
-    >>> solution = sj.solve(sj.problems.ridge([[1.0], [2.0]], [2.0, 4.0], l2=0))
-    >>> solution.converged, solution.params.round(12)
-    (True, array([2.]))
+    Example:
+        >>> import sgdjax as sj
+        >>> solution = sj.solve(sj.problems.ridge([[1.0], [2.0]], [2.0, 4.0], l2=0))
+        >>> solution.converged, solution.params.round(12)
+        (True, array([2.]))
     """
     if not isinstance(problem, Problem):
         raise ValueError(
             f"solve takes a problem, such as sj.problems.logistic(X, y), but got a "
             f"{type(problem).__name__}."
         )
-    if problem not in _SOLUTIONS:
-        _SOLUTIONS[problem] = _solve(problem)
-    return _SOLUTIONS[problem]
+    # A user's function can read a variable that has changed since the last solve.
+    with float64_on_cpu():
+        key = None if is_library_code(problem) else problem_fingerprint(problem)
+    latest: dict[str | None, Solution] = cached(problem, "solution", dict)
+    if (solution := latest.get(key)) is None:
+        latest.clear()
+        solution = latest[key] = _solve(problem)
+    return solution
 
 
 def has_optimum(problem: Problem) -> bool:
     """Whether `solve` looks for a global minimum, so that a sweep can measure runs against it."""
-    if isinstance(problem, LinearProblem):
-        return problem.penalty is None and _scores(problem) <= _MAX_SCORES
-    return isinstance(problem, QuadraticProblem)
+    return is_quadratic(problem) or (is_linear_model(problem) and _scores(problem) <= _MAX_SCORES)
+
+
+def is_linear_model(problem: object) -> TypeGuard[LinearProblem]:
+    """Whether the objective is a smooth or hinge loss of linear predictions, plus l2 and l1."""
+    if not isinstance(problem, LinearProblem) or problem.penalty is not None:
+        return False
+    loss = problem.prediction_loss
+    is_known = loss.curvature is not None or loss in losses.HINGES.values()
+    return is_known and _keeps_objective(type(problem), LinearProblem)
+
+
+def is_quadratic(problem: object) -> TypeGuard[QuadraticProblem]:
+    """Whether the objective is that of `sj.problems.quadratic`."""
+    is_instance = isinstance(problem, QuadraticProblem)
+    return is_instance and _keeps_objective(type(problem), QuadraticProblem)
+
+
+def _keeps_objective(subclass: type, base: type) -> bool:
+    return all(getattr(subclass, name, None) is getattr(base, name, None) for name in _OBJECTIVE)
 
 
 def _solve(problem: Problem) -> Solution:
@@ -56,25 +84,28 @@ def _solve(problem: Problem) -> Solution:
     if isinstance(problem, LinearProblem) and _scores(problem) > _MAX_SCORES:
         raise ValueError(
             f"Solving needs {_scores(problem):,} scores, one for each example and class, but the "
-            f"limit is {_MAX_SCORES:,}. Use fewer rows, or sweep with metrics=['loss']."
+            f"limit is {_MAX_SCORES:,}. Use fewer rows, or record only the loss."
         )
-    start = _start(problem)
+    start = start_of(problem)
     with float64_on_cpu(), shown_progress() as progress:
-        if isinstance(problem, QuadraticProblem):
+        if is_quadratic(problem):
             return solve_quadratic(problem, start)
-        if isinstance(problem, LinearProblem) and problem.penalty is None:
+        if is_linear_model(problem):
             with blas_on_one_thread():
                 return solve_linear(problem, start, progress)
-        from sgdjax.solving.local import solve_general
+        from sgdjax.solving.local import solve_locally
 
-        return solve_general(problem, start, progress)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return solve_locally(problem, start, progress)
 
 
-def _start(problem: Problem) -> PyTree:
-    """The start in float64, without a trip through the default float where that is possible."""
-    if isinstance(problem, LinearProblem | QuadraticProblem) and not callable(problem.init):
-        return np.array(problem.init, np.float64)
-    params, _ = problem.initial(jax.random.key(0))
+def start_of(problem: Problem) -> PyTree:
+    """The start in float64. A random one is drawn with key 0, in the float that runs draw it in."""
+    init = getattr(problem, "init", None)
+    if type(problem) in (LinearProblem, QuadraticProblem) and isinstance(init, np.ndarray):
+        return np.array(init, np.float64)
+    with contextlib.nullcontext() if starts.is_function(init) else float64_on_cpu():
+        params, _ = problem.initial(jax.random.key(0))
     return jax.tree.map(lambda leaf: np.array(leaf, np.float64), params)
 
 

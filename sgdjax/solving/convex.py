@@ -1,7 +1,6 @@
 """The global minimum of a quadratic or of a linear model."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax.problems import LinearProblem, QuadraticProblem, losses
-from sgdjax.problems.losses import OfPredictions
-from sgdjax.solving.derivatives import example_losses
+from sgdjax.solving.derivatives import example_losses, loss_curvatures, programs_for
 from sgdjax.solving.design import DENSE_LIMIT, Design
 from sgdjax.solving.newton import Newton
-from sgdjax.solving.objective import Flats, Objective, Penalty, Point
+from sgdjax.solving.objective import NullSpace, Objective, Penalty, Point
 from sgdjax.solving.solution import Progress, Solution, found, gave_up
 
 #: The duality gap that counts as converged, as a share of the objective.
 _TOLERANCE, _TOLERANCE_WHEN_SLOW = 1e-12, 1e-6
 _MAX_ROUNDS = 100
-#: Stiffer kinks would magnify the rounding of the margins beyond the tolerance.
+#: A stiffer smoothing would magnify the rounding of the margins beyond the tolerance.
 _MAX_STIFFNESS = 1e6
 #: In units of a weight's own curvature. Each round then gains about three digits.
 _MAX_L1_STIFFNESS = 1e3
@@ -42,37 +40,36 @@ def solve_quadratic(problem: QuadraticProblem, start: np.ndarray) -> Solution:
     diagonal = np.abs(np.diagonal(hessians, axis1=1, axis2=2)).mean(0)
     scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
     eigenvalues, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
-    is_flat = np.abs(eigenvalues) <= 1e-15 * len(scale) * max(1, eigenvalues[-1])
-    if (eigenvalues[~is_flat] < 0).any():
+    is_null = np.abs(eigenvalues) <= 1e-15 * len(scale) * max(1, eigenvalues[-1])
+    if (eigenvalues[~is_null] < 0).any():
         return unbounded("the mean Hessian has a negative eigenvalue")
-    flat, curved = (vectors[:, chosen] / scale[:, None] for chosen in (is_flat, ~is_flat))
-    minimiser = -curved @ (linear @ curved / eigenvalues[~is_flat])
+    null, curved = (vectors[:, chosen] / scale[:, None] for chosen in (is_null, ~is_null))
+    minimiser = -curved @ (linear @ curved / eigenvalues[~is_null])
     rounding = 1e-13 * np.linalg.norm(np.abs(linears).mean(0) / scale + scale * np.abs(minimiser))
-    if np.linalg.norm(linear @ flat) > len(scale) * rounding:
+    if np.linalg.norm(linear @ null) > len(scale) * rounding:
         return unbounded("the linear term slopes along a direction without curvature")
-    basis = np.linalg.qr(flat).Q
+    basis = np.linalg.qr(null).Q
     minimiser += basis @ (basis.T @ (start - minimiser))
-    return found(minimiser, value(minimiser), unique=not is_flat.any())
+    return found(minimiser, value(minimiser), unique=not is_null.any())
 
 
 def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) -> Solution:
-    """The minimiser, and among those that flat directions join, the one nearest to `start`."""
+    """The minimiser, and of those that differ within the null space, the one nearest to `start`."""
     loss, design = problem.prediction_loss, Design(problem.matrix)
     terms = example_losses(problem, 1 / problem.n)
-    flats = Flats.of(problem, design, terms.weights)
-    has_flat_stretches = loss.margins is not None and not loss.saturates
-    # Dependent columns also make flat stretches, between the kinks of L1.
-    needs_damping = has_flat_stretches or problem.l1 is not None
-    damping = 1e-12 * column_squares(flats, start) if needs_damping else 0.0
+    null_space = NullSpace.of(problem, design, terms.weights)
+    # A hinge or a Huber loss has no curvature in places. Nor has L1, along dependent columns.
+    needs_damping = not _is_strictly_convex(loss) or problem.l1 is not None
+    damping = 1e-12 * _column_squares(null_space, start) if needs_damping else 0.0
     objective = Objective(design, terms, Penalty(np.asarray(problem.l2, np.float64)), damping)
     point = objective.at(np.zeros_like(start))
-    newton = Newton(flats, point.value, progress)
-    if flats.unknown:
+    newton = Newton(null_space, point.value, progress)
+    if null_space.unknown:
         point = objective.at(start)
 
     if loss.curvature is None or problem.l1 is not None:
-        params, converged = minimise(problem, point, newton, flats)
-    elif loss.saturates and flats.free.all():
+        params, converged = _minimise_nonsmooth(problem, point, newton, null_space)
+    elif loss.saturates and null_space.free.all():
         outcome = _minimise_unless_separable(problem, point, newton)
         if isinstance(outcome, Solution):
             return outcome
@@ -83,17 +80,43 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
                 break
         params, converged = step.point.params, step.converged
 
-    params = flats.nearest(params, start)
-    value = exact_value(problem, objective, params)
+    params = null_space.nearest(params, start)
+    value = _exact_value(problem, objective, params)
     if not converged:
         return gave_up(params, value)
-    unique = not flats.exist
-    if unique and not np.any(problem.l2):
-        # Without l2, it takes a strictly convex loss and independent columns.
-        unique = not has_flat_stretches and design.d <= DENSE_LIMIT
-        if unique and problem.l1 is not None:
-            unique = not design.null_space(terms.weights, flats.scale).size
+    unique = not null_space.is_nontrivial and _is_unique(problem, objective, params, null_space)
     return found(params, value, unique=unique)
+
+
+def _is_strictly_convex(loss: losses.Loss) -> bool:
+    return loss.saturates or (loss.curvature is not None and loss.curvature[0] > 0)
+
+
+def _is_unique(
+    problem: LinearProblem, objective: Objective, params: np.ndarray, null_space: NullSpace
+) -> bool:
+    """Whether a minimiser is sure to be the only one, in an objective with no null space."""
+    loss, design, weights = problem.prediction_loss, objective.design, objective.losses.weights
+    if np.any(problem.l2):
+        if loss.curvature is None and problem.intercept and loss.margins is not None:
+            # The hinge is piecewise linear in the intercept, and one piece can be level.
+            predictions, y = design.times(params), np.asarray(problem.y)
+            totals = [
+                weights @ np.maximum(1 - np.asarray(loss.margins(predictions + shift, y)), 0)
+                for shift in (-1e-4, 0, 1e-4)
+            ]
+            return bool(np.all(np.minimum(totals[0], totals[2]) - totals[1] > 1e-7 / design.n))
+        return True
+    # Without l2, the columns must be independent on the rows where the loss curves.
+    if design.d > DENSE_LIMIT:
+        return False
+    if not _is_strictly_convex(loss):
+        if loss.margins is not None or loss.multiclass:
+            return False
+        weights = weights * (loss_curvatures(problem, params) > 1e-12)
+    elif problem.l1 is None:
+        return True
+    return not design.null_space(weights, null_space.scale).size
 
 
 def _minimise_unless_separable(
@@ -112,7 +135,7 @@ def _minimise_unless_separable(
     def margins(predictions: np.ndarray) -> np.ndarray:
         return np.asarray(to_margins(predictions, y))[used]
 
-    loss_at_start, is_proven, is_spent = point.value, False, False
+    loss_at_start, is_proven, is_exhausted = point.value, False, False
     for step in newton.steps(point, exact=True):
         point, reached, gains = step.point, margins(step.point.predictions), margins(step.change)
         if np.count_nonzero(reached > 0) == count:
@@ -124,10 +147,10 @@ def _minimise_unless_separable(
         if step.converged and not is_moving:
             return point.params, True
         is_proven |= is_moving and gains.min() >= -1e-9 * gains.max()
-        is_spent = is_moving and step.decrement <= 1e-14 * loss_at_start
-        if is_spent:
+        is_exhausted = is_moving and step.decrement <= 1e-14 * loss_at_start
+        if is_exhausted:
             break
-    if not (is_proven or is_spent):
+    if not (is_proven or is_exhausted):
         return point.params, False
     message = (
         f"No finite minimiser {'exists' if is_proven else 'seems to exist'}: a hyperplane "
@@ -142,40 +165,48 @@ def _right_class_scores(point: Point, y: np.ndarray) -> np.ndarray:
     return y if point.params.ndim == 1 else 1.0 * (y[:, None] == np.arange(point.params.shape[1]))
 
 
-def minimise(
-    problem: LinearProblem, start: Point, newton: Newton, flats: Flats
+def _minimise_nonsmooth(
+    problem: LinearProblem, start: Point, newton: Newton, null_space: NullSpace
 ) -> tuple[np.ndarray, bool]:
-    """The minimiser, and whether the duality gap confirms it.
+    """The minimiser with a hinge or an L1 term, and whether the duality gap confirms it.
+
+    This is the augmented Lagrangian method. Each nonsmooth term is a maximum of linear functions:
+    `max(0, t)` is the largest `a * t` for `a` in [0, 1], and `l1 |w|` the largest `u * w` for `u`
+    in [-l1, l1]. Each round minimises the objective smoothed about the multipliers `a` and `u`, and
+    takes the slopes there as the next multipliers. They converge to the slopes at the optimum,
+    where the smoothing has no effect.
 
     `start` belongs to the objective with the problem's exact loss and without its L1 term.
     """
     exact, params, y = start.objective, start.params, np.asarray(problem.y)
     margins = problem.prediction_loss.margins if problem.prediction_loss.curvature is None else None
     losses, penalty = exact.losses, exact.penalty
-    hinge_slopes = None if margins is None else np.zeros(margins(start.predictions, y).shape)
+    if margins is not None:
+        hinge_slopes = np.zeros(margins(start.predictions, y).shape)
+        smoothed_hinge = programs_for(problem.prediction_loss, _smoothed_hinge)
     if problem.l1 is not None:
         penalty = dataclasses.replace(penalty, l1=np.asarray(problem.l1, np.float64))
 
-    stiffness, gap, units = 0.5, 1.0, column_squares(flats, params) + penalty.l2
+    stiffness, gap, units = 0.5, 1.0, _column_squares(null_space, params) + penalty.l2
     for _ in range(_MAX_ROUNDS):
         if margins is not None:
             arguments = (y, hinge_slopes, stiffness)
-            losses = dataclasses.replace(losses, loss=_rounded(margins), arguments=arguments)
+            losses = dataclasses.replace(losses, programs=smoothed_hinge, arguments=arguments)
         penalty = dataclasses.replace(penalty, stiffness=min(stiffness, _MAX_L1_STIFFNESS) * units)
-        rounded = dataclasses.replace(exact, losses=losses, penalty=penalty)
+        smoothed = dataclasses.replace(exact, losses=losses, penalty=penalty)
         tolerance = _TOLERANCE_WHEN_SLOW if newton.is_slow else _TOLERANCE
         is_final = gap <= 1e3 * tolerance
         goal = 1e-6 * tolerance if is_final else 1e-5 * gap
-        for step in newton.steps(rounded.at(params), tolerance=goal):
-            # A step can be short merely because it meets a kink, so the gradient is asked too.
+        for step in newton.steps(smoothed.at(params), tolerance=goal):
+            # A step can be short merely because it meets a corner, so the gradient is asked too.
             steepness = np.sum(step.point.gradient**2 / units)
             is_solved = step.converged and steepness <= 100 * goal * start.value
             if is_solved:
                 break
         params = candidate = step.point.params
 
-        # The objective with each kink replaced by its tangent of the new slope lies below the
-        # true one everywhere, and has its minimum at `params`.
+        # With each nonsmooth term replaced by its tangent of the new slope, the objective lies
+        # below the true one everywhere, and has its minimum at `params`.
         lower = exact.at(params).value
         if margins is not None:
             shortfalls = 1 - np.asarray(margins(step.point.predictions, y))
@@ -183,39 +214,39 @@ def minimise(
             slack = np.maximum(shortfalls, 0) - hinge_slopes * shortfalls
             lower -= losses.weights @ slack.sum(-1)
         if penalty.l1 is not None:
-            pull = penalty.pull(params)
-            multipliers = np.clip(pull, -penalty.l1, penalty.l1)
+            unclipped = penalty.unclipped(params)
+            multipliers = np.clip(unclipped, -penalty.l1, penalty.l1)
             penalty = dataclasses.replace(penalty, multipliers=multipliers)
             lower += np.vdot(multipliers, params)
-            candidate = np.where(np.abs(pull) < penalty.l1, 0, params)
-        upper = max(exact_value(problem, exact, each) for each in (params, candidate))
+            candidate = np.where(np.abs(unclipped) < penalty.l1, 0, params)
+        upper = max(_exact_value(problem, exact, each) for each in (params, candidate))
         gap = max(upper - lower, 0) / (upper + 1e-3 * start.value or 1)
         if is_solved and is_final and gap <= tolerance:
             return candidate, True
-        if newton.is_spent:
+        if newton.is_exhausted:
             break
         stiffness = min(4 * stiffness, _MAX_STIFFNESS) if is_solved else stiffness
     return candidate, False
 
 
-def exact_value(problem: LinearProblem, without_l1: Objective, params: np.ndarray) -> float:
-    """The problem's objective, with no kink rounded."""
+def _exact_value(problem: LinearProblem, without_l1: Objective, params: np.ndarray) -> float:
+    """The problem's objective, with nothing smoothed."""
     l1_term = 0 if problem.l1 is None else np.sum(np.asarray(problem.l1) * np.abs(params))
     return without_l1.at(params).value + float(l1_term)
 
 
-def column_squares(flats: Flats, params: np.ndarray) -> np.ndarray:
+def _column_squares(null_space: NullSpace, params: np.ndarray) -> np.ndarray:
     """The mean square of each column, the unit of curvature, to broadcast against `params`."""
-    return np.square(flats.scale if params.ndim == 1 else flats.scale[:, None])
+    return np.square(null_space.scale if params.ndim == 1 else null_space.scale[:, None])
 
 
-@functools.cache
-def _rounded(margins: OfPredictions) -> Callable[..., jax.Array]:
-    """The hinge on `margins`, rounded so that its slope is `slopes` at the kink."""
+def _smoothed_hinge(hinge: losses.Loss) -> Callable[..., jax.Array]:
+    """The hinge, smoothed so that its slope is `slopes` at the corner."""
+    margins: Any = hinge.margins
 
     def loss(predictions: jax.Array, y: jax.Array, slopes: Any, stiffness: Any) -> jax.Array:
-        pull = slopes + stiffness * (1 - margins(predictions, y))
-        clipped = jnp.clip(pull, 0, 1)
-        return jnp.sum(clipped * (pull - clipped / 2), -1) / stiffness
+        unclipped = slopes + stiffness * (1 - margins(predictions, y))
+        clipped = jnp.clip(unclipped, 0, 1)
+        return jnp.sum(clipped * (unclipped - clipped / 2), -1) / stiffness
 
     return loss

@@ -1,16 +1,22 @@
-"""Derivatives of losses in their predictions: from JAX, in float64, as NumPy arrays."""
+"""Derivatives from JAX, in float64, as NumPy arrays."""
 
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
-from sgdjax.problems import LinearProblem
+from sgdjax import _xla
+from sgdjax._fingerprint import jax_settings, trace_fingerprint
+from sgdjax.problems import LinearProblem, losses
+
+_BUILT_IN_LOSSES = (losses.SQUARED, losses.LOGISTIC, losses.SOFTMAX, *losses.HINGES.values())
+_VALUE = operator.attrgetter("value")
 
 
 @contextlib.contextmanager
@@ -24,33 +30,80 @@ def float64_on_cpu() -> Iterator[None]:
         yield
 
 
+def jit_as_of_now(function: Callable[..., Any], problem: Any, *like: Any) -> Callable[..., Any]:
+    """Compiles `function(problem, *arguments)`, for arguments shaped as `like`.
+
+    `jax.jit` knows a loss by its identity, and would keep the old value of a variable that it
+    reads. Here, a program is used again only for the same trace.
+    """
+    leaves, structure = jax.tree.flatten(problem)
+
+    def of_leaves(leaves: list[Any], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, leaves), *arguments)
+
+    slot = _recent_program(function, trace_fingerprint(of_leaves, leaves, *like), jax_settings())
+    if not slot:
+        slot.append(_xla.jit(of_leaves))
+    return functools.partial(slot[0], leaves)
+
+
+@functools.lru_cache(maxsize=8)  # A program keeps alive whatever its loss closes over.
+def _recent_program(*key: Any) -> list[Any]:
+    return []
+
+
+class Programs(NamedTuple):
+    """The compiled derivatives of `sum(weights * loss(predictions, *arguments))`."""
+
+    value_and_slopes: Callable[..., Any]
+    hessian_times: Callable[..., Any]
+
+
+def programs_for(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -> Programs:
+    """The programs of `function_of(loss)`. A user's loss may have changed, so gets new ones."""
+    return (_built_in_programs if loss in _BUILT_IN_LOSSES else _programs)(loss, function_of)
+
+
+def _programs(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -> Programs:
+
+    def total(predictions: jax.Array, arguments: Any, weights: Any) -> jax.Array:
+        return jnp.sum(weights * function_of(loss)(predictions, *arguments))
+
+    def hessian_times(predictions: jax.Array, direction: jax.Array, *rest: Any) -> jax.Array:
+        return jax.jvp(lambda at: jax.grad(total)(at, *rest), (predictions,), (direction,))[1]
+
+    return Programs(_xla.jit(jax.value_and_grad(total)), _xla.jit(hessian_times))
+
+
+_built_in_programs = functools.cache(_programs)
+
+
 @dataclasses.dataclass(frozen=True)
 class ExampleLosses:
-    """The sum over examples of `weights * loss(predictions, *arguments)`."""
+    """The weighted sum of a linear model's losses, as a function of its predictions."""
 
-    loss: Callable[..., jax.Array]
+    programs: Programs
     arguments: tuple[Any, ...]
     weights: np.ndarray
 
     def value_and_slopes(self, predictions: np.ndarray) -> tuple[float, np.ndarray]:
         """The sum, and its gradient."""
-        value, slopes = _value_and_slopes(*self._operands, predictions)
+        value, slopes = self.programs.value_and_slopes(predictions, self.arguments, self.weights)
         return float(value), np.asarray(slopes)
 
-    def bend(self, predictions: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    def hessian_times(self, predictions: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The product of the sum's Hessian with `direction`."""
-        return np.asarray(_bend(*self._operands, predictions, direction))
-
-    @property
-    def _operands(self) -> tuple[Partial, tuple[Any, ...], np.ndarray]:
-        return Partial(self.loss), self.arguments, self.weights
+        given = predictions, direction, self.arguments, self.weights
+        return np.asarray(self.programs.hessian_times(*given))
 
 
 def example_losses(problem: LinearProblem, scale: float = 1.0) -> ExampleLosses:
     """The problem's weighted losses, times `scale`."""
     weights = np.ones(problem.n) if problem.sample_weight is None else problem.sample_weight
-    weights = scale * np.asarray(weights, np.float64)
-    return ExampleLosses(problem.prediction_loss.value, (np.asarray(problem.y),), weights)
+    programs = programs_for(problem.prediction_loss, _VALUE)
+    return ExampleLosses(
+        programs, (np.asarray(problem.y),), scale * np.asarray(weights, np.float64)
+    )
 
 
 def loss_slopes(problem: LinearProblem, params: Any) -> np.ndarray:
@@ -69,21 +122,4 @@ def loss_curvatures(problem: LinearProblem, params: Any) -> np.ndarray:
         raise ValueError("With many classes, an example's curvature is a matrix, not a number.")
     predictions = problem.matrix @ np.asarray(params, np.float64)
     with float64_on_cpu():
-        return example_losses(problem).bend(predictions, np.ones(problem.n))
-
-
-def _total(predictions: jax.Array, loss: Partial, arguments: Any, weights: Any) -> jax.Array:
-    return jnp.sum(weights * loss(predictions, *arguments))
-
-
-@jax.jit
-def _value_and_slopes(loss: Partial, arguments: Any, weights: Any, predictions: Any) -> Any:
-    return jax.value_and_grad(_total)(predictions, loss, arguments, weights)
-
-
-@jax.jit
-def _bend(loss: Partial, arguments: Any, weights: Any, predictions: Any, direction: Any) -> Any:
-    def slopes(at: jax.Array) -> jax.Array:
-        return jax.grad(_total)(at, loss, arguments, weights)
-
-    return jax.jvp(slopes, (predictions,), (direction,))[1]
+        return example_losses(problem).hessian_times(predictions, np.ones(problem.n))

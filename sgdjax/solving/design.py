@@ -30,7 +30,7 @@ class Design:
         X = _compressed_if_faster(matrix) if isinstance(matrix, np.ndarray) else matrix
         self.n, self.d = X.shape
         self.entries = X.size
-        self._parts = _runs_of_rows(X)
+        self._parts = _row_slices(X)
         self._pool = ThreadPoolExecutor(len(self._parts))
         # Dense arithmetic does more work for a Gram matrix, but is blocked and vectorised.
         dense_cost = self.d * (2 + self.d / 40)
@@ -136,7 +136,7 @@ def _total(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return functools.reduce(np.ndarray.__iadd__, arrays)
 
 
-def _runs_of_rows(X: Any) -> list[tuple[slice, Any]]:
+def _row_slices(X: Any) -> list[tuple[slice, Any]]:
     count = min(core_count(), 8, X.size // _ENTRIES_A_THREAD)
     if count <= 1:
         return [(slice(None), X)]

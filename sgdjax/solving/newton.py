@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgdjax.solving.objective import Flats, Operator, Point
+from sgdjax.solving.objective import NullSpace, Operator, Point
 from sgdjax.solving.solution import Progress
 
-#: A solve ends once a step promises less than this share of the objective.
+#: A solve ends once the Newton decrement is below this share of the objective.
 _TOLERANCE = 1e-18
-#: It also ends below this share when rounding keeps the promises from shrinking,
+#: It also ends below this share when rounding stops the decrement from falling,
 _TOLERANCE_AT_STALL = 1e-12
 #: and below this one once it has been slow. The last step then gains about three more digits.
 _TOLERANCE_WHEN_SLOW = 1e-9
@@ -21,13 +21,13 @@ _MAX_PRODUCTS_A_STEP = 2000
 _MAX_PRODUCTS = 50_000
 
 
-class Step(NamedTuple):
+class NewtonStep(NamedTuple):
     """One step of Newton's method.
 
     Attributes:
         point: Where it ended.
         change: What the full step does to the predictions.
-        decrement: Twice the fall in the objective that it promised.
+        decrement: The squared Newton decrement: twice the fall that the quadratic model predicts.
         converged: Whether that was too little to matter.
     """
 
@@ -44,8 +44,8 @@ class Newton:
     factoring the Hessian. That factor then serves until they have cost as much again.
     """
 
-    def __init__(self, flats: Flats, loss_at_zero: float, progress: Progress) -> None:
-        self._flats = flats
+    def __init__(self, null_space: NullSpace, loss_at_zero: float, progress: Progress) -> None:
+        self._null_space = null_space
         self._progress = progress
         self._loss_at_zero = loss_at_zero
         self._inverse: Operator | None = None
@@ -54,7 +54,7 @@ class Newton:
         self._products_since_factoring = 0
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Whether all the work allowed for one solve is done."""
         is_long = self._work > _MAX_WORK and self._products > _MAX_PRODUCTS_A_STEP
         return is_long or self._products > _MAX_PRODUCTS
@@ -66,8 +66,8 @@ class Newton:
 
     def steps(
         self, point: Point, *, tolerance: float = _TOLERANCE, exact: bool = False
-    ) -> Iterator[Step]:
-        """The steps from `point`, until the work allowed is spent or none lowers the objective.
+    ) -> Iterator[NewtonStep]:
+        """The steps from `point`, until the work allowed is used up or none lowers the objective.
 
         With `exact`, even the early steps are solved accurately, which calls for a factor at once.
         """
@@ -83,15 +83,15 @@ class Newton:
             converged = solved and (decrement <= tolerance * scale or stalled)
             self._progress.show(decrement / (scale or 1))
             moved = _line_search(point, step, change, decrement)
-            yield Step(moved, change, decrement, converged)
-            if (moved is point and decrement == previous) or self.is_spent:
+            yield NewtonStep(moved, change, decrement, converged)
+            if (moved is point and decrement == previous) or self.is_exhausted:
                 return
             point, previous = moved, decrement
 
     def _direction(
         self, point: Point, scale: float, tolerance: float, exact: bool
     ) -> tuple[np.ndarray, bool]:
-        cost = np.inf if self._flats.unknown else point.factoring_cost()
+        cost = np.inf if self._null_space.unknown else point.factoring_cost()
         if np.isfinite(cost):
             allowance = int(cost - self._products_since_factoring)
             if allowance > 2 and (self._inverse or not exact):
@@ -104,12 +104,13 @@ class Newton:
     def _solve(
         self, point: Point, scale: float, tolerance: float, exact: bool, max_products: int
     ) -> tuple[np.ndarray, bool]:
-        precondition = self._flats.avoided_by(self._inverse or self._inverse_diagonal(point))
-        promise = np.vdot(point.gradient, precondition(point.gradient))
-        if promise <= 0:
+        precondition = self._null_space.projected(self._inverse or self._inverse_diagonal(point))
+        # What the decrement would be if the preconditioner were the inverse Hessian.
+        estimate = np.vdot(point.gradient, precondition(point.gradient))
+        if estimate <= 0:
             return np.zeros_like(point.params), True
         # Rough far from the optimum, and at the end no finer than the tolerance needs.
-        share = promise / scale
+        share = estimate / scale
         accuracy = min(0.1, max(1e-6 if exact else share**0.25, (1e-3 * tolerance / share) ** 0.5))
         step, solved, products = conjugate_gradients(
             point.hessian_times,
@@ -118,7 +119,7 @@ class Newton:
             accuracy,
             max_products,
             self._progress.tick,
-            impatient=share > 1e-2 and not exact,
+            truncate=share > 1e-2 and not exact,
         )
         self._work += products * point.product_cost
         self._products += products
@@ -126,9 +127,9 @@ class Newton:
         return step, solved
 
     def _inverse_diagonal(self, point: Point) -> Operator:
-        diagonal = point.softened_diagonal()
-        if self._flats.unknown:
-            # Scaling the columns apart would lead the steps into flat directions.
+        diagonal = point.preconditioner()
+        if self._null_space.unknown:
+            # Scaling the columns apart would lead the steps into the null space.
             diagonal = diagonal.min(initial=diagonal.max(), where=diagonal > 0)
         inverse = 1 / np.where(diagonal > 0, diagonal, 1)
         return lambda residual: inverse * residual
@@ -159,7 +160,7 @@ def _line_search(start: Point, step: np.ndarray, change: np.ndarray, decrement: 
     return best if best is start else start.objective.at(best.params)
 
 
-class Attempt(NamedTuple):
+class CgResult(NamedTuple):
     """An approximate solution, whether it met the tolerance, and the products that it took."""
 
     solution: np.ndarray
@@ -175,34 +176,35 @@ def conjugate_gradients(
     max_products: int,
     on_product: Callable[[], None],
     *,
-    impatient: bool = False,
-) -> Attempt:
+    truncate: bool = False,
+) -> CgResult:
     """Solves `times(x) = target` until the residual has shrunk by the factor `tolerance`.
 
     Unlike SciPy's version, it measures the residual in the preconditioner's norm, which does not
-    depend on units, and it stops unsolved on meeting a curvature that is not positive. If
-    `impatient`, it also stops once a product gains less than half of the average so far.
+    depend on units, and it stops unsolved on meeting a curvature that is not positive. With
+    `truncate`, it also stops once a product gains less than half of the average so far, which is
+    Nash and Sofer's rule for truncated Newton methods.
     """
     solution, residual = np.zeros_like(target), target.copy()
     direction = precondition(residual).copy()
     size = np.vdot(residual, direction)
     goal, total_gain = tolerance**2 * size, 0.0
     if size <= 0:
-        return Attempt(solution, True, 0)
+        return CgResult(solution, True, 0)
     for products in range(1, max_products + 1):
         on_product()
         image = times(direction)
         curvature = np.vdot(direction, image)
         if not curvature > 0:
-            return Attempt(solution, False, products)
+            return CgResult(solution, False, products)
         gain = size**2 / curvature
         total_gain += gain
         solution += size / curvature * direction
         residual -= size / curvature * image
         preconditioned = precondition(residual)
         size, previous = np.vdot(residual, preconditioned), size
-        if size <= goal or (impatient and gain <= total_gain / products / 2):
-            return Attempt(solution, True, products)
+        if size <= goal or (truncate and gain <= total_gain / products / 2):
+            return CgResult(solution, True, products)
         direction *= size / previous
         direction += preconditioned
-    return Attempt(solution, False, max_products)
+    return CgResult(solution, False, max_products)

@@ -13,13 +13,14 @@ from sgdjax.solving.derivatives import ExampleLosses
 from sgdjax.solving.design import DENSE_LIMIT, Design
 
 Operator = Callable[[np.ndarray], np.ndarray]
+_DIAGONAL_PROBES = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Penalty:
-    """`l2/2 w^2`, plus `l1 |w|` with its kink rounded off, summed over the parameters.
+    """`l2/2 w^2`, plus `l1 |w|` smoothed at zero, summed over the parameters.
 
-    The rounded part has the slope `multipliers + stiffness * w`, clipped to [-l1, l1].
+    The smoothed part has the slope `multipliers + stiffness * w`, clipped to [-l1, l1].
     """
 
     l2: np.ndarray
@@ -32,9 +33,9 @@ class Penalty:
         slopes = self.l2 * params
         value = np.vdot(slopes, params) / 2
         if self.l1 is not None:
-            pull = self.pull(params)
-            clipped = np.clip(pull, -self.l1, self.l1)
-            value += np.sum(clipped * (pull - clipped / 2) / self.stiffness)
+            unclipped = self.unclipped(params)
+            clipped = np.clip(unclipped, -self.l1, self.l1)
+            value += np.sum(clipped * (unclipped - clipped / 2) / self.stiffness)
             slopes += clipped
         return float(value), slopes
 
@@ -42,10 +43,10 @@ class Penalty:
         """The diagonal of the Hessian, which has no other entries."""
         if self.l1 is None:
             return self.l2
-        return self.l2 + self.stiffness * (np.abs(self.pull(params)) < self.l1)
+        return self.l2 + self.stiffness * (np.abs(self.unclipped(params)) < self.l1)
 
-    def pull(self, params: np.ndarray) -> np.ndarray:
-        """The slope of the rounded part before it is clipped."""
+    def unclipped(self, params: np.ndarray) -> np.ndarray:
+        """The slope of the smoothed part before it is clipped."""
         return self.multipliers + self.stiffness * params
 
 
@@ -54,7 +55,7 @@ class Objective:
     """`losses(X @ params) + penalty(params)`, which is convex and has a gradient everywhere.
 
     Attributes:
-        damping: Added to the Hessian's diagonal, for losses with flat stretches.
+        damping: Added to the Hessian's diagonal, for losses whose curvature is zero in places.
     """
 
     design: Design
@@ -95,12 +96,14 @@ class Point:
         if direction.ndim == 1:
             product = self._design.gram_times(self._curvatures, direction)
         else:
-            bent = self.objective.losses.bend(self.predictions, self._design.times(direction))
-            product = self._design.transposed_times(bent)
+            curved = self.objective.losses.hessian_times(
+                self.predictions, self._design.times(direction)
+            )
+            product = self._design.transposed_times(curved)
         product += self._added_diagonal * direction
         return product
 
-    def softened_diagonal(self) -> np.ndarray:
+    def preconditioner(self) -> np.ndarray:
         """The Hessian's diagonal with the data's part scaled down, as a preconditioner.
 
         The true diagonal would spread out the many eigenvalues that equal l2 on wide data.
@@ -150,26 +153,32 @@ class Point:
         else:
             hessian = np.zeros((size // d, d, size // d, d))
             for row in range(size // d):
-                couplings = self._couplings(row)
+                couplings = self._loss_hessian_row(row)
                 for column in range(row + 1):
                     hessian[row, :, column] = self._design.gram(couplings[:, column])
         added = np.broadcast_to(self._added_diagonal, self.params.shape)
         return hessian.reshape(size, size) + np.diag(added.T.ravel())
 
-    def _couplings(self, output: int) -> np.ndarray:
-        """One row of each example's Hessian in its predictions."""
+    def _loss_hessian_row(self, outputs: int | slice) -> np.ndarray:
+        """One row of each example's Hessian in its predictions, or the sum of several rows."""
         direction = np.zeros_like(self.predictions)
-        direction[:, output] = 1
-        return self.objective.losses.bend(self.predictions, direction)
+        direction[:, outputs] = 1
+        return self.objective.losses.hessian_times(self.predictions, direction)
 
     @functools.cached_property
     def _curvatures(self) -> np.ndarray:
-        """The second derivative in each prediction."""
+        """The second derivative in each prediction.
+
+        With many classes it is an estimate, which is enough for a preconditioner: classes share a
+        product, since one for each would take time quadratic in their number.
+        """
         if self.params.ndim == 1:
-            return self.objective.losses.bend(self.predictions, np.ones_like(self.predictions))
+            ones = np.ones_like(self.predictions)
+            return self.objective.losses.hessian_times(self.predictions, ones)
         curvatures = np.empty_like(self.predictions)
-        for output in range(self.params.shape[1]):
-            curvatures[:, output] = self._couplings(output)[:, output]
+        for first in range(min(self.params.shape[1], _DIAGONAL_PROBES)):
+            outputs = slice(first, None, _DIAGONAL_PROBES)
+            curvatures[:, outputs] = self._loss_hessian_row(outputs)[:, outputs]
         return np.maximum(curvatures, 0)
 
     @functools.cached_property
@@ -182,12 +191,12 @@ class Point:
 
 
 @dataclasses.dataclass(frozen=True)
-class Flats:
-    """The flat directions. A solve keeps out of them, and SGD never moves along them.
+class NullSpace:
+    """The directions along which the objective is constant. SGD never moves along them.
 
     Attributes:
         scale: The weighted norm of each column of X, or 1 for a column of zeros.
-        null: Dependencies among unpenalised columns, orthonormal once multiplied by `scale`.
+        basis: Dependencies among unpenalised columns, orthonormal once multiplied by `scale`.
         centred: The rows of the parameters whose mean over the classes is zero at the optimum
             that lies nearest to zero. Softmax ignores that mean.
         free: The rows of the parameters that no penalty touches.
@@ -195,14 +204,14 @@ class Flats:
     """
 
     scale: np.ndarray
-    null: np.ndarray
+    basis: np.ndarray
     centred: np.ndarray
     free: np.ndarray
     unknown: bool
 
     @classmethod
     def of(cls, problem: LinearProblem, design: Design, weights: np.ndarray) -> Self:
-        """Finds the flat directions, given the examples' weights."""
+        """Finds the basis space, given the examples' weights."""
 
         def is_zero(weight: np.ndarray | None) -> np.ndarray:
             return np.broadcast_to(weight is None or np.ravel(weight) == 0, design.d)
@@ -211,32 +220,32 @@ class Flats:
         norms = np.sqrt(design.diagonal(weights))
         scale = np.where(norms > 0, norms, 1)
         unknown = bool(free.all()) and design.d > DENSE_LIMIT
-        null = np.zeros((design.d, 0))
+        basis = np.zeros((design.d, 0))
         if free.all() and not unknown:
-            null = design.null_space(weights, scale) / scale[:, None]
+            basis = design.null_space(weights, scale) / scale[:, None]
         centred = is_zero(problem.l1) & (problem.prediction_loss == losses.SOFTMAX)
-        return cls(scale, null, centred, free, unknown)
+        return cls(scale, basis, centred, free, unknown)
 
     @property
-    def exist(self) -> bool:
-        """Whether any is known."""
-        return bool(self.null.size or (self.centred & self.free).any())
+    def is_nontrivial(self) -> bool:
+        """Whether any such direction is known."""
+        return bool(self.basis.size or (self.centred & self.free).any())
 
-    def avoided_by(self, precondition: Operator) -> Operator:
-        """`precondition`, changed so that its steps have no flat part."""
-        dual = self.null * self.scale[:, None] ** 2
+    def projected(self, precondition: Operator) -> Operator:
+        """`precondition`, between projections that keep its steps out of the basis space."""
+        dual = self.basis * self.scale[:, None] ** 2
 
         def project(x: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-            x = x - left @ (right.T @ x) if self.null.size else x
+            x = x - left @ (right.T @ x) if self.basis.size else x
             return x - _class_means(x, self.centred) if self.centred.any() else x
 
-        return lambda x: project(precondition(project(x, dual, self.null)), self.null, dual)
+        return lambda x: project(precondition(project(x, dual, self.basis)), self.basis, dual)
 
     def nearest(self, minimiser: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """The point nearest to `start` that differs from `minimiser` by flat directions."""
-        if self.null.size:
-            basis = np.linalg.qr(self.null).Q
-            minimiser = minimiser + basis @ (basis.T @ (start - minimiser))
+        """The point nearest to `start` that differs from `minimiser` within the basis space."""
+        if self.basis.size:
+            orthonormal = np.linalg.qr(self.basis).Q
+            minimiser = minimiser + orthonormal @ (orthonormal.T @ (start - minimiser))
         if self.centred.any():
             minimiser = minimiser + _class_means(start - minimiser, self.centred & self.free)
         return minimiser

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree
-from sgdjax.problems.inputs import frozen
 
 _SECONDS_BEFORE_SHOWING = 1.0
 
@@ -25,7 +25,7 @@ class Solution:
         loss: The objective at `params`.
         converged: Whether `params` passed a test of optimality.
         message: What was found, in a sentence or two.
-        unique: False if there are, or may be, other global minimisers of a convex problem.
+        unique: False without convergence, or if other minimisers may lie next to this one.
     """
 
     params: PyTree
@@ -38,6 +38,7 @@ class Solution:
         # Every caller gets the same solution, so none may change it.
         params = jax.tree.map(lambda leaf: frozen(np.array(leaf, np.float64)), self.params)
         object.__setattr__(self, "params", params)
+        object.__setattr__(self, "unique", bool(self.converged and self.unique))
 
 
 def found(params: PyTree, loss: float, *, unique: bool = True) -> Solution:

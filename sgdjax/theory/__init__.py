@@ -1,6 +1,9 @@
 """What can be proved of SGD, as plain functions of a problem's constants and a sampler.
 
-The analysis is that of Gower et al., "SGD: General Analysis and Improved Rates", ICML 2019.
+The analysis is that of Gower et al., "SGD: General Analysis and Improved Rates", ICML 2019
+(https://arxiv.org/abs/1901.09401), whose theorems and lemmas are cited by number. A sampler enters
+it through two constants: the expected smoothness ES, which is the smoothness of a batch's
+objective in the mean, and the gradient noise sigma^2 at the optimum.
 """
 
 from sgdjax.theory.base import Constants

@@ -1,4 +1,4 @@
-"""The constants of a problem, as far as they can be had without knowing its form."""
+"""The constants of any problem: those that the user gives, and those that JAX can find."""
 
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ class Constants:
     """What the theory needs to know of `f = mean_i f_i`, in float64. Made by `constants`.
 
     Each is worked out when it is first read, so a step size that needs only smoothness neither
-    pays for the optimum nor fails for the lack of one. Reading one that cannot be had raises a
+    pays for the optimum nor fails for the lack of one. Reading one that is unknown raises a
     `ValueError`.
     """
 
@@ -30,7 +30,7 @@ class Constants:
     def __init__(self, problem: Any, n: int, known: dict[str, Any]) -> None:
         self.problem = problem
         self.n = n
-        vars(self).update(known)  # A cached property yields to a value that is already there.
+        vars(self).update(known)  # A cached property returns a value that is already there.
 
     @cached_property
     def convex(self) -> bool:
@@ -78,7 +78,8 @@ class Constants:
             raise _unknown("each example's own gradient at the optimum", "gradients=")
         with solving.float64_on_cpu():
             optimum = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), self.optimum)
-            return np.asarray(_example_gradients(problem, optimum), np.float64)
+            gradients = solving.jit_as_of_now(_example_gradients, problem, optimum)(optimum)
+            return np.asarray(gradients, np.float64)
 
     @cached_property
     def squared_gradient_norms(self) -> np.ndarray:
@@ -146,8 +147,7 @@ class Constants:
     def _starts(self) -> np.ndarray:
         """Flat starting points: one, unless the start is random."""
         if not starts.is_function(getattr(self.problem, "init", None)):
-            with solving.float64_on_cpu():
-                return flatten(self.problem.initial(jax.random.key(0))[0])[None]
+            return flatten(solving.start_of(self.problem))[None]
         keys = map(jax.random.key, range(_STARTS_AVERAGED))
         return np.stack([flatten(self.problem.initial(key)[0]) for key in keys])
 
@@ -169,7 +169,6 @@ def _unknown(what: str, keyword: str) -> ValueError:
     )
 
 
-@jax.jit
 def _example_gradients(problem: Any, params: PyTree) -> jax.Array:
     key = jax.random.key(0)
     state = problem.initial(key)[1]

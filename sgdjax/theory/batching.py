@@ -14,7 +14,7 @@ from sgdjax.theory.base import Constants
 from sgdjax.theory.convergence import noise_scale, unrounded_iterations
 from sgdjax.theory.sampling import require_constants
 
-_MOST_TRIED_IN_FULL = 64
+_MAX_EXHAUSTIVE = 64
 _TRIED_AT_ONCE = 9
 
 
@@ -33,8 +33,9 @@ def optimal_batch_size(
 
     Args:
         constants: The problem's constants.
-        sampler: A factory, called as `sampler(n, batch_size)`. For `nice` and `independent` on
-            convex losses there is a formula. Otherwise a search narrows down on the best size,
+        sampler: A factory, called as `sampler(n, batch_size)`. For `nice` (uniform, without
+            replacement) and `independent` on convex losses there is a formula.
+            Otherwise a search narrows down on the best size,
             which it finds if the work falls and then rises, or if n is at most 64.
         tolerance: The target for `E|x - x*|^2 / |x0 - x*|^2`.
 
@@ -70,7 +71,7 @@ def cheapest_size(cost: Callable[[int], float], n: int) -> int:
     """The first size from 1 to n of least cost, if n is at most 64 or the cost falls then rises."""
     cost = functools.cache(cost)
     low, high = 1, n
-    while n > _MOST_TRIED_IN_FULL and high - low >= _TRIED_AT_ONCE:
+    while n > _MAX_EXHAUSTIVE and high - low >= _TRIED_AT_ONCE:
         sizes = sorted({round(size) for size in np.geomspace(low, high, _TRIED_AT_ONCE)})
         best = sizes.index(_cheapest_of(cost, sizes))
         low, high = sizes[max(best - 1, 0)], sizes[min(best + 1, len(sizes) - 1)]

@@ -1,4 +1,4 @@
-"""Step sizes, and the bounds on `E|x_k - x*|^2` that they earn."""
+"""Step sizes, and the bounds on `E|x_k - x*|^2` that hold for them."""
 
 import math
 from typing import Any
@@ -19,8 +19,9 @@ _ROUNDING = 1 + 1e-6
 
 
 def step_size(constants: Constants, sampler: Sampler, tolerance: float | None = None) -> float:
-    """The largest step size that Theorem 3.1 allows: 1 / (2 ES).
+    """The largest step size that the theory allows: `1 / (2 ES)`, with ES the expected smoothness.
 
+    This is Theorem 3.1 of Gower et al., "SGD: General Analysis and Improved Rates" (2019).
     With a `tolerance`, it is also small enough that SGD settles within
     `E|x - x*|^2 <= tolerance * |x0 - x*|^2`, which it reaches after `iterations` steps.
 
@@ -82,7 +83,8 @@ class SwitchingSchedule:
 def switching_schedule(constants: Constants, sampler: Sampler) -> SwitchingSchedule:
     """Theorem 3.2's step sizes: 1 / (2 ES) until step `4 ceil(ES / mu)`, then falling as 1 / k.
 
-    Unlike a constant step size, they converge to the optimum itself.
+    ES is the expected smoothness, and mu the strong convexity. Unlike a constant step size, these
+    converge to the optimum itself.
     """
     initial, mu = step_size(constants, sampler), constants.strong_convexity
     # Rounding in a ratio that is a whole number must not push it to the next one.
@@ -93,6 +95,9 @@ def bound(
     constants: Constants, sampler: Sampler, learning_rate: float | SwitchingSchedule, steps: Any
 ) -> Any:
     """The proved bound on `E|x_k - x*|^2` of plain SGD.
+
+    At a constant step size g it is `(1 - g mu)^k |x0 - x*|^2 + 2 g sigma^2 / mu`. The theorems are
+    those of Gower et al., "SGD: General Analysis and Improved Rates" (2019).
 
     Args:
         constants: The problem's constants.
@@ -114,7 +119,7 @@ def bound(
     if rate > limit * _ROUNDING:
         raise ValueError(
             f"The bound holds for a learning_rate of at most 1/(2 ES) = {limit:.6g}, but got "
-            f"{rate:g}. Use a smaller one, or a larger batch."
+            f"{rate:g}. ES is the expected smoothness. Use a smaller rate, or a larger batch."
         )
     return _constant_bound(constants, sampler, rate, k)[()]
 

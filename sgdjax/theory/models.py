@@ -1,7 +1,6 @@
 """`constants`, and their formulas for linear models and quadratics."""
 
-import hashlib
-import weakref
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,22 +10,24 @@ import scipy.linalg
 
 from sgdjax import solving
 from sgdjax._arguments import number, whole_number
+from sgdjax._fingerprint import fingerprint
 from sgdjax._pytree import PyTree
-from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, starts
+from sgdjax.problems import LinearProblem, Problem, starts
+from sgdjax.problems.base import cached
 from sgdjax.samplers import SecondMoments
 from sgdjax.solving.design import blas_on_one_thread
 from sgdjax.theory.base import Constants, flatten
 from sgdjax.theory.spectrum import (
-    MOST_DENSE_COLUMNS,
-    Curvature,
+    MAX_DENSE_COLUMNS,
+    Hessian,
     dense,
     largest_eigenvalue,
     scale_rows,
     squared_row_norms,
 )
 
-# By problem rather than by constants, which each sweep makes anew.
-_GROUP_EIGENVALUES: weakref.WeakKeyDictionary[Problem, dict] = weakref.WeakKeyDictionary()
+#: For how many partitions of one problem the eigenvalues are kept, since each sweep asks anew.
+_PARTITIONS_KEPT = 64
 _ROUNDING = 1e-13
 
 
@@ -96,17 +97,17 @@ def constants(
             f"strong_convexity {strong_convexity} cannot exceed smoothness {smoothness}. "
             "Check whether they are swapped."
         )
-    return _kind(problem, known)(problem, n, known)
+    return _class_for(problem, known)(problem, n, known)
 
 
-def _kind(problem: Problem | None, known: dict[str, Any]) -> type[Constants]:
-    if isinstance(problem, QuadraticProblem):
+def _class_for(problem: Problem | None, known: dict[str, Any]) -> type[Constants]:
+    if solving.is_quadratic(problem):
         return QuadraticConstants
     obstacle = "its curvature is unknown"
     if isinstance(problem, LinearProblem):
         if problem.prediction_loss.curvature is None or problem.l1 is not None:
             obstacle = "its objective is not smooth"
-        elif problem.penalty is None:
+        elif solving.is_linear_model(problem):
             return LinearConstants
     if problem is not None and not known:
         raise ValueError(
@@ -167,7 +168,7 @@ class LinearConstants(Constants):
 
     @cached_property
     def strong_convexity(self) -> float:
-        mu = self._curvature.smallest if self._is_quadratic else np.min(self._l2)
+        mu = self._hessian.smallest if self._is_quadratic else np.min(self._l2)
         if mu <= 0:
             raise ValueError(
                 f"The theory needs strong convexity, but mu is 0 for this {self.problem.name} "
@@ -178,7 +179,7 @@ class LinearConstants(Constants):
 
     @cached_property
     def smoothness(self) -> float:
-        return self._curvature.largest
+        return self._hessian.largest
 
     @cached_property
     def example_smoothness(self) -> np.ndarray:
@@ -193,27 +194,28 @@ class LinearConstants(Constants):
         gaps = self._starts - np.ravel(self.optimum)
         if len(gaps) > 1 and self._is_quadratic and not np.all(self._l2 > 0):
             # Each start leads to the minimiser that is nearest to it.
-            gaps = gaps - [self._curvature.flat_part(gap) for gap in gaps]
+            gaps = gaps - [self._hessian.null_part(gap) for gap in gaps]
         return float(np.mean(squared_row_norms(gaps)))
 
     @cached_property
     def gradients(self) -> np.ndarray:
         outer = dense(self._rows)[:, :, None] * self._slopes[:, None, :]
-        return (outer + self._pull).reshape(self.n, -1)
+        return (outer + self._penalty_gradient).reshape(self.n, -1)
 
     @cached_property
     def squared_gradient_norms(self) -> np.ndarray:
         if "gradients" in vars(self):  # The user's own, or already paid for.
             return super().squared_gradient_norms
         own = squared_row_norms(self._rows) * squared_row_norms(self._slopes)
-        cross = np.sum(self._slopes * (self._rows @ self._pull), axis=1)
-        return np.maximum(own + 2 * cross + np.sum(np.square(self._pull)), 0)
+        cross = np.sum(self._slopes * (self._rows @ self._penalty_gradient), axis=1)
+        return np.maximum(own + 2 * cross + np.sum(np.square(self._penalty_gradient)), 0)
 
     def group_smoothness(self, groups: Any) -> np.ndarray:
-        known = _GROUP_EIGENVALUES.setdefault(self.problem, {})
-        arrays = (groups.indptr, groups.indices, groups.data)
-        key = tuple(hashlib.sha256(array.tobytes()).digest() for array in arrays)
+        known: dict[Any, np.ndarray] = cached(self.problem, "group_eigenvalues", dict)
+        key = fingerprint([groups.indptr, groups.indices, groups.data])
         if key not in known:
+            if len(known) >= _PARTITIONS_KEPT:
+                known.clear()
             known[key] = self._group_eigenvalues(groups)
         return np.minimum(super().group_smoothness(groups), known[key])
 
@@ -221,22 +223,22 @@ class LinearConstants(Constants):
         if "gradients" in vars(self):
             return super().group_gradient_norms(groups)
         sizes = groups.sum(axis=1)
-        norms = np.square(sizes) * np.sum(np.square(self._pull))
-        for slopes, pull in zip(self._slopes.T, self._pull.T, strict=True):
+        norms = np.square(sizes) * np.sum(np.square(self._penalty_gradient))
+        for slopes, penalty_gradient in zip(self._slopes.T, self._penalty_gradient.T, strict=True):
             sums = groups.multiply(slopes).tocsr() @ self._rows
-            norms += squared_row_norms(sums) + 2 * sizes * (sums @ pull)
+            norms += squared_row_norms(sums) + 2 * sizes * (sums @ penalty_gradient)
         return np.maximum(norms, 0)
 
     def exact_smoothness(self, moments: SecondMoments) -> float:
         if not self._is_quadratic:
             return super().exact_smoothness(moments)
-        if not self._curvature.is_small:
+        if not self._hessian.is_small:
             raise ValueError(
-                f"exact_smoothness takes at most {MOST_DENSE_COLUMNS} features, but got "
+                f"exact_smoothness takes at most {MAX_DENSE_COLUMNS} features, but got "
                 f"{len(self._l2)}. Use expected_smoothness, which bounds it."
             )
         # With W = H^(-1/2), sum the Gram matrices of H_i W = a_i whitened[i]' + ridge.
-        roots, basis = self._curvature.range
+        roots, basis = self._hessian.range
         whitened = scale_rows(self._row_weights, self._rows @ (basis.T / roots))
         ridge = self._l2[:, None] * (basis.T / roots)
         total = np.diag(moments.mean_weight * np.square(roots))
@@ -247,20 +249,20 @@ class LinearConstants(Constants):
             return largest_eigenvalue(
                 total + cross + cross.T + moments.weights.sum() * ridge.T @ ridge
             )
-        for group, members, factors in _groups_of_several(moments.groups, least=1):
+        for group, members, factors in _members(moments.groups, min_size=1):
             product = self._rows[members].T @ scale_rows(factors, whitened[members])
             product += factors.sum() * ridge
             total += moments.weights[group] * product.T @ product
         return largest_eigenvalue(total)
 
     def _group_eigenvalues(self, groups: Any) -> np.ndarray:
-        """The largest of each group's curvature; infinite for one row, whose L_i is exact."""
+        """Each group's largest eigenvalue. It is infinite for one row, whose L_i is exact."""
         largest = np.full(groups.shape[0], np.inf)
-        ridge = np.full_like(self._l2, np.max(self._l2))  # An even one needs no d-by-d matrix.
+        ridge = np.full_like(self._l2, np.max(self._l2))  # A constant one needs no d-by-d matrix.
         with blas_on_one_thread():
-            for group, members, factors in _groups_of_several(groups):
+            for group, members, factors in _members(groups, min_size=2):
                 weights = factors * self._row_weights[members]
-                part = Curvature(self._rows[members], weights, factors.sum() * ridge)
+                part = Hessian(self._rows[members], weights, factors.sum() * ridge)
                 largest[group] = part.largest
         return largest
 
@@ -290,11 +292,11 @@ class LinearConstants(Constants):
         return least == greatest
 
     @cached_property
-    def _curvature(self) -> Curvature:
-        return Curvature(self._rows, self._row_weights / self.n, self._l2)
+    def _hessian(self) -> Hessian:
+        return Hessian(self._rows, self._row_weights / self.n, self._l2)
 
     @cached_property
-    def _pull(self) -> np.ndarray:
+    def _penalty_gradient(self) -> np.ndarray:
         """The penalty's gradient at the optimum, with a column for each output."""
         return self._l2[:, None] * np.reshape(self.optimum, (len(self._l2), -1))
 
@@ -304,8 +306,9 @@ class LinearConstants(Constants):
         return solving.loss_slopes(self.problem, self.optimum).reshape(self.n, -1)
 
 
-def _groups_of_several(groups: Any, least: int = 2) -> Any:
-    for group in np.flatnonzero(np.diff(groups.indptr) >= least):
+def _members(groups: Any, min_size: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """The index, the rows and their factors, for each group of at least this size."""
+    for group in np.flatnonzero(np.diff(groups.indptr) >= min_size):
         part = slice(*groups.indptr[group : group + 2])
         yield group, groups.indices[part], groups.data[part]
 

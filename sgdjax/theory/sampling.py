@@ -11,9 +11,11 @@ from sgdjax.theory.base import Constants
 
 
 def expected_smoothness(constants: Constants, sampler: Sampler) -> float:
-    """A constant ES with `E|g(x) - g(x*)|^2 <= 2 ES (f(x) - f*)`, for a batch's gradient g.
+    """The expected smoothness ES: a constant with `E|g(x) - g(x*)|^2 <= 2 ES (f(x) - f*)`.
 
-    It falls from the largest L_i, for one uniform row, to L, for the full batch.
+    Here g is a batch's gradient. This is the calligraphic L of Gower et al., "SGD: General Analysis
+    and Improved Rates" (2019). It falls from the largest L_i, for one uniform row, to L, for
+    the full batch.
 
     Example:
         >>> import sgdjax as sj

@@ -1,4 +1,4 @@
-"""The extreme eigenvalues of a linear model's curvature."""
+"""The extreme eigenvalues of a linear model's Hessian."""
 
 import dataclasses
 from functools import cached_property
@@ -9,8 +9,8 @@ import scipy.sparse
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh, lsmr
 
 #: With more columns than this, no d-by-d matrix is formed.
-MOST_DENSE_COLUMNS = 1000
-_MOST_DENSE_ENTRIES = 10**7
+MAX_DENSE_COLUMNS = 1000
+_MAX_DENSE_ENTRIES = 10**7
 _ROWS_AT_ONCE = 4096
 _LANCZOS_TOLERANCE = 1e-10
 _LANCZOS_RESTARTS = 300
@@ -36,7 +36,7 @@ def squared_row_norms(matrix: Any) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Curvature:
+class Hessian:
     """The matrix `rows.T @ diag(weights) @ rows + diag(ridge)`. `rows` may be sparse."""
 
     rows: Any
@@ -47,16 +47,16 @@ class Curvature:
     def is_small(self) -> bool:
         """Whether dense factorisations are affordable."""
         n, d = self.rows.shape
-        return d <= MOST_DENSE_COLUMNS or (n * d <= _MOST_DENSE_ENTRIES and not np.any(self.ridge))
+        return d <= MAX_DENSE_COLUMNS or (n * d <= _MAX_DENSE_ENTRIES and not np.any(self.ridge))
 
     @cached_property
     def largest(self) -> float:
         """The largest eigenvalue."""
         n, d = self.rows.shape
-        if n < d and n <= MOST_DENSE_COLUMNS and np.ptp(self.ridge) == 0:
+        if n < d and n <= MAX_DENSE_COLUMNS and np.ptp(self.ridge) == 0:
             scaled = scale_rows(np.sqrt(self.weights), self.rows)
             return largest_eigenvalue(dense(scaled @ scaled.T)) + float(self.ridge[0])
-        if d > MOST_DENSE_COLUMNS:
+        if d > MAX_DENSE_COLUMNS:
             return _lanczos(self._times, d)
         gram = sum(part.T @ part for part in self._scaled_parts())
         return largest_eigenvalue(gram + np.diag(self.ridge))
@@ -73,7 +73,7 @@ class Curvature:
             return max(floor, float(roots[-1]) ** 2) if len(roots) == d or floor == 0 else floor
         if n < d and not np.any(self.ridge):  # The transpose has the same non-zero eigenvalues.
             scaled = scale_rows(np.sqrt(self.weights), self.rows)[self.weights > 0]
-            return Curvature(scaled.T, np.ones(d), np.zeros(scaled.shape[0])).smallest
+            return Hessian(scaled.T, np.ones(d), np.zeros(scaled.shape[0])).smallest
         try:
             gap = _lanczos(lambda vector: self.largest * vector - self._times(vector), d)
         except ArpackNoConvergence:
@@ -93,17 +93,17 @@ class Curvature:
         is_kept = roots > roots[0] * len(self.ridge) * 10 * np.finfo(float).eps
         return roots[is_kept], vectors[is_kept]
 
-    def flat_part(self, vector: np.ndarray) -> np.ndarray:
+    def null_part(self, vector: np.ndarray) -> np.ndarray:
         """The part of a vector that lies in the null space."""
         if self.is_small:
             _, basis = self.range
             is_regular = len(basis) == len(vector)
             return np.zeros_like(vector) if is_regular else vector - basis.T @ (basis @ vector)
-        flat, is_free = np.zeros_like(vector), self.ridge == 0
+        null, is_free = np.zeros_like(vector), self.ridge == 0
         rows = scale_rows(np.sqrt(self.weights), self.rows[:, is_free])
         seen = lsmr(rows, rows @ vector[is_free], atol=1e-14, btol=1e-14, maxiter=10_000)[0]
-        flat[is_free] = vector[is_free] - seen
-        return flat
+        null[is_free] = vector[is_free] - seen
+        return null
 
     def _times(self, vector: np.ndarray) -> np.ndarray:
         return self.rows.T @ (self.weights * (self.rows @ vector)) + self.ridge * vector
@@ -115,7 +115,7 @@ class Curvature:
 
 
 def largest_eigenvalue(matrix: np.ndarray) -> float:
-    """Of a dense, symmetric matrix."""
+    """The largest eigenvalue of a dense, symmetric matrix."""
     return float(np.linalg.eigvalsh(matrix)[-1])
 
 

@@ -144,9 +144,9 @@ def test_a_measured_plan_is_checked_in_the_float_that_it_needs():
     def loss(w, row):
         return (row[0] @ w[:-1] + w[-1] - row[1]) ** 2 / 2
 
-    start = [0.0] * D + [1e6]
-    plan = sj.plan(sj.problems.from_loss(loss, (X, Y + 1e6), start), 1e-2)
-    same = sj.problems.ridge(X, Y + 1e6, l2=0, intercept=True, init=start)
+    start = [0.0] * D + [1e8]
+    plan = sj.plan(sj.problems.from_loss(loss, (X, Y + 1e8), start), 1e-2)
+    same = sj.problems.ridge(X, Y + 1e8, l2=0, intercept=True, init=start)
     assert (plan.status, plan.dtype) == ("measured", "float64")
     assert 0.6e-2 < _exact_errors(same, plan)[-1] < 1.1e-2
 

@@ -169,7 +169,7 @@ def test_separable_classes_have_no_finite_minimiser(model, how):
         if how == "by a mix":
             X = X @ np.random.default_rng(0).normal(size=(5, 5))
     solution = sj.solve(build(model, X, y, l2=0, sample_weight=weights))
-    assert not solution.converged
+    assert not solution.converged and not solution.unique
     assert solution.message.startswith("No finite minimiser exists")
     assert sj.solve(build(model, X, y, l2=1e-9, sample_weight=weights)).converged
 

@@ -74,17 +74,17 @@ def test_other_smooth_losses_match_automatic_derivatives(problem):
 @pytest.mark.parametrize("shape", [(60, 30), (30, 60), (8, 60)])
 @pytest.mark.parametrize("ridge", [0.0, 0.1])
 def test_the_matrix_free_spectrum_matches_the_dense_one(shape, ridge, monkeypatch):
-    monkeypatch.setattr(spectrum, "MOST_DENSE_COLUMNS", 10)
-    monkeypatch.setattr(spectrum, "_MOST_DENSE_ENTRIES", 0)
+    monkeypatch.setattr(spectrum, "MAX_DENSE_COLUMNS", 10)
+    monkeypatch.setattr(spectrum, "_MAX_DENSE_ENTRIES", 0)
     random, (n, d) = np.random.default_rng(1), shape
     rows, weights, vector = random.normal(size=shape), random.random(n), random.normal(size=d)
-    curvature = spectrum.Curvature(scipy.sparse.csr_array(rows), weights, np.full(d, ridge))
+    curvature = spectrum.Hessian(scipy.sparse.csr_array(rows), weights, np.full(d, ridge))
     values, vectors = np.linalg.eigh(rows.T * weights @ rows + ridge * np.eye(d))
     flat = vectors[:, values < 1e-9]
     assert curvature.largest == pytest.approx(values[-1], rel=1e-9)
     assert curvature.smallest == pytest.approx(values[flat.shape[1]], rel=1e-4)
     assert curvature.smallest <= values[flat.shape[1]] + 1e-12
-    np.testing.assert_allclose(curvature.flat_part(vector), flat @ (flat.T @ vector), atol=1e-8)
+    np.testing.assert_allclose(curvature.null_part(vector), flat @ (flat.T @ vector), atol=1e-8)
 
 
 def test_a_million_features_need_no_square_matrix():
