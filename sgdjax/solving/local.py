@@ -75,14 +75,15 @@ def _newton(
         if not solved:
             break
         size, travelled, *norms = np.linalg.norm(scale * [step, x - origin, x, origin], axis=1)
-        # Far from zero, rounding can stop the steps from shrinking before they are negligible.
-        if size <= 1e-9 * travelled or previous / 2 <= size <= 1e-9 * sum(norms):
+        noise = 1e-13 * abs(value) + _rounding_noise(function, x, random)
+        # Rounding can stop the steps from shrinking: far from zero, or along a valley of minima.
+        is_tiny = size <= (1e-6 if -gradient @ step <= noise else 1e-9) * sum(norms)
+        if size <= 1e-9 * travelled or (is_tiny and size >= previous / 2):
             return x + step, True
-        allowed = value + 1e-13 * abs(value) + _rounding_noise(function, x, random)
         lengths = (0.5**halvings for halvings in range(20))
-        length = next((t for t in lengths if function(x + t * step)[0] <= allowed), None)
+        length = next((t for t in lengths if function(x + t * step)[0] <= value + noise), None)
         if length is None:
-            return x, bool(size <= 1e-9 * sum(norms))
+            return x, bool(is_tiny)
         x, previous = x + length * step, size
     return x, False
 
