@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import sgdjax as sj
 from sgdjax.problems import from_function, from_loss, ridge
+from sgdjax.solving import jit_as_of_now
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(40, 3)), RANDOM.normal(size=40)
@@ -104,14 +105,15 @@ def test_exact_curves_refuse_what_only_looks_like_ridge(name):
         sj.exact.stability_limit(BUILDERS[name](), sj.samplers.single(40))
 
 
-def test_few_of_the_losses_that_were_solved_stay_alive():
-    def solved(target):
+def test_compiled_programs_keep_only_recent_losses_alive():
+    def compiled(target):
         def loss(w):
             return jnp.sum((w - target) ** 2)
 
-        assert sj.solve(from_function(loss, 0.0)).params == pytest.approx(target)
+        program = jit_as_of_now(sj.problems.Problem.loss, from_function(loss, 0.0), 0.0)
+        assert program(0.0) == target**2
         return weakref.ref(loss)
 
-    losses = [solved(float(target)) for target in range(1, 9)]
+    losses = [compiled(float(target)) for target in range(1, 13)]
     gc.collect()
     assert [loss() for loss in losses[:4]] == [None] * 4
