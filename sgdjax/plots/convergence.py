@@ -9,6 +9,7 @@ from sgdjax._text import in_words
 from sgdjax.plots import style
 from sgdjax.results.comparisons import Results, metric_names, named_results
 from sgdjax.results.curves import Curve, tuning_groups
+from sgdjax.results.equal_work import is_off_budget
 from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_BANDS = 10
@@ -231,8 +232,9 @@ def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
 
 def _mark_equal_work(ax: Axes, drawn: list[Curve], x: str) -> None:
     """Puts a ring on each curve at its final value, if some go on past the work that all did."""
-    if any(curve.is_cut_short for curve in drawn):
-        points = np.array([(getattr(curve, x)[curve.end], curve.final) for curve in drawn])
+    equal = [curve for curve in drawn if not is_off_budget(curve)]
+    if any(curve.is_cut_short for curve in equal):
+        points = np.array([(getattr(curve, x)[curve.end], curve.final) for curve in equal])
         ring: dict[str, Any] = {"color": style.KEY_COLOR, "fillstyle": "none", "zorder": 4}
         ax.plot(*points.T, "o", label="compared here, at equal work", **ring)
 

@@ -195,7 +195,8 @@ def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
         for name in (metric, "gradient_evaluations", "step", "epoch", "bound")
     )
     diverged = broadcast("diverged", "seed") if "diverged" in result else np.isinf(runs[..., -1])
-    seeds, seconds = np.atleast_1d(result["seed"].values), broadcast("seconds_per_step")
+    seeds = np.atleast_1d(result["seed"] if "seed" in result.coords else range(runs.shape[-2]))
+    seconds = broadcast("seconds_per_step")
     # An outer join of sweeps pads with NaN the runs and the records that were never made.
     exists = ~np.isnan(work if "gradient_evaluations" in result else runs)
     for at in np.ndindex(runs.shape[:-2]):
@@ -203,7 +204,8 @@ def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
         if not ran.any():
             continue
         kept = np.ix_(ran, recorded)
-        if np.ptp(step[at][kept], axis=0).max() > 0 or not exists[at][kept].all():
+        is_ragged = "gradient_evaluations" in result and not exists[at][kept].all()
+        if is_ragged or np.ptp(step[at][kept], axis=0).max() > 0:
             raise ValueError(
                 "The seeds of one setting were recorded at different steps, so they have no mean. "
                 "Join only sweeps of the same length and records, or pass them as a dict."

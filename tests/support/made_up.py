@@ -66,6 +66,7 @@ SHAPES = {
     "hyperparameters": lambda: lifelike(learning_rate=[0.1, 3.0], nesterov=[False, True], eps=0.1),
     "all diverged": lambda: lifelike(batch_size=[1, 10], learning_rate=[2.0, 3.0]),
     "one seed selected": lambda: lifelike(**GRID).sel(seed=2, batch_size=10),
+    "averaged over seeds": lambda: lifelike(**GRID).mean("seed"),
     "one record selected": lambda: lifelike(**GRID).isel(record=-1),
     "comparison": lambda: comparison(
         sgd=lifelike(**GRID),
