@@ -129,7 +129,7 @@ def _require_names(argument: str, given: Any) -> None:
 @functools.partial(jax.jit, static_argnums=2)
 def _track(runner: Method, key: jax.Array, steps: int) -> jax.Array:
     def advance(state: Any, _: None) -> tuple[Any, jax.Array]:
-        return runner.step(state)[0], ravel_pytree(state.params)[0]
+        return runner.step(state)[0], ravel_pytree(runner.eval_params(state))[0]
 
     return jax.lax.scan(advance, runner.init(key), length=steps + 1)[1]
 

@@ -10,6 +10,10 @@ from sgdjax._text import printable
 #: A sweep, a comparison, or a dict of either by name.
 Results: TypeAlias = xr.Dataset | xr.DataTree | Mapping[str, xr.Dataset | xr.DataTree]
 HELD_OUT = ("test_loss", "test_accuracy")
+_NOT_METRICS = (
+    *("bound", "gradient_evaluations", "seconds_per_step"),
+    *("diverged", "params", "model_state"),
+)
 
 
 class NamedResult(NamedTuple):
@@ -100,7 +104,7 @@ def metric_names(found: list[NamedResult]) -> list[str]:
         str(name)
         for name, variable in found[0].result.data_vars.items()
         if "record" in variable.coords
-        and name not in ("bound", "gradient_evaluations", "diverged", "params", "seconds_per_step")
+        and name not in _NOT_METRICS
         and all(name in sweep.result for sweep in found)
     ]
 

@@ -21,7 +21,7 @@ from sgdjax.results.comparisons import (
 WORK_TOLERANCE = 1.05
 
 _Key = TypeVar("_Key", bound=Hashable)
-_NOT_SETTINGS = ("seed", "record", "parameter", "step", "epoch")
+_NOT_SETTINGS = ("seed", "record", "parameter", "state_entry", "step", "epoch")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

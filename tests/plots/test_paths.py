@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 import pytest
 
 import sgdjax as sj
@@ -53,3 +54,14 @@ def test_a_result_gives_its_best_run():
 def test_bad_arguments(problem, runs, message):
     with pytest.raises(ValueError, match=message):
         sj.plots.paths(problem, runs)
+
+
+def test_a_schedule_free_path_is_of_the_point_that_is_scored():
+    rule, point = optax.contrib.schedule_free_sgd(0.1), np.float32([8.0])
+    state = rule.init(point)
+    for _ in range(5):
+        update, state = rule.update(2 * point, state, point)
+        point = point + update
+    track = sj.plots.tracks(sj.problems.from_function(lambda w: w @ w, [8.0]), {"a": rule}, steps=5)
+    expected = optax.contrib.schedule_free_eval_params(state, point)
+    np.testing.assert_allclose(track["a"][-1], expected, rtol=1e-5)
