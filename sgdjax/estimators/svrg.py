@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sgdjax._arguments import number, whole_number
 from sgdjax._pytree import PyTree, pytree
@@ -57,14 +58,22 @@ class Svrg(VarianceReduced):
     ) -> Estimate:
         problem, weights = objective.problem, objective.batch.weights
         size = max(len(weights), _ROWS_AT_ONCE)
-        is_due = (step == 0) | (self._random_words(objective).word(step) >> 1 < state.threshold)
+        draw = self._random_words(objective).word(step) >> 1
+        is_due = (step == 0) | (draw < state.threshold)
+        # A sweep maps the state over step sizes too. Without the state in it, this test shows
+        # `vmap` that a seed's runs refresh together, so that they share their pass over the data.
+        may_be_due = (step == 0) | (draw < largest_under_vmap(state.threshold))
 
-        def refresh(problem: Problem, params: PyTree, *rest: Any) -> tuple[PyTree, PyTree]:
+        def refresh(
+            is_due: jax.Array, old: PyTree, problem: Problem, params: PyTree, *rest: Any
+        ) -> Any:
             rows = jnp.arange(problem.n, dtype=jnp.int32)
-            return params, mean_gradient(problem, params, *rest, rows, size)
+            new = params, mean_gradient(problem, params, *rest, rows, size)
+            return optax.tree.where(is_due, new, old)
 
-        inputs = problem, params, objective.model_state, objective.key
-        reference, full_grad = _if_due(refresh, len(weights) / problem.n, is_due, inputs, state[:2])
+        inputs = is_due, state[:2], problem, params, objective.model_state, objective.key
+        share = len(weights) / problem.n
+        reference, full_grad = _if_due(refresh, share, may_be_due, inputs, state[:2])
         (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
         there, _ = jax.grad(objective, has_aux=True)(reference)
         grad = jax.tree.map(lambda new, old, full: new - old + full, here, there, full_grad)

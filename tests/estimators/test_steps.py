@@ -155,14 +155,21 @@ def test_under_vmap_only_the_runs_that_refresh_make_a_pass(seeds_outside):
 
     problem = Watched(**vars(sj.problems.from_loss(loss, SIGNS, 0.0)))
 
-    def work(seed, rate):
-        method = sj.method(problem, sj.optim.sgd(rate), sj.samplers.nice(N, 1), sj.estimators.svrg)
-        start = method.init(jax.random.key(seed))
-        state, info = jax.lax.scan(lambda state, _: method.step(state), start, length=STEPS)
+    def method(rate):
+        return sj.method(problem, sj.optim.sgd(rate), sj.samplers.nice(N, 1), sj.estimators.svrg)
+
+    def work(start, seed, rate):
+        start = start._replace(key=jax.random.key(seed), step=jnp.int32(0))
+        state, info = jax.lax.scan(lambda state, _: method(rate).step(state), start, length=STEPS)
         return info.gradient_evaluations, state.params
 
-    inner, outer = ((None, 0), (0, None)) if seeds_outside else ((0, None), (None, 0))
-    costs, _ = jax.vmap(jax.vmap(work, inner), outer)(np.arange(6), np.float32([0.1, 0.2]))
+    # As in a sweep, the state is mapped over both axes, and the key over seeds alone.
+    seeds, rates = np.arange(6), np.float32([0.1, 0.2])
+    start = method(0.1).init(jax.random.key(0))
+    shape = (6, 2) if seeds_outside else (2, 6)
+    starts = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), start)
+    inner, outer = ((0, None, 0), (0, 0, None))[:: 1 if seeds_outside else -1]
+    costs, _ = jax.vmap(jax.vmap(work, inner), outer)(starts, seeds, rates)
     refreshes = int(np.sum(costs > 2))
     jax.effects_barrier()
     assert len(passes) == refreshes < costs.size / 4
