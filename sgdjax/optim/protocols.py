@@ -203,7 +203,7 @@ def _as_whole(copy: PyTree, params: PyTree) -> PyTree:
 
 def _require_shapes(updates: PyTree, params: PyTree) -> None:
     """Refuses an update that `optax.apply_updates` would broadcast."""
-    got, wanted = jax.tree.map(jnp.shape, (updates, params))
+    got, wanted = ([jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (updates, params))
     if got != wanted:
         raise ValueError(
             f"The optimizer gave updates of shape {got} for parameters of shape {wanted}."

@@ -287,6 +287,16 @@ def test_schedule_free_is_scored_at_its_average_inside_any_wrapper():
         assert_close(run(method_of(wrapped))[0], expected)
 
 
+def test_parameters_may_be_any_pytree():
+    @sj.pytree
+    class Line:
+        slope: jax.Array
+
+    problem = sj.problems.from_function(lambda line: line.slope**2, Line(1.0))
+    scored, *_ = run(method_of(optax.sgd(0.25), problem, sj.samplers.full(1)))
+    np.testing.assert_allclose(scored.slope, 0.5 ** np.arange(1, STEPS + 1))
+
+
 def test_lookahead_starts_without_a_warning(caplog):
     method_of(lookahead(RATE)).init(KEY)
     assert not caplog.records
@@ -316,8 +326,8 @@ def test_dpsgd_without_clipping_or_noise_is_sgd(problem, sampler):
 @pytest.mark.parametrize(
     ("optimizer", "options", "message"),
     [
-        (optax.stateless_with_tree_map(lambda g, _: -g.mean(0)), {}, r"shape \{'b': \(\)"),
-        (optax.stateless_with_tree_map(lambda g, _: -g[None]), {}, r"shape \{'b': \(1, 2\)"),
+        (optax.stateless_with_tree_map(lambda g, _: -g.mean(0)), {}, r"shape \[\(\), \(2,\)\]"),
+        (optax.stateless_with_tree_map(lambda g, _: -g[None]), {}, r"shape \[\(1, 2\)"),
         (dpsgd(RATE), {"estimator": sj.estimators.saga}, "minibatch estimator"),
         (dpsgd(RATE), {"sampler": sj.samplers.independent(N, SIZE)}, "pads its batches"),
         (optax.masked(dpsgd(RATE), {"b": False, "w": True}), {}, "cover all the parameters"),
