@@ -156,7 +156,9 @@ def in_best_precision(
         if can_widen:
             # Convolutions, loop carries and custom VJPs refuse mixed dtypes. An error that has
             # nothing to do with dtypes is raised again below.
-            with contextlib.suppress(TypeError, ValueError), jax.enable_x64(True):
+            # JAX itself fails on a NumPy constant that an earlier jit has cached in float32.
+            refusals = TypeError, ValueError, jax.errors.JaxRuntimeError
+            with contextlib.suppress(*refusals), jax.enable_x64(True):
                 return work(FlatFunction(fn, params, widen=True))
         return work(FlatFunction(fn, params, widen=False))
 

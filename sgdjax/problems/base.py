@@ -3,7 +3,7 @@
 import abc
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class Problem(abc.ABC):
     """
 
     #: Whether an example's loss can depend on the rest of its batch, so that padding would harm.
-    mixes_examples: ClassVar[bool] = False
+    mixes_examples: bool = False
 
     @property
     def name(self) -> str:

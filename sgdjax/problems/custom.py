@@ -3,21 +3,20 @@
 import dataclasses
 import reprlib
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.problems import inputs, starts
-from sgdjax.problems.base import Problem
+from sgdjax.problems.parts import Parts, split, state_on_device
 
 Regularizer = Callable[[PyTree], jax.Array]
 
 
 @pytree
-class LossProblem(Problem):
+class LossProblem(starts.UserProblem):
     """The mean of the user's loss over the examples. See `from_loss`."""
 
     data: PyTree
@@ -25,6 +24,7 @@ class LossProblem(Problem):
     loss_fn: Callable[..., Any] = static()
     penalty: Regularizer | None = static()
     accuracy_fn: Callable[..., Any] | None = static()
+    has_fixed_parts: bool = static(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -34,16 +34,15 @@ class LossProblem(Problem):
     def examples(self) -> PyTree:
         return self.data
 
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        return starts.drawn(self.init, key), None
-
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        return jax.vmap(self.loss_fn, (None, 0))(params, examples), state
+        return self._scores(self.loss_fn, params, state, examples), state
 
     def regularizer(self, params: PyTree) -> jax.Array:
-        return super().regularizer(params) if self.penalty is None else self.penalty(params)
+        if self.penalty is None:
+            return super().regularizer(params)
+        return self.penalty(self._model_without_buffers(params))
 
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         if self.accuracy_fn is None:
@@ -64,30 +63,64 @@ class LossProblem(Problem):
         return dataclasses.replace(self, data=data)
 
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
-        return jax.vmap(fn, (None, 0))(params, examples)
+        """The user's `fn` on each example."""
+        return jax.vmap(lambda example: fn(self._model(params, state), example))(examples)
+
+    def _check_regularizer(self) -> None:
+        if self.penalty is not None:
+            inputs.require_function("regularizer", self.penalty)
+            inputs.require_scalar("regularizer", self.regularizer, self._layout().params)
+
+
+class _WithBuffers(NamedTuple):
+    """The state of a `ModelProblem` whose model holds arrays that are not trained."""
+
+    state: PyTree
+    buffers: list[Any]
 
 
 @pytree
 class ModelProblem(LossProblem):
     """The mean loss of a model that takes whole batches and keeps state. See `from_model`."""
 
-    mixes_examples: ClassVar[bool] = True
+    mixes_examples = True
 
     @property
     def name(self) -> str:
         return "custom model"
 
     def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        params, state = _pair(self.init(key) if starts.is_function(self.init) else self.init)
-        return starts.drawn(params, key), jax.tree.map(_in_default_float, state)
+        def start(key: jax.Array) -> tuple[PyTree, PyTree]:
+            model, state = self._pair(key)
+            parts, state = split(model).on_device(), state_on_device(state)
+            return parts.params, _WithBuffers(state, parts.buffers) if parts.buffers else state
+
+        return starts.with_own_keys(start, key)
 
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        return self.loss_fn(params, state, examples, key, train)
+        model = self._model(params, self._buffers(state))
+        returned = self.loss_fn(model, _users_part(state), examples, key, train)
+        if not isinstance(returned, tuple) or len(returned) != 2:
+            raise ValueError(
+                f"loss must return (losses, state), but returns {inputs.shapes(returned)}."
+            )
+        if isinstance(state, _WithBuffers):
+            return returned[0], _WithBuffers(returned[1], self._layout().buffers_in(model))
+        return returned
 
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
-        return fn(params, state, examples)
+        return fn(self._model(params, self._buffers(state)), _users_part(state), examples)
+
+    def _pair(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        return _require_pair(self.init(key) if starts.is_function(self.init) else self.init)
+
+    def _parts(self, key: jax.Array) -> Parts:
+        return split(self._pair(key)[0]).on_device()
+
+    def _buffers(self, state: PyTree) -> list[Any] | None:
+        return state.buffers if isinstance(state, _WithBuffers) else None
 
 
 def from_loss(
@@ -103,21 +136,24 @@ def from_loss(
     Args:
         loss: Maps the parameters and one example to one number.
         data: A pytree of arrays with a row for each example. It is copied.
-        init: A pytree of parameters, or a function that makes one from a key, afresh for each seed.
+        init: The model, or a function that makes it from a key, afresh for each seed. It is any
+            pytree, and may hold Equinox or Flax NNX modules, of which only the parameters are
+            trained.
         regularizer: Maps the parameters to one number.
         accuracy: Maps the parameters and one example to whether it is predicted correctly.
 
-    >>> problem = from_loss(lambda w, x: abs(w - x), np.array([1.0, 2.0, 6.0]), init=0.0)
-    >>> float(problem.loss(0.0))
-    3.0
+    Example:
+        >>> problem = from_loss(lambda w, x: abs(w - x), np.array([1.0, 2.0, 6.0]), init=0.0)
+        >>> float(problem.loss(0.0))
+        3.0
     """
     problem = LossProblem(_stored_data(data), starts.stored(init), loss, regularizer, accuracy)
-    params, example = starts.shapes(problem.init), _batch_shapes(problem.data)
-    inputs.require_scalar("loss", loss, params, example)
-    if regularizer is not None:
-        inputs.require_scalar("regularizer", regularizer, params)
+    problem = problem._inspected()
+    example = _batch_shapes(problem.data)
+    problem._require_scalar("loss", loss, example)
+    problem._check_regularizer()
     if accuracy is not None:
-        inputs.require_scalar("accuracy", accuracy, params, example)
+        problem._require_scalar("accuracy", accuracy, example)
     return problem
 
 
@@ -138,6 +174,7 @@ def from_model(
         data: A pytree of arrays with a row for each example. It is copied.
         init: `(params, state)`, or a function that makes that pair from a key, afresh for each
             seed. The state holds what is not trained, such as batch statistics, and may be None.
+            Random keys in it differ by seed. `params` may hold modules, as in `from_loss`.
         regularizer: Maps the parameters to one number.
         accuracy: `accuracy(params, state, batch)` returns whether each example is predicted
             correctly.
@@ -146,34 +183,34 @@ def from_model(
     if starts.is_function(init):
         init = starts.stored(init)
     else:
-        params, state = _pair(init)
-        init = starts.stored(params), jax.tree.map(_private_copy, state)
-    problem = ModelProblem(_stored_data(data), init, loss, regularizer, accuracy)
+        model, state = _require_pair(init)
+        init = starts.stored(model), starts.stored_state(state)
+    problem = ModelProblem(_stored_data(data), init, loss, regularizer, accuracy)._inspected()
 
     params, state = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
     size = 7  # Unlike the widths of most layers, so that a mix-up of axes shows.
     batch = _batch_shapes(problem.data, size)
 
     def in_training(params: PyTree, state: PyTree, batch: PyTree) -> Any:
-        return loss(params, state, batch, jax.random.key(0), True)
+        return problem.losses(params, state, batch, jax.random.key(0), True)
 
-    returned = jax.eval_shape(in_training, params, state, batch)
-    if not isinstance(returned, tuple) or len(returned) != 2:
+    losses, new_state = jax.eval_shape(in_training, params, state, batch)
+    _require_one_each("loss", losses, size)
+    before, after = inputs.shapes(_users_part(state)), inputs.shapes(_users_part(new_state))
+    if after != before:
         raise ValueError(
-            f"loss must return (losses, state), but returns {inputs.shapes(returned)}."
+            f"loss must return a state like the one it got, of {before}, but returns {after}."
         )
-    _require_one_each("loss", returned[0], size)
-    if inputs.shapes(returned[1]) != inputs.shapes(state):
-        raise ValueError(
-            f"loss must return a state like the one it got, of {inputs.shapes(state)}, but "
-            f"returns {inputs.shapes(returned[1])}."
-        )
-    if regularizer is not None:
-        inputs.require_scalar("regularizer", regularizer, params)
+    problem._check_regularizer()
     if accuracy is not None:
         inputs.require_function("accuracy", accuracy)
-        _require_one_each("accuracy", jax.eval_shape(accuracy, params, state, batch), size)
+        hits = jax.eval_shape(lambda *at: problem._scores(accuracy, *at), params, state, batch)
+        _require_one_each("accuracy", hits, size)
     return problem
+
+
+def _users_part(state: PyTree) -> PyTree:
+    return state.state if isinstance(state, _WithBuffers) else state
 
 
 def _require_one_each(name: str, returned: Any, size: int) -> None:
@@ -184,22 +221,13 @@ def _require_one_each(name: str, returned: Any, size: int) -> None:
         )
 
 
-def _pair(init: Any) -> tuple[PyTree, PyTree]:
+def _require_pair(init: Any) -> tuple[PyTree, PyTree]:
     if type(init) not in (tuple, list) or len(init) != 2:
         raise ValueError(
             f"init must give (params, state), but gives {reprlib.repr(init)}. For a model "
             "without state, give (params, None)."
         )
     return init[0], init[1]
-
-
-def _private_copy(leaf: Any) -> Any:
-    return inputs.frozen(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
-
-
-def _in_default_float(leaf: Any) -> jax.Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(float) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
 
 def _batch_shapes(data: PyTree, *size: int) -> PyTree:

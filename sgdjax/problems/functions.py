@@ -16,12 +16,13 @@ from sgdjax.problems.base import Problem
 
 
 @pytree
-class FunctionProblem(Problem):
+class FunctionProblem(starts.UserProblem):
     """`fn(params)`, as a problem with one example. See `from_function`."""
 
     init: Any
     noise: Any
     fn: Callable[[PyTree], jax.Array] = static()
+    has_fixed_parts: bool = static(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -31,13 +32,10 @@ class FunctionProblem(Problem):
     def examples(self) -> PyTree:
         return np.zeros(1, np.float32)
 
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        return starts.drawn(self.init, key), None
-
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        value = self.fn(params)
+        value = self.fn(self._model(params, state))
         if train:
             flat, _ = ravel_pytree(params)
             # Drawn in float32, so that a seed gives the same noise with x64 on or off.
@@ -61,9 +59,10 @@ def from_function(
     >>> problem.n, float(problem.loss(problem.init))
     (1, 5.0)
     """
-    init = starts.stored(init)
-    inputs.require_scalar("fn", fn, starts.shapes(init))
-    return FunctionProblem(init, number("noise", noise, allow_zero=True), fn)
+    noise = number("noise", noise, allow_zero=True)
+    problem = FunctionProblem(starts.stored(init), noise, fn)._inspected()
+    problem._require_scalar("fn", fn)
+    return problem
 
 
 @pytree

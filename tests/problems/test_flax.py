@@ -10,7 +10,7 @@ import pytest
 
 import sgdjax as sj
 from sgdjax._precision import full_precision
-from sgdjax.engine.step import _Stream
+from tests.support.loops import keys_of_run
 
 STEPS = 12
 
@@ -62,9 +62,8 @@ def train_step(params, stats, optimizer_state, batch, key, peak, momentum):
 
 @jax.jit
 def start(seed):
-    key = jax.random.key(seed)
-    params, stats = init(_Stream.INITIALISATION.of(key))
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(_Stream.MODEL.of(key), np.arange(STEPS))
+    key, keys = keys_of_run(seed, STEPS)
+    params, stats = init(key)
     return (params, stats, optax.sgd(shape(STEPS), 0.9).init(params)), keys
 
 
