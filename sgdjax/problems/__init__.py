@@ -6,6 +6,8 @@ from sgdjax.problems.functions import FunctionProblem, QuadraticProblem, from_fu
 from sgdjax.problems.labels import LossChoice, loss_for
 from sgdjax.problems.linear import LinearProblem, logistic, ridge, softmax, svm
 from sgdjax.problems.losses import Loss
+from sgdjax.problems.modules import ModuleProblem, from_module
+from sgdjax.problems.networks import cnn, mlp
 from sgdjax.problems.storage import SparseMatrix
 
 __all__ = [
@@ -15,14 +17,18 @@ __all__ = [
     "LossChoice",
     "LossProblem",
     "ModelProblem",
+    "ModuleProblem",
     "Problem",
     "QuadraticProblem",
     "SparseMatrix",
+    "cnn",
     "from_function",
     "from_loss",
     "from_model",
+    "from_module",
     "logistic",
     "loss_for",
+    "mlp",
     "quadratic",
     "ridge",
     "softmax",

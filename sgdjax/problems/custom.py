@@ -10,7 +10,7 @@ import numpy as np
 
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.problems import inputs, starts
-from sgdjax.problems.parts import Parts, split, state_on_device
+from sgdjax.problems.parts import Parts, as_jax_arrays, split
 
 Regularizer = Callable[[PyTree], jax.Array]
 
@@ -92,7 +92,7 @@ class ModelProblem(LossProblem):
     def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         def start(key: jax.Array) -> tuple[PyTree, PyTree]:
             model, state = self._pair(key)
-            parts, state = split(model).on_device(), state_on_device(state)
+            parts, state = split(model).on_device(), as_jax_arrays(state)
             return parts.params, _WithBuffers(state, parts.buffers) if parts.buffers else state
 
         return starts.with_own_keys(start, key)

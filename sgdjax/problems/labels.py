@@ -1,11 +1,16 @@
-"""Class labels, and the targets that stand for them."""
+"""Labels: which loss suits them, and the targets that stand for them."""
 
+import dataclasses
+import math
 import reprlib
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from sgdjax._arrays import frozen, label_vector
+from sgdjax._arrays import frozen, label_vector, one_for_each_row
+from sgdjax.problems import inputs, losses
+from sgdjax.problems.losses import Loss
 
 Classes = tuple[Any, ...]
 
@@ -102,6 +107,146 @@ def encode(labels: np.ndarray, classes: Classes, *, as_signs: bool) -> np.ndarra
         )
     positions = np.array([position[label] for label in distinct.tolist()], np.int32)[codes]
     return frozen(2.0 * positions - 1 if as_signs else positions)
+
+
+def fit_to_output(
+    y: Any, n: int, output: Any, loss: Any
+) -> tuple[Loss, Classes | None, np.ndarray]:
+    """The loss, classes and targets for a network with this `output` for one example.
+
+    Args:
+        y: The user's labels or targets.
+        n: The number of examples.
+        output: The shape and dtype of the output, or a pytree of them.
+        loss: The name of a loss, the user's function of an output and a target, or None.
+    """
+    if np.shape(y)[:1] != (n,):
+        raise ValueError(f"y must have a row for each of the {n} rows of X, but has {np.shape(y)}.")
+    if callable(loss):
+        return _with_users_loss(y, n, output, loss)
+    if not isinstance(output, jax.ShapeDtypeStruct):
+        raise ValueError(
+            f"The module must give one array, but gives {inputs.shapes(output)} for an example. "
+            "For other outputs, pass loss=, a function of one example's output and target."
+        )
+    size = math.prod(output.shape)
+    loss = loss_name(y, loss, has_many_outputs=size > 1)
+    if loss == "ridge":
+        targets, classes = inputs.real_array("y", y), None
+        fits = output.shape == targets.shape[1:] or size == targets[0].size == 1
+        needed = f"the shape of a target, {targets.shape[1:]}"
+    else:
+        labels = _class_labels(y, n)
+        classes = find_classes(labels, None)
+        if loss == "logistic":
+            fits, needed = size == 1 and len(classes) == 2, "one output and two classes"
+        else:
+            # Numbered classes keep their numbers, so the data need not hold every one.
+            is_numbered = labels.dtype.kind != "b" and set(classes) <= set(range(size))
+            classes = tuple(range(size)) if is_numbered else classes
+            fits, needed = output.shape == (len(classes),), "one output for each class"
+        needed += f", and y has {len(classes)} classes: {reprlib.repr(classes)}"
+        targets = encode(labels, classes, as_signs=loss == "logistic")
+    if not fits:
+        raise ValueError(
+            f"The module gives an output of shape {output.shape} for an example, but the {loss} "
+            f"loss needs {needed}. Change the last layer, or choose another loss with loss=."
+        )
+    return _NETWORK_LOSSES[loss], classes, targets
+
+
+def loss_name(y: Any, loss: str | None, *, has_many_outputs: bool = False) -> str:
+    """The name of a network's loss: `loss` if it is given, or else the one that suits `y`."""
+    if loss is not None:
+        if loss not in _NETWORK_LOSSES:
+            raise ValueError(
+                f"loss must be 'softmax', 'logistic', 'ridge' or, in from_module, a function, but "
+                f"got {loss!r}."
+            )
+        return loss
+    if _is_one_hot(y):
+        return "softmax"
+    if math.prod(np.shape(y)[1:]) > 1:
+        if np.isin(y, (0, 1)).all():
+            raise ValueError(
+                "y holds zeros and ones, but not a single 1 in each row. For several labels an "
+                "example, pass loss= a function; to fit the numbers, pass loss='ridge'."
+            )
+        return "ridge"
+    choice = loss_for(y)
+    if has_many_outputs and (choice.name == "logistic" or choice.alternative == "softmax"):
+        return "softmax"
+    return choice.name
+
+
+def output_shape(y: Any, loss: str) -> tuple[int, ...]:
+    """The shape of the output for one example that the named loss needs."""
+    if loss == "softmax" and not _is_one_hot(y):
+        return (len(find_classes(_class_labels(y, len(y)), None)),)
+    return () if loss == "logistic" else np.shape(y)[1:]
+
+
+def like_training_targets(
+    y: Any, n: int, training: np.ndarray, classes: Classes | None, loss: Loss
+) -> np.ndarray:
+    """Held-out labels or targets, in the form of the `training` targets."""
+    if classes is not None:
+        return encode(_class_labels(y, n), classes, as_signs=not loss.multiclass)
+    targets = inputs.example_array("y", y)
+    if training[0].size == 1:
+        targets = one_for_each_row("y", targets, n).reshape(n, *training.shape[1:])
+    if targets.shape != (n, *training.shape[1:]):
+        raise ValueError(f"y must have shape {(n, *training.shape[1:])}, but has {targets.shape}.")
+    return targets
+
+
+def _with_users_loss(
+    y: Any, n: int, output: Any, loss: Any
+) -> tuple[Loss, Classes | None, np.ndarray]:
+    """Numbers reach the user's loss as they are, and text as the positions of its classes."""
+    shape, classes = getattr(output, "shape", ()), None
+    if np.asarray(y).dtype.kind in "OSU":
+        labels = label_vector("y", y, n)
+        classes = find_classes(labels, None)
+        targets = encode(labels, classes, as_signs=False)
+    else:
+        targets = inputs.example_array("y", y)
+    target = jax.ShapeDtypeStruct(targets.shape[1:], jax.dtypes.canonicalize_dtype(targets.dtype))
+    inputs.require_scalar("loss", loss, output, target)
+    is_position = targets.ndim == len(shape) == 1 and targets.dtype.kind in "iu"
+    if is_position and shape[0] > 1 and 0 <= targets.min() <= targets.max() < shape[0]:
+        scored = Loss("custom", jax.vmap(loss), None, losses.score_gaps, multiclass=True)
+        return scored, classes or tuple(range(shape[0])), targets
+    if classes is not None:
+        raise ValueError(
+            f"y holds text, so the module must give an output for each of its {len(classes)} "
+            f"classes, but gives {inputs.shapes(output)}. Or pass the numbers that loss expects."
+        )
+    return Loss("custom", jax.vmap(loss), None), None, targets
+
+
+def _is_one_hot(y: Any) -> bool:
+    y = np.asarray(y)
+    is_table = y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf"
+    return bool(is_table and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
+
+
+def _class_labels(y: Any, n: int) -> np.ndarray:
+    return label_vector("y", np.argmax(y, axis=1) if _is_one_hot(y) else y, n)
+
+
+def _summed_over_outputs(loss: Loss) -> Loss:
+    def value(outputs: jax.Array, y: jax.Array) -> jax.Array:
+        return loss.value(outputs.reshape(len(y), -1), y.reshape(len(y), -1)).sum(axis=1)
+
+    return dataclasses.replace(loss, value=value)
+
+
+_NETWORK_LOSSES = {
+    "ridge": _summed_over_outputs(losses.SQUARED),
+    "logistic": _summed_over_outputs(losses.LOGISTIC),
+    "softmax": losses.SOFTMAX,
+}
 
 
 def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

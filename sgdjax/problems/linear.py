@@ -103,8 +103,7 @@ class LinearProblem(Problem):
         if self.prediction_loss.margins is None:
             return super().hits(params, state, examples)
         rows, y, sample_weight = examples
-        right = y if self.prediction_loss.multiclass else (y > 0).astype(int)
-        hits = (self._chosen(self.predictions(rows, params)) == right).astype(float)
+        hits = self.prediction_loss.is_right(self.predictions(rows, params), y).astype(float)
         return hits if sample_weight is None else sample_weight * hits
 
     def predict(self, params: Any, X: Any) -> np.ndarray:
@@ -124,7 +123,7 @@ class LinearProblem(Problem):
         predictions = X @ params
         if self.classes is None:
             return predictions
-        return np.asarray(self.classes)[self._chosen(predictions)]
+        return np.asarray(self.classes)[self.prediction_loss.predicted(predictions)]
 
     def held_out(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self:
         """The problem on other data, with the same classes and settings: a sweep's `test`."""
@@ -153,11 +152,6 @@ class LinearProblem(Problem):
                     "Select X[list(problem.feature_names)]."
                 )
         return _with_ones(X) if self.intercept else X
-
-    def _chosen(self, predictions: Any) -> Any:
-        """The position of the predicted class. A tie goes to the first."""
-        multiclass = self.prediction_loss.multiclass
-        return predictions.argmax(-1) if multiclass else (predictions > 0).astype(int)
 
     def _for_runs(self) -> Self:
         if isinstance(jax.tree.leaves(self.X)[0], jax.Array):

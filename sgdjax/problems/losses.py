@@ -33,6 +33,14 @@ class Loss:
     multiclass: bool = False
     saturates: bool = False
 
+    def predicted(self, predictions: Any) -> Any:
+        """The position of the class that a classifier predicts. A tie goes to the first."""
+        return predictions.argmax(-1) if self.multiclass else (predictions > 0).astype(int)
+
+    def is_right(self, predictions: jax.Array, y: jax.Array) -> jax.Array:
+        """Whether a classifier predicts the class that the target `y` stands for."""
+        return self.predicted(predictions) == (y if self.multiclass else (y > 0).astype(int))
+
 
 def binary_margin(prediction: jax.Array, y: jax.Array) -> jax.Array:
     """The margin `y * prediction` of a binary classifier."""

@@ -76,7 +76,7 @@ class Parts:
     def on_device(self) -> Self:
         """The parts as JAX arrays, with every float in JAX's default float."""
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), self.params)
-        return dataclasses.replace(self, params=params, buffers=state_on_device(self.buffers))
+        return dataclasses.replace(self, params=params, buffers=as_jax_arrays(self.buffers))
 
 
 def split(model: PyTree, is_frozen: IsFrozen = None) -> Parts:
@@ -112,19 +112,19 @@ def name_of(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def state_on_device(state: PyTree) -> PyTree:
-    """`state` as JAX arrays, with every float in JAX's default float."""
-    return jax.tree.map(lambda x: jnp.asarray(x, float if _is_float(x) else None), state)
+def as_jax_arrays(tree: PyTree) -> PyTree:
+    """`tree` as JAX arrays, with every float in JAX's default float."""
+    return jax.tree.map(lambda x: jnp.asarray(x, float if _is_float(x) else None), tree)
 
 
 def is_nnx_module(node: Any) -> bool:
     """Whether `node` is a Flax NNX module."""
-    return _is_instance(node, "flax.nnx", "Module")
+    return is_instance(node, "flax.nnx", "Module")
 
 
 def is_equinox_module(node: Any) -> bool:
     """Whether `node` is an Equinox module."""
-    return _is_instance(node, "equinox", "Module")
+    return is_instance(node, "equinox", "Module")
 
 
 def copied(model: PyTree) -> PyTree:
@@ -136,7 +136,7 @@ def _roles(model: PyTree) -> Iterator[Role]:
     """The role of each leaf. Inside a module, it is the one that its library's `grad` gives."""
 
     def is_variable(node: Any) -> bool:
-        return _is_instance(node, "flax.nnx", "Variable")
+        return is_instance(node, "flax.nnx", "Variable")
 
     def is_library_node(node: Any) -> bool:
         return is_equinox_module(node) or is_variable(node) or isinstance(node, _NnxModule)
@@ -160,7 +160,7 @@ def _roles(model: PyTree) -> Iterator[Role]:
             yield from map(in_module, jax.tree.leaves(node))
         elif is_library_node(node):
             for variable in jax.tree.leaves(node, is_leaf=is_variable):
-                role = in_module if _is_instance(variable, "flax.nnx", "Param") else fixed
+                role = in_module if is_instance(variable, "flax.nnx", "Param") else fixed
                 yield from map(role, jax.tree.leaves(variable))
         else:
             yield outside_modules(node)
@@ -203,8 +203,8 @@ def _folded(model: PyTree) -> PyTree:
     return jax.tree.map(fold, model, is_leaf=lambda node: isinstance(node, _NnxModule))
 
 
-def _is_instance(node: Any, library: str, name: str) -> bool:
-    # A library that was never imported has no instances, so none has to be installed.
+def is_instance(node: Any, library: str, name: str) -> bool:
+    """Whether `node` is of an optional library's class. This never imports the library."""
     return isinstance(node, getattr(sys.modules.get(library), name, ()))
 
 

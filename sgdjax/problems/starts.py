@@ -107,6 +107,8 @@ class UserProblem(Problem):
 
     def _buffer_that_varies(self) -> str | None:
         """The name of a buffer that changes with the seed or in training. Random state aside."""
+        if not self._buffers(jax.eval_shape(lambda: self.initial(jax.random.key(0))[1])):
+            return None
         layout = self._layout()
         watched = [i for i, x in enumerate(layout.buffers) if not is_key(x) and x.dtype != "uint32"]
 
@@ -114,7 +116,7 @@ class UserProblem(Problem):
             before = problem._parts(jax.random.key(0)).buffers
             key, rows = jax.random.key(1), jnp.arange(min(problem.n, 2))
             _, state = problem.losses(*problem.initial(key), problem.take(rows), key, True)
-            after = problem._buffers(state) or before
+            after = problem._buffers(state) or []
             return [jnp.any(before[i] != after[i]) for i in watched]
 
         for index, changed in zip(watched, jax.jit(changes)(self) if watched else (), strict=True):
