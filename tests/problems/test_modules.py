@@ -207,7 +207,8 @@ class Switched(nn.Module):
 def test_a_mode_may_be_an_attribute():
     problem = from_module(Switched(), X, Y)
     params, _ = problem.initial(jax.random.key(0))
-    assert problem.loss(params) == pytest.approx(cross_entropy(Switched(True).apply(params, X), Y))
+    expected = cross_entropy(Switched(True).apply(params, X), Y)
+    np.testing.assert_allclose(problem.loss(params), expected, 1e-6)
 
 
 def huber(output, y):
@@ -233,7 +234,7 @@ def huber(output, y):
 def test_the_loss_follows_the_labels_and_the_output(width, y, loss, expected):
     problem = from_module(nn.Dense(width), X, y, loss=loss)
     variables = {"params": {"kernel": X[:width].T / 4, "bias": np.ones(width)}}
-    value = np.mean(expected(X @ X[:width].T / 4 + 1))
+    value = float(np.mean(expected(X @ X[:width].T / 4 + 1)))
     for each in problem, problem.held_out(X, y):
         assert each.loss(variables) == pytest.approx(value, rel=1e-5)
 
