@@ -31,7 +31,7 @@ class Leaky(eqx.Module):
     power: int = 1
 
     def __call__(self, x):
-        return jax.nn.leaky_relu(self.mlp(x[self.order]), self.slope) ** self.power
+        return jax.nn.leaky_relu(self.mlp(jnp.asarray(x)[self.order]), self.slope) ** self.power
 
 
 def stock(key):
