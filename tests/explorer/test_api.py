@@ -115,6 +115,20 @@ def test_the_page_opens_where_the_function_is_defined(landscape):
     assert np.all(np.diff(losses) <= 0) and losses[-1] < losses[0]
 
 
+def test_a_schedule_free_run_is_drawn_and_scored_at_its_average():
+    def bowl(p):
+        return p @ p
+
+    optimizer = optax.contrib.schedule_free_sgd(0.1)
+    data, scene = built(bowl, {"free": optimizer}, grid=1, steps=10)
+    params, states = train(optimizer, bowl, np.float32(point_at(scene, scene["start"])), 10)
+    averages = jax.vmap(optax.contrib.schedule_free_eval_params)(states, params)
+    run = opening_run(data, scene, "free")
+    assert np.abs(averages - params).max() > 0.02
+    np.testing.assert_allclose(run.points[1:], averages, atol=0.003)
+    np.testing.assert_allclose(run.losses[1:], jax.vmap(bowl)(averages), rtol=0.012)
+
+
 def test_a_factory_may_call_its_step_size_anything():
     factories = {
         "lambda": lambda lr: optax.sgd(lr),

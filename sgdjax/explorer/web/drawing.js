@@ -100,7 +100,7 @@ function drawnRuns(runs, time, view) {
     const { index, points } = run;
     const places = points.map(view.placeOf);
     const [seen, exit] = [upTo(places, time), exitStep(run, time)];
-    const isDotted = (_, step) => step % (spacing * data.optimizers.length) === spacing * index + 1;
+    const isDotted = (_, step) => (step - 1) % (spacing * data.optimizers.length) === spacing * index;
     const dots = seen.filter(isDotted).map((place) => mark("dot", markerOf(index), place, 0.65 * size));
     const marks = exit < 0 ? [] : pinned("exit", ARROW, view.exitAt(places, exit));
     if (!hasDiverged(run, time)) {

@@ -9,7 +9,7 @@ const rows = data.optimizers.map(({ name }, index) => {
 });
 const switchOf = (index) => rows[index].querySelector("input");
 
-// A point in the function's own coordinates, to the first digit that `resolution` map units leave sure.
+// A point in the function's own coordinates, with no digit finer than `resolution` map units.
 function described({ window }, { x, y }, resolution = 1) {
   const coordinates = window.map(([low, high], axis) => {
     const scale = (high - low) / data.mapUnits;
