@@ -191,7 +191,11 @@ def _in_groups(
         new = _vmapped(function, is_mapped, group)(*taken)
         return jax.tree.map(lambda x, rows: x.at[runs].set(rows, mode="drop"), carry, (False, new))
 
-    return jax.lax.while_loop(lambda carry: carry[0].any(), replace_group, (is_due, old))[1]
+    def replace_all() -> PyTree:
+        return jax.lax.while_loop(lambda carry: carry[0].any(), replace_group, (is_due, old))[1]
+
+    # XLA hoists work out of a loop even if it runs zero times. For a lone run that is all of it.
+    return jax.lax.cond(largest_under_vmap(is_due.any()), replace_all, lambda: old)
 
 
 def _vmapped(function: Callable[..., PyTree], is_mapped: PyTree, size: int) -> Any:
