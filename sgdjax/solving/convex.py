@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import lapack
 
 from sgdjax.problems import LinearProblem, QuadraticProblem, losses
 from sgdjax.solving.derivatives import example_losses, loss_curvatures, programs_for
@@ -15,6 +16,8 @@ from sgdjax.solving.newton import Newton
 from sgdjax.solving.objective import NullSpace, Objective, Penalty, Point
 from sgdjax.solving.solution import Progress, Solution, found, gave_up
 
+#: The least reciprocal condition number at which one refinement gives full accuracy.
+_MIN_RCOND = 1e-7
 #: The duality gap that counts as converged, as a share of the objective.
 _TOLERANCE, _TOLERANCE_WHEN_SLOW = 1e-12, 1e-6
 _MAX_ROUNDS = 100
@@ -57,6 +60,9 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
     """The minimiser, and of those that differ within the null space, the one nearest to `start`."""
     loss, design = problem.prediction_loss, Design(problem.matrix)
     terms = example_losses(problem, 1 / problem.n)
+    is_ridge = loss == losses.SQUARED and problem.l1 is None
+    if is_ridge and (solution := _by_cholesky(problem, design, terms.weights)):
+        return solution
     null_space = NullSpace.of(problem, design, terms.weights)
     # A hinge or a Huber loss has no curvature in places. Nor has L1, along dependent columns.
     needs_damping = not _is_strictly_convex(loss) or problem.l1 is not None
@@ -86,6 +92,26 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
         return gave_up(params, value)
     unique = not null_space.is_nontrivial and _is_unique(problem, objective, params, null_space)
     return found(params, value, unique=unique)
+
+
+def _by_cholesky(problem: LinearProblem, design: Design, weights: np.ndarray) -> Solution | None:
+    """Ridge regression by the normal equations, if they are small and well conditioned."""
+    if design.d > DENSE_LIMIT:
+        return None
+    y, l2 = np.asarray(problem.y, np.float64), np.broadcast_to(problem.l2, design.d)
+    hessian = design.gram(weights) + np.diag(l2)
+    scale = np.sqrt(np.maximum(np.diag(hessian), np.finfo(float).tiny))
+    hessian /= np.outer(scale, scale)
+    factor, failed = lapack.dpotrf(hessian.T)
+    if failed or not lapack.dpocon(factor, np.linalg.norm(hessian, 1))[0] > _MIN_RCOND:
+        return None
+    params = lapack.dpotrs(factor, design.transposed_times(weights * y) / scale)[0] / scale
+    # One step of iterative refinement wins back the digits that forming the Hessian lost.
+    residuals = design.times(params) - y
+    gradient = design.transposed_times(weights * residuals) + l2 * params
+    step = lapack.dpotrs(factor, -gradient / scale)[0] / scale
+    value = (weights @ residuals**2 + l2 @ params**2 + gradient @ step) / 2
+    return found(params + step, max(float(value), 0.0)) if np.isfinite(value) else None
 
 
 def _is_strictly_convex(loss: losses.Loss) -> bool:

@@ -23,7 +23,7 @@ _ENTRIES_A_THREAD = 2**17
 class Design:
     """A feature matrix in the form whose products are fastest.
 
-    It is cut into a run of rows for each core, since SciPy's sparse products use only one.
+    It is cut into a slice of rows for each core, since SciPy's sparse products use only one.
     """
 
     def __init__(self, matrix: Any) -> None:
@@ -63,6 +63,8 @@ class Design:
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         """`X.T @ diag(weights) @ X` as a dense matrix, for weights that all have one sign."""
+        if isinstance(self._parts[0][1], np.ndarray) and np.ptp(weights) == 0:
+            return weights[0] * _total(self._map(lambda _, X: X.T @ X))  # This copies no rows.
         sign = -1 if weights.sum() < 0 else 1
 
         def of_part(rows: slice, X: Any) -> np.ndarray:
@@ -108,7 +110,7 @@ class Design:
                 yield block
 
     def _blocks(self, count: int) -> list[slice]:
-        """Runs of rows that stay in cache when dense, unless the rows are very wide."""
+        """Slices of rows that fit in the CPU cache when dense, unless the rows are very wide."""
         size = max(2**19 // self.d, min(2 * self.d, 2**23 // self.d), 1)
         return [slice(start, start + size) for start in range(0, count, size)]
 
@@ -142,8 +144,8 @@ def _row_slices(X: Any) -> list[tuple[slice, Any]]:
         return [(slice(None), X)]
     starts = X.indptr if _is_sparse(X) else X.shape[1] * np.arange(len(X))
     cuts = np.searchsorted(starts, X.size * np.arange(count) / count)
-    runs = (slice(*ends) for ends in itertools.pairwise(np.unique([*cuts, X.shape[0]])))
-    return [(rows, X[rows]) for rows in runs]
+    slices = (slice(*ends) for ends in itertools.pairwise(np.unique([*cuts, X.shape[0]])))
+    return [(rows, X[rows]) for rows in slices]
 
 
 def _compressed_if_faster(X: np.ndarray) -> Any:

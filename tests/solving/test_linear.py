@@ -118,6 +118,17 @@ def test_ill_conditioned_least_squares_has_nine_digits(X, y):
     np.testing.assert_allclose(found, exact_least_squares(X, y), rtol=1e-9)
 
 
+@pytest.mark.parametrize("spread", np.logspace(0, -6, 7))
+def test_least_squares_is_as_accurate_by_cholesky_as_by_newtons_method(spread):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(60, 1)) + spread * random.normal(size=(60, 4))
+    y = 1e3 + X @ random.normal(size=4) + spread * random.normal(size=60)
+    solution, expected = sj.solve(ridge(X, y, l2=0, intercept=True)), exact_least_squares(X, y)
+    np.testing.assert_allclose(solution.params, expected, rtol=1e-12 / spread)
+    least = objective("ridge", X, y, expected, l2=0, intercept=True)
+    assert solution.unique and solution.loss == pytest.approx(least, rel=1e-12 / spread, abs=0)
+
+
 def test_a_nearly_constant_column_is_not_mistaken_for_the_intercept():
     X, y = data("ridge")
     X[:, 0] = 1.7e9 + 10 * X[:, 0]
