@@ -13,7 +13,8 @@ from sgdjax._pytree import PyTree
 from sgdjax.problems import FunctionProblem, starts
 from sgdjax.samplers import SecondMoments
 
-_STARTS_AVERAGED = 256
+#: A random start is drawn often enough for its mean squared distance to be good to about 1%.
+_MIN_STARTS, _MIN_START_ENTRIES = 256, 2**14
 
 
 class Constants:
@@ -95,7 +96,7 @@ class Constants:
 
     @cached_property
     def initial_squared_distance(self) -> float:
-        """|x0 - x*|^2. For a random start, its mean over 256 draws."""
+        """|x0 - x*|^2. For a random start, its mean over many draws."""
         self._require_problem("the distance from the start", "initial_squared_distance=")
         return float(np.mean(np.sum(np.square(self._starts - flatten(self.optimum)), axis=1)))
 
@@ -148,8 +149,10 @@ class Constants:
         """Flat starting points: one, unless the start is random."""
         if not starts.is_function(getattr(self.problem, "init", None)):
             return flatten(solving.start_of(self.problem))[None]
-        keys = map(jax.random.key, range(_STARTS_AVERAGED))
-        return np.stack([flatten(self.problem.initial(key)[0]) for key in keys])
+        size = flatten(solving.start_of(self.problem)).size
+        keys = jax.vmap(jax.random.key)(np.arange(max(_MIN_STARTS, _MIN_START_ENTRIES // size)))
+        drawn = jax.vmap(lambda key: ravel_pytree(self.problem.initial(key)[0])[0])(keys)
+        return np.asarray(drawn, np.float64)
 
     def _require_problem(self, what: str, keyword: str) -> Any:
         if self.problem is None:

@@ -115,7 +115,7 @@ def test_a_random_start_is_averaged():
     problem = sj.problems.ridge(X, Y, init=lambda key: 3 * jax.random.normal(key, (4,)))
     constants = theory.constants(problem)
     expected = 36 + constants.optimum @ constants.optimum
-    assert constants.initial_squared_distance == pytest.approx(expected, rel=0.15)
+    assert constants.initial_squared_distance == pytest.approx(expected, rel=0.03)
 
 
 def test_the_plain_step_size_needs_neither_an_optimum_nor_strong_convexity(monkeypatch):
