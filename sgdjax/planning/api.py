@@ -12,7 +12,7 @@ import numpy as np
 
 from sgdjax import samplers, solving, theory
 from sgdjax._arguments import number
-from sgdjax.exact.expansion import start_points
+from sgdjax.exact.expansion import is_quadratic, start_points
 from sgdjax.planning.plans import (
     HARMLESS_SHARE,
     Plan,
@@ -56,7 +56,7 @@ def plan(
         importance: Whether rows may be drawn with unequal probabilities.
         schedule: Whether the step size may change during the run.
         effort: Scales the work allowed for confirming, by default some tens of seconds of one core
-            at most. At 0 the model's answer is returned as it is.
+            at most. At 0 nothing is confirmed.
         progress: Whether to draw a bar, by default on a terminal; or a function of the fraction.
 
     Example:
@@ -78,19 +78,20 @@ def plan(
         report(0.1)
         has_theory = isinstance(constants, LinearConstants | QuadraticConstants)
         model = local_model(constants)
-        with jax.enable_x64(needed_float(constants, tolerance, time_constant=1) == "float64"):
-            candidate = Search(model, tolerance, cost).best(
-                lambda x: report(0.1 + 0.2 * x),
-                importance=importance and has_theory,
-                decay=schedule,
-            )
-        report(0.3)
-        time_constant = candidate.surrogate.time_constant(candidate.schedule)
-        with jax.enable_x64(needed_float(constants, tolerance, time_constant) == "float64"):
-            validation = Validation(
-                model, candidate, tolerance, effort, lambda x: report(0.3 + 0.7 * x)
-            )
-            found = validation.plan()
+
+        def attempt(search: Search, effort: float, report: Callable[[float], None]) -> Plan | None:
+            with jax.enable_x64(needed_float(constants, tolerance, time_constant=1) == "float64"):
+                candidate = search.best(lambda done: report(0.1 + 0.2 * done))
+            time_constant = candidate.surrogate.time_constant(candidate.schedule)
+            with jax.enable_x64(needed_float(constants, tolerance, time_constant) == "float64"):
+                return Validation(
+                    model, candidate, tolerance, effort, lambda done: report(0.3 + 0.7 * done)
+                ).plan()
+
+        search = Search(model, tolerance, cost, importance and has_theory, decay=schedule)
+        found = attempt(search, effort, report)
+        if found and found.status == "too long to confirm" and not is_quadratic(problem):
+            found = attempt(dataclasses.replace(search, cautious=True), 0, lambda done: None)
         plans = [*filter(None, [found, _proved(constants, tolerance) if has_theory else None])]
         report(1.0)
     if not plans:

@@ -1,21 +1,24 @@
 """The search for the cheapest sampling, batch size and schedule, on the surrogate."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sgdjax import samplers, sweeping
+from sgdjax import samplers, sweeping, theory
 from sgdjax.planning.plans import HARMLESS_SHARE, Sampling, rounding_share
 from sgdjax.planning.schedules import CONSTANT, ScheduleParams
 from sgdjax.planning.surrogate import MAX_STEPS, EigenModel, LocalModel, Surrogate
 from sgdjax.problems import Problem
+from sgdjax.theory.models import LinearConstants
 
 _LARGEST_TIMED_BATCH = 512
 #: Of the candidates within this factor of the least cost, the simplest is taken.
 _AS_GOOD = 1.03
+_MAX_SLOWDOWN = 5
 _COST = operator.attrgetter("cost")
 #: None follows one score alone: the noise is known only at the optimum, and a row that is rarely
 #: drawn gets a large weight.
@@ -62,28 +65,35 @@ class Candidate(NamedTuple):
     rounding: float
 
 
+@dataclasses.dataclass(frozen=True)
 class Search:
-    """Compares samplings on a grid of batch sizes, each with its own best schedule."""
+    """Compares samplings on a grid of batch sizes, each with its own best schedule.
 
-    def __init__(
-        self, model: LocalModel, tolerance: float, cost: Callable[[Sampling], StepCost]
-    ) -> None:
-        self._model, self._constants = model, model.constants
-        self._tolerance, self._cost = tolerance, cost
-        self._surrogate = functools.cache(
-            lambda sampling, size: model.surrogate(sampling.build(model.constants, size))
-        )
+    Attributes:
+        importance: Whether rows may be drawn with unequal probabilities.
+        decay: Whether the step size may fall.
+        cautious: For a plan that no run will check. The surrogate knows only the curvature at the
+            optimum, and a step size that suits it can overshoot from the start. So keep to step
+            sizes that are stable everywhere, if the theory knows them, and take more and smaller steps.
+    """
 
-    def best(self, report: Callable[[float], None], *, importance: bool, decay: bool) -> Candidate:
+    model: LocalModel
+    tolerance: float
+    cost: Callable[[Sampling], StepCost]
+    importance: bool
+    decay: bool
+    cautious: bool = False
+
+    def best(self, report: Callable[[float], None]) -> Candidate:
         """The cheapest candidate. `report` gets the fraction done."""
-        full = self._full_batch(decay)
+        full = self._full_batch()
         allowed, found = max(HARMLESS_SHARE, min(2 * full.rounding, 1)), [full]
         fewest_steps = math.exp(full.schedule.log_steps)
-        choices = self._choices(importance and self._constants.n > 1, decay)
+        choices = self._choices()
         for count, (sampling, size) in enumerate(choices):
             report(count / len(choices))
-            if self._cost(sampling).of(size, fewest_steps) <= _AS_GOOD * min(found, key=_COST).cost:
-                candidate = self._candidate(sampling, size, decay)
+            if self.cost(sampling).of(size, fewest_steps) <= _AS_GOOD * min(found, key=_COST).cost:
+                candidate = self._candidate(sampling, size, self.decay)
                 if candidate and candidate.rounding <= allowed:
                     found.append(candidate)
         good = _AS_GOOD * min(found, key=_COST).cost
@@ -96,24 +106,26 @@ class Search:
             return constant
         return best
 
-    def _full_batch(self, decay: bool) -> Candidate:
+    def _full_batch(self) -> Candidate:
         """Gradient descent, which takes the fewest steps and the largest."""
-        full = self._candidate(Sampling(), self._constants.n, decay)
+        full = self._candidate(Sampling(), self.model.constants.n, self.decay)
         if full and full.rounding <= 1:
             return full
         cause = "takes steps that round away in float64" if full else f"needs {MAX_STEPS:,} steps"
         raise ValueError(
             f"Even with full batches, SGD {cause} before it reaches a tolerance of "
-            f"{self._tolerance:g}. Standardise the features, or use a larger l2 or tolerance."
+            f"{self.tolerance:g}. Standardise the features, or use a larger l2 or tolerance."
         )
 
-    def _choices(self, importance: bool, decay: bool) -> list[tuple[Sampling, int]]:
+    def _choices(self) -> list[tuple[Sampling, int]]:
         """Uniform sampling, and the importance sampling that is best for single rows."""
-        n, has_hessian = self._constants.n, isinstance(self._model, EigenModel)
+        n, has_hessian = self.model.constants.n, isinstance(self.model, EigenModel)
         samplings, singles = [Sampling()], []
-        for sampling in _IMPORTANCE_SAMPLINGS[: None if has_hessian else 1] if importance else ():
+        for sampling in (
+            _IMPORTANCE_SAMPLINGS[: None if has_hessian else 1] if self.importance and n > 1 else ()
+        ):
             with contextlib.suppress(ValueError):  # A row of zeros can have no score.
-                singles.append(self._candidate(sampling, 1, decay))
+                singles.append(self._candidate(sampling, 1, self.decay))
         if best := min(filter(None, singles), key=_COST, default=None):
             samplings.append(best.sampling)
         choices = [(sampling, size) for size in _batch_sizes(n) for sampling in samplings]
@@ -128,17 +140,46 @@ class Search:
             surrogate = self._surrogate(sampling, size)
         else:
             # For these samplings, a batch's variance is a multiple of one row's.
-            uniform = getattr(samplers, sampling.factory)(self._constants.n, size)
+            uniform = getattr(samplers, sampling.factory)(self.model.constants.n, size)
             surrogate = self._surrogate(sampling, 1).scaled(
                 1 - uniform.second_moments().mean_weight
             )
-        schedule = surrogate.shortest(self._tolerance, None if decay else CONSTANT)
+        schedule = surrogate.shortest(self.tolerance, None if decay else CONSTANT)
         if schedule is None:
             return None
+        if self.cautious:
+            # The more the curvature can differ from that at the optimum, the smaller the steps.
+            is_known = isinstance(self.model.constants, LinearConstants)
+            ratio = surrogate.smoothness / surrogate.curvatures.max() if is_known else 2
+            log_factor = math.log(min(max(ratio, 1), _MAX_SLOWDOWN))
+            schedule = schedule._replace(
+                log_steps=min(
+                    schedule.log_steps + log_factor + math.log(1.25), math.log(MAX_STEPS)
+                ),
+                log_peak=schedule.log_peak - log_factor,
+            )
         time_constant = surrogate.time_constant(schedule)
-        rounding = rounding_share(self._constants, self._tolerance, time_constant)
-        cost = self._cost(sampling).of(size, schedule.steps)
+        rounding = rounding_share(self.model.constants, self.tolerance, time_constant)
+        cost = self.cost(sampling).of(size, schedule.steps)
         return Candidate(sampling, size, surrogate, schedule, cost, rounding)
+
+    @functools.cached_property
+    def _surrogate(self) -> Callable[[Sampling, int], Surrogate]:
+        constants = self.model.constants
+
+        @functools.cache
+        def fitted(sampling: Sampling, size: int) -> Surrogate:
+            sampler = sampling.build(constants, size)
+            surrogate = self.model.surrogate(sampler)
+            if not (self.cautious and isinstance(constants, LinearConstants)):
+                return surrogate
+            from_mean = sampler.second_moments().mean_weight * constants.smoothness
+            excess = theory.expected_smoothness(constants, sampler) - from_mean
+            return dataclasses.replace(
+                surrogate, smoothness=constants.smoothness, excess_smoothness=max(excess, 0)
+            )
+
+        return fitted
 
 
 def _batch_sizes(n: int) -> list[int]:

@@ -12,7 +12,7 @@ from sgdjax._pytree import PyTree
 from sgdjax.problems import Problem
 from sgdjax.solving.derivatives import jit_as_of_now
 from sgdjax.solving.newton import conjugate_gradients
-from sgdjax.solving.solution import Progress, Solution
+from sgdjax.solving.solution import Progress, Solution, read_only
 
 _MAX_LBFGS_STEPS = 2000
 _MAX_NEWTON_STEPS = 30
@@ -40,7 +40,10 @@ def solve_locally(problem: Problem, start: PyTree, progress: Progress) -> Soluti
             "The solve for the optimum did not converge. The objective may be nonsmooth or have no "
             "finite minimiser, or the start may lead to a plateau or a saddle: try another init."
         )
-    return Solution(unravel(jnp.asarray(x)), function(x)[0], is_minimum, message, is_isolated)
+    params = problem.combine(
+        read_only(unravel(jnp.asarray(x))), problem.initial(jax.random.key(0))[1]
+    )
+    return Solution(params, function(x)[0], is_minimum, message, is_isolated)
 
 
 class _Function:

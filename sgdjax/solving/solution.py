@@ -22,6 +22,7 @@ class Solution:
 
     Attributes:
         params: The minimiser, in read-only float64 arrays; without convergence, the last point.
+            For an Equinox or Flax NNX model, it is the whole module.
         loss: The objective at `params`.
         converged: Whether `params` passed a test of optimality.
         message: What was found, in a sentence or two.
@@ -36,9 +37,14 @@ class Solution:
 
     def __post_init__(self) -> None:
         # Every caller gets the same solution, so none may change it.
-        params = jax.tree.map(lambda leaf: frozen(np.array(leaf, np.float64)), self.params)
-        object.__setattr__(self, "params", params)
+        if isinstance(self.params, np.ndarray):
+            object.__setattr__(self, "params", read_only(self.params))
         object.__setattr__(self, "unique", bool(self.converged and self.unique))
+
+
+def read_only(params: PyTree) -> PyTree:
+    """A copy in read-only float64 arrays."""
+    return jax.tree.map(lambda leaf: frozen(np.array(leaf, np.float64)), params)
 
 
 def found(params: PyTree, loss: float, *, unique: bool = True) -> Solution:

@@ -79,6 +79,15 @@ def test_a_measured_plan_holds_on_fresh_seeds_and_reports_its_progress():
     assert fractions == sorted(fractions) and fractions.count(1) == 1 and len(fractions) > 4
 
 
+@pytest.mark.parametrize("tolerance", [1e-1, 1e-3])
+def test_an_unconfirmed_plan_holds_on_nearly_separable_classes(tolerance):
+    problem = sj.problems.logistic(X, X.sum(axis=1) > 0, l2=1e-4)
+    plan = sj.plan(problem, tolerance, effort=0)
+    runs = Runs(problem, {**plan.arguments, "seeds": 32}, tolerance).measure(plan.steps, records=1)
+    assert plan.status == "too long to confirm" and runs.errors[-1] < tolerance
+    assert plan.work < sj.planning.recipe(problem, tolerance).work / 20
+
+
 def test_a_custom_loss_gets_a_measured_plan_near_that_of_the_same_ridge():
     problem = sj.problems.from_loss(
         lambda params, row: (row[0] @ params["w"] - row[1]) ** 2 / 2,
