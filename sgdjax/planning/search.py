@@ -73,8 +73,8 @@ class Search:
         importance: Whether rows may be drawn with unequal probabilities.
         decay: Whether the step size may fall.
         cautious: For a plan that no run will check. The surrogate knows only the curvature at the
-            optimum, and a step size that suits it can overshoot from the start. So keep to step
-            sizes that are stable everywhere, if the theory knows them, and take more and smaller steps.
+            optimum, and a step size that suits it can overshoot from the start. So the steps are
+            kept stable everywhere, if the theory knows how, and made smaller and more numerous.
     """
 
     model: LocalModel
