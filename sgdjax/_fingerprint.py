@@ -55,17 +55,20 @@ def trace_fingerprint(function: Callable[..., Any], *arguments: Any) -> str:
 
 def traced(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
     """`trace_fingerprint`, and the shapes of the function's results."""
+    leaves, structure = jax.tree.flatten(arguments)
 
     def trace() -> tuple[str, Any]:
-        # JAX would answer for a function object that it has seen with that function's old trace.
-        fresh = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
-        jaxpr, shapes = fresh(*arguments)
+        # A new function, since JAX answers for one that it has seen with its old trace. And only
+        # leaves, since JAX's caches would keep a pytree's functions alive, with all that they hold.
+        def on_leaves(*leaves: Any) -> Any:
+            return function(*structure.unflatten(leaves))
+
+        jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
         return _hashed(_parts(jaxpr)), shapes
 
     if not is_library_code((function, arguments)):
         return trace()
-    structure = jax.tree.structure(arguments)
-    return remembered((function, structure, types_of(arguments), jax_settings()), trace)
+    return remembered((function, structure, types_of(leaves), jax_settings()), trace)
 
 
 def is_library_code(value: Any) -> bool:

@@ -64,15 +64,19 @@ class Stack:
         }
         return Tile(self.factory, values, np.stack([job.seeds[seeds] for job in jobs]))
 
-    def compile_loop(self, carry: _Leaves | None = None) -> None:
-        """Compiles `advance`. On one device that needs no `carry`, so it can be done first."""
+    def loop_arguments(self, carry: _Leaves | None = None) -> tuple[Any, ...]:
+        """Arguments of the shapes that `advance` takes. Only several devices need a real carry."""
         jobs, tiling = len(self.results), self.backend.tiling
         seeds, points = tiling.seeds * self.devices.count, tiling.points
         tile = self.tile(np.zeros(seeds, int), np.zeros(points, int))
         carry = carry or stacked_shapes(self.results[0].job.shapes, jobs, seeds, points)
         step, stops = np.zeros(jobs, np.int32), np.zeros((jobs, tiling.snapshots), np.int32)
+        return (self.problem, self.prepared), tile, carry, step, stops
+
+    def compile_loop(self, carry: _Leaves | None = None) -> None:
+        """Compiles `advance`, or raises a `BackendError`."""
         try:
-            self.advance.compile((self.problem, self.prepared), tile, carry, step, stops)
+            self.advance.compile(*self.loop_arguments(carry))
         except Exception as error:
             raise BackendError(self.backend) from error
 

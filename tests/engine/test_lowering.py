@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import sgdjax as sj
-from tests.support.lowering import lowered, recipe_of
+from tests.support.backends import job_of, lowered
 from tests.support.replay import N, small_problem
 
 SCORES = np.arange(1, N + 1)
@@ -31,7 +31,7 @@ PARTS = {
 
 
 def assert_suits_accelerators(problem, **parts):
-    text = lowered(problem, recipe_of(problem, **parts), ["cuda", "tpu"])
+    text = lowered(problem, job_of(problem, **parts), ["cuda", "tpu"])
     assert not re.search(r"custom_call @\w*callback", text)
     assert not re.search(r"[<x]f64>", text)
     assert not re.search(rf"stablehlo\.sort.*?\(tensor<(\d+x)*{problem.n}x", text, re.DOTALL)

@@ -1,0 +1,101 @@
+"""What the dense CPU backend takes, and each of the shapes that it can choose."""
+
+import functools
+
+import numpy as np
+import optax
+import pytest
+
+import sgdjax as sj
+from sgdjax.engine.backends.dense_cpu import DenseCpu
+from sgdjax.engine.devices import Devices
+from sgdjax.engine.workload import Workload
+from tests.support.backends import (
+    RATES,
+    ROWS,
+    assert_takes_the_public_steps,
+    clipped,
+    job_of,
+    prefer,
+    problem_of,
+)
+
+assert_right = functools.partial(assert_takes_the_public_steps, layout="cpu")
+
+
+def chosen(problem, optimizer=sj.optim.sgd, **parts):
+    job, problem = job_of(problem, optimizer, **parts), problem.on_device()
+    return DenseCpu.choose(problem, job, Workload.of(problem, job, 2), Devices.current("cpu"))
+
+
+@pytest.mark.parametrize("loss, classes", [("logistic", 2), ("softmax", 4)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        dict(width=32, chunk=4),
+        dict(
+            width=12,
+            chunk=10,
+            copies_rows=True,
+            gathers_block=True,
+            stays_packed=False,
+            clears_padding=False,
+        ),
+        dict(width=48, chunk=16, by_matrices=True, gathers_block=True),
+        dict(width=32, chunk=3, by_matrices=True, stays_packed=False, clears_padding=False),
+    ],
+)
+def test_every_shape_takes_the_same_steps(monkeypatch, shape, loss, classes):
+    seen = prefer(monkeypatch, DenseCpu, **shape)
+    weights = np.arange(1, ROWS + 1)
+    problem = problem_of(loss, 11, classes, l1=0.01, intercept=True, sample_weight=weights)
+    sampler = sj.samplers.replacement(ROWS, 10, importance=np.sqrt(weights))
+    assert_right(problem, sj.optim.adam, sampler)
+    assert [one.stays_packed for one in seen] == [shape.get("stays_packed", True)]
+
+
+@pytest.mark.parametrize(
+    "optimizer, stays_packed, clears_padding",
+    [
+        (sj.optim.sgd, True, False),
+        (functools.partial(sj.optim.momentum, rho=0.5), True, False),
+        (optax.adam, True, True),
+        (optax.adamw, True, True),
+        (clipped, False, False),
+        (sj.optim.polyak, False, False),
+        (optax.adafactor, False, False),
+    ],
+)
+def test_packing_follows_from_what_a_rule_does(optimizer, stays_packed, clears_padding):
+    backend = chosen(problem_of("softmax", classes=3, intercept=True), optimizer)
+    assert (backend.stays_packed, backend.clears_padding) == (stays_packed, clears_padding)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        dict(optimizer=sj.optim.lbfgs),
+        dict(estimator=sj.estimators.saga),
+        dict(sampler=sj.samplers.full(ROWS)),
+    ],
+)
+def test_it_declines_what_it_would_not_speed_up(parts):
+    assert chosen(problem_of("ridge"), **parts) is None
+
+
+@pytest.mark.parametrize("rates", [[0.01], [0.01, 0.02]])
+def test_whole_numbers_stored_as_bytes_take_the_same_steps(monkeypatch, rates):
+    seen = prefer(monkeypatch, DenseCpu)
+    X = np.random.default_rng(0).integers(-3, 4, (9000, 60))
+    problem = sj.problems.logistic(X, X[:, 0] > 0)
+    assert_right(problem, sj.optim.sgd, sj.samplers.nice(9000, 5), rates)
+    assert problem.on_device().X.dtype == np.int8
+    assert seen[0].gathers_block
+
+
+@pytest.mark.parametrize("by_matrices", [False, True])
+def test_a_diverging_run_leaves_its_neighbours_alone(monkeypatch, by_matrices):
+    prefer(monkeypatch, DenseCpu, by_matrices=by_matrices)
+    sampler = sj.samplers.nice(ROWS, 13)
+    result = assert_right(problem_of("ridge"), sj.optim.sgd, sampler, [1e30, *RATES])
+    assert not np.isfinite(result["params"].sel(learning_rate=1e30)).any()

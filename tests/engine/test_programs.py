@@ -1,0 +1,129 @@
+"""A program belongs to what is really computed, and programs do not pile up."""
+
+import functools
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sgdjax as sj
+from sgdjax.engine import programs
+from sgdjax.engine.devices import Devices
+from tests.support.replay import compilations, small_problem
+
+BRIEFLY = dict(learning_rate=0.1, seeds=1, steps=1, records=1)
+
+
+def test_a_variable_changed_between_sweeps_reaches_every_function_that_reads_it():
+    factor = 1.0
+    problem = sj.problems.from_function(lambda w: factor * w @ w / 2, [1.0])
+    settings = dict(
+        optimizer=lambda learning_rate: optax.sgd(lambda step: factor * learning_rate(step)),
+        schedule=lambda steps: optax.constant_schedule(factor),
+        metrics=["loss", {"scaled": lambda w: factor * w[0]}],
+    )
+    for factor in (1.0, 2.0):
+        result = sj.sweep(problem, **settings, **BRIEFLY)
+        w = 1 - 0.1 * factor**3
+        np.testing.assert_allclose(result["scaled"][0, -1], factor * w, rtol=1e-6)
+        np.testing.assert_allclose(result["loss"][0, -1], factor * w**2 / 2, rtol=1e-6)
+
+
+def test_so_does_one_that_a_problem_sampler_or_estimator_class_reads():
+    from sklearn.preprocessing import StandardScaler
+
+    scaler, outside = StandardScaler(), {}
+
+    @sj.pytree
+    class Shifted(sj.problems.Problem):
+        examples: np.ndarray = None
+
+        def initial(self, key):
+            return jnp.zeros(()), None
+
+        def losses(self, params, state, examples, key, train):
+            return (params - examples - scaler.mean_[0]) ** 2 / 2, state
+
+    @sj.pytree
+    class OneRow(sj.samplers.Sampler):
+        n: int = sj.static(default=2)
+        batch_size = capacity = 1
+
+        def draw(self, key, step):
+            return sj.samplers.Batch(jnp.array([outside["row"]]), jnp.ones(1))
+
+    @sj.pytree
+    class Scaled(sj.estimators.Minibatch):
+        def estimate(self, *arguments):
+            estimate = super().estimate(*arguments)
+            return estimate._replace(grad=outside["scale"] * estimate.grad)
+
+    problem, parts = Shifted(np.array([0.0, 4.0])), dict(sampler=OneRow(), estimator=Scaled())
+    for mean, row, scale in [(1, 0, 1), (3, 0, 1), (3, 1, 1), (3, 1, 2)]:
+        scaler.fit([[mean]])
+        outside.update(row=row, scale=scale)
+        result = sj.sweep(problem, **parts, **BRIEFLY)
+        np.testing.assert_allclose(result["params"], 0.1 * scale * (4 * row + mean), rtol=1e-6)
+        np.testing.assert_allclose(result["loss"][0, 0], (mean**2 + (mean + 4) ** 2) / 4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda: dict(optimizer=functools.partial(sj.optim.momentum, rho=0.5), learning_rate=0.1),
+        lambda: dict(optimizer=optax.adam(0.1), metrics={"top": lambda w: w.max()}),
+        lambda: dict(learning_rate=optax.linear_schedule(0.1, 0.0, 9)),
+    ],
+)
+def test_a_rebuilt_but_equal_function_compiles_nothing(settings):
+    sj.sweep(small_problem(), batch_size=7, seeds=3, steps=9, **settings())
+    with compilations() as compiled:
+        sj.sweep(small_problem(), batch_size=7, seeds=3, steps=9, **settings())
+    assert not compiled
+
+
+def test_what_old_sweeps_closed_over_is_let_go(monkeypatch):
+    monkeypatch.setattr(programs, "CACHE_BYTES", 10 * 2**20)
+    arrays = []
+    for index in range(4):
+        large = np.full(2**20, index, np.float32)
+        arrays.append(weakref.ref(large))
+        metrics = {"read": lambda w, large=large: jnp.asarray(large)[jnp.argmax(w)]}
+        assert (
+            sj.sweep(small_problem(), batch_size=4, metrics=metrics, **BRIEFLY)["read"] == index
+        ).all()
+    gc.collect()
+    assert [array() is None for array in arrays[:2]] == [True, True]
+
+
+def test_a_sum_over_a_product_is_compiled_right_on_many_rows():
+    """jaxlib 0.10.2 gets this shape wrong under its default options."""
+    random = np.random.default_rng(0)
+    rows, start = random.normal(size=(40_000, 3)), random.normal(size=(3, 3))
+    sizes = np.square(rows @ start.T).sum(1)
+    problem = sj.problems.from_loss(lambda W, x: (jnp.sum((W @ x) ** 2) - 1) ** 2, rows, start)
+    gradient = 4 * ((sizes - 1)[:, None] * (rows @ start.T)).T @ rows / len(rows)
+    result = sj.sweep(problem, sampler=sj.samplers.full, metrics=["loss"], **BRIEFLY)
+    np.testing.assert_allclose(result["params"][0], (start - 0.1 * gradient).ravel(), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "runs_alone"),
+    [
+        (jnp.linalg.inv, True),
+        (lambda x: jnp.linalg.solve(x, x), True),
+        (lambda x: jnp.linalg.eigh(x)[1], True),
+        (lambda x: x @ x, False),
+    ],
+)
+def test_only_programs_that_could_deadlock_a_cpu_run_alone(function, runs_alone):
+    def in_a_loop(x):
+        return jax.lax.fori_loop(0, 2, lambda _, x: jax.vmap(function)(x), x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = programs.Program(in_a_loop, function, Devices.current())
+        assert program.compile(jnp.ones((2, 3, 3))).runs_alone == runs_alone
