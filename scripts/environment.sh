@@ -17,7 +17,7 @@ find_python() {
 }
 
 # Makes the virtual environment $1 on Python 3.$2 or later, holding the checkout with the extras
-# $3. Does nothing if that is done and pyproject.toml has not changed since.
+# $3. Further arguments go to pip. Does nothing if that is done and pyproject.toml has not changed.
 prepare() {
   local venv=$1 minor=$2 extras=${3:-} python
   local stamp="$venv/installed-$extras.toml"
@@ -28,6 +28,6 @@ prepare() {
     "$python" -m venv "$venv"
   fi
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-    --editable "$root${extras:+[$extras]}"
+    --editable "$root${extras:+[$extras]}" "${@:4}"
   cp "$root/pyproject.toml" "$stamp"
 }

@@ -77,7 +77,8 @@ def is_library_code(value: Any) -> bool:
     The trace of such code cannot change, so it need not be taken again.
     """
     if isinstance(value, types.FunctionType):
-        return _is_in_library(value) and value.__closure__ is None
+        held = (cell.cell_contents for cell in value.__closure__ or ())
+        return _is_in_library(value) and all(map(_is_constant, held))
     if isinstance(value, tuple | list | dict):
         is_standard = type(value) in (tuple, list, dict) or _is_in_library(type(value))
         items = value.values() if isinstance(value, dict) else value
@@ -129,8 +130,15 @@ def _slot(key: Hashable) -> list[Any]:
     return []
 
 
+def _is_constant(value: Any) -> bool:
+    is_function = isinstance(value, types.FunctionType) and value.__closure__ is None
+    return _is_in_library(value) if is_function else isinstance(value, str | numbers.Number)
+
+
 def _is_in_library(code: Any) -> bool:
-    return str(code.__module__).startswith(("sgdjax.", "optax."))
+    # A decorator copies `__module__`, so only a function's globals say whose code it is.
+    module = getattr(code, "__globals__", {}).get("__name__", code.__module__)
+    return str(module).startswith(("sgdjax.", "optax."))
 
 
 def _hashed(parts: Iterable[Any]) -> str:
