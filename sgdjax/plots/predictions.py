@@ -9,7 +9,6 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from sgdjax import exact
-from sgdjax.estimators import Minibatch
 from sgdjax.exact import expansion
 from sgdjax.exact.api import rates_of
 from sgdjax.plots import style
@@ -17,9 +16,8 @@ from sgdjax.plots.convergence import convergence
 from sgdjax.problems import Problem
 from sgdjax.sweeping import sweep
 from sgdjax.sweeping.api import checked_sweep
-from sgdjax.sweeping.bounds import bound_for
-from sgdjax.sweeping.grid import Grid
-from sgdjax.sweeping.step_sizes import is_plain_sgd
+from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.labelling import bound_for
 
 _METRICS = ("squared_distance", "suboptimality")
 _HEADROOM = 100
@@ -53,9 +51,8 @@ def prediction(
     if x not in ("epoch", "step", "gradient_evaluations"):
         raise ValueError(f"x must be epoch, step or gradient_evaluations, but got {x!r}.")
     arguments |= {"seeds": seeds, "metrics": [metric], "keep_params": False}
-    grid = checked_sweep(problem, **arguments).grid
-    is_plain = is_plain_sgd(grid.optimizer, grid.hyperparameters)
-    if not (is_plain and isinstance(grid.estimator, Minibatch)):
+    grid = checked_sweep(problem, **arguments)
+    if not grid.is_plain_sgd:
         raise ValueError(
             "Predictions are for plain SGD. For another optimizer or estimator, pass the result "
             "of sj.sweep to sj.plots.convergence."
@@ -96,7 +93,7 @@ def forecasts(
     return ax
 
 
-def _exact_curves(grid: Grid, metric: str) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
+def _exact_curves(grid: Sweep, metric: str) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
     if not (expansion.is_quadratic(grid.problem) and expansion.can_expand(grid.problem)):
         return
     for sampler, sizes, steps in zip(grid.samplers, grid.step_sizes, grid.stops(), strict=True):

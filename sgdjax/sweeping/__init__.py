@@ -1,7 +1,18 @@
 """Sweeps: arguments in, labelled results out."""
 
-from sgdjax.sweeping.api import compare, sweep
+from sgdjax.sweeping.api import compare, seconds_per_step, sweep
+from sgdjax.sweeping.checkpoints import CheckpointError
 from sgdjax.sweeping.labelling import restore_params
-from sgdjax.sweeping.timing import seconds_per_step
+from sgdjax.sweeping.running import Progress, reporter
+from sgdjax.sweeping.step_sizes import default_learning_rates
 
-__all__ = ["compare", "restore_params", "seconds_per_step", "sweep"]
+__all__ = [
+    "CheckpointError",
+    "Progress",
+    "compare",
+    "default_learning_rates",
+    "reporter",
+    "restore_params",
+    "seconds_per_step",
+    "sweep",
+]

@@ -1,4 +1,7 @@
-"""`sweep` and `compare`: their arguments, and what those mean."""
+"""`sweep` and `compare`: their arguments, and what those mean.
+
+`grid.Sweep` checks the arguments and makes the engine's jobs, and `running.run` runs those.
+"""
 
 import inspect
 import os
@@ -10,15 +13,22 @@ from urllib.parse import quote
 import optax
 import xarray as xr
 
-from sgdjax.engine.step import as_transform
+from sgdjax._fingerprint import fingerprint
 from sgdjax.estimators import minibatch
-from sgdjax.optim import sgd
+from sgdjax.optim import rate_argument, sgd
+from sgdjax.optim.factories import as_transform
 from sgdjax.problems import Problem
-from sgdjax.results.selection import Winner
+from sgdjax.results import as_tree
 from sgdjax.samplers import nice
-from sgdjax.sweeping.progress import Progress, reporter
-from sgdjax.sweeping.running import Sweep
-from sgdjax.sweeping.sampling import takes_batch_size
+from sgdjax.sweeping import running
+from sgdjax.sweeping.axes import takes_batch_size
+from sgdjax.sweeping.checkpoints import CheckpointError
+from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.running import Progress
+
+_LONGEST_FOLDER_NAME = 255
+_LENGTHS = {"epochs", "steps", "passes"}
+_PARTS = {"optimizer", "sampler", "estimator", "schedule"}
 
 
 def sweep(
@@ -36,12 +46,14 @@ def sweep(
     seeds: int | Sequence[int],
     epochs: float | None = None,
     steps: int | None = None,
+    passes: float | None = None,
     records: int | Sequence[float] = 50,
     spacing: str = "linear",
     metrics: Any = None,
     test: Problem | None = None,
     bounds: bool | None = None,
     keep_params: bool = True,
+    dtype: Any = None,
     progress: Progress = None,
     checkpoint: str | os.PathLike[str] | None = None,
     memory: float | None = None,
@@ -67,9 +79,11 @@ def sweep(
             "optimal".
         constants: From `sj.theory.constants`, if you know some that it cannot work out.
         seeds: A count or a list.
-        epochs: The length of a run, in passes over the data.
+        epochs: The length of a run, in batches that add up to the size n of the data.
         steps: The length in steps, instead of `epochs`.
-        records: How many records follow the start, or the epochs or steps at which to take them.
+        passes: The length as a budget of `passes * n` gradient evaluations, instead of `epochs`.
+            It also counts the work of full gradients, line searches and Hessians.
+        records: How many records follow the start, or when to take them, in the length's unit.
         spacing: "linear" or "log", for a count of records.
         metrics: Names among loss, suboptimality, squared_distance, accuracy, test_loss and
             test_accuracy, and functions of the parameters as `{"name": function}`. By default
@@ -77,6 +91,8 @@ def sweep(
         test: A problem on held-out data.
         bounds: Whether to add the theorems' `bound`. By default, with their own step sizes.
         keep_params: Whether the result holds each run's final `params`.
+        dtype: "float32" or "float64", to fix the precision. By default it is JAX's, and the sweep
+            runs again in float64 if rounding in float32 could have changed its answer.
         progress: Whether to draw a bar, by default on a terminal; or a function of the fraction.
         checkpoint: A folder from which the same call resumes, and more seeds or epochs extend.
         memory: Bytes of working memory on each device. By default, half of what it has.
@@ -84,7 +100,7 @@ def sweep(
 
     Returns:
         The metrics and `gradient_evaluations` along `seed` and `record`, and `diverged`. A run
-        that blows up has metrics of `+inf` from there on.
+        that blows up has metrics of `+inf`, and an accuracy of 0, from there on.
 
     Example:
         >>> import numpy as np, sgdjax as sj
@@ -96,8 +112,9 @@ def sweep(
         8
     """
     checked = Sweep.of(**locals())
-    with reporter(progress, f"{checked.grid.run_count:,} runs") as report:
-        return checked.run(report)
+    _refuse_other_kind(checkpoint, is_comparison=False)
+    with running.reporter(progress, f"{checked.run_count:,} runs") as report:
+        return running.run({"": checked}, report)[""]
 
 
 def compare(
@@ -109,7 +126,8 @@ def compare(
         problem: What to minimise.
         methods: For each name, the arguments of `sweep` that are that method's own.
         **shared: The arguments of `sweep` for all methods, unless one has its own. A built
-            optimizer ignores a shared step size, and a built sampler a shared batch size.
+            optimizer, or one with no `learning_rate`, ignores a shared step size, and a built
+            sampler a shared batch size.
 
     Returns:
         A tree with each method's result as a child.
@@ -127,16 +145,29 @@ def compare(
         raise ValueError("methods must be a dict such as {'Adam': dict(optimizer=sj.optim.adam)}.")
     sweeps = {}
     for name, own in methods.items():
-        try:
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"A method's name must be text that is not blank, but got {name!r}.")
+        with running.naming_the_method(name):
             sweeps[name] = checked_sweep(problem, **_arguments_of(name, own, shared))
-        except ValueError as error:
-            raise ValueError(f"Method {name!r}: {error}") from error
+    _refuse_other_kind(shared.get("checkpoint"), is_comparison=True)
+    with running.reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
+        return as_tree(running.run(sweeps, report))
 
-    results: dict[str, xr.Dataset] = {}
-    with reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
-        for name, one in sweeps.items():
-            results[name] = one.run(lambda part: report((len(results) + part) / len(sweeps)))
-    return xr.DataTree.from_dict(results)
+
+def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:
+    """Measures a step of one run on its own at each batch size, compilation aside.
+
+    Args:
+        problem: What to minimise.
+        **arguments: Those of `sj.sweep`. The seeds and the length may be left out.
+    """
+    length = {} if any(map(arguments.get, _LENGTHS)) else {"steps": 1}
+    checked = checked_sweep(problem, **{"seeds": 1, **arguments, **length, "checkpoint": None})
+    sizes, jobs = checked.batch_sizes, checked.jobs
+    with checked.in_its_float():
+        seconds = [running.time_one_run(problem, job) for job in jobs[:: len(jobs) // len(sizes)]]
+    timed = xr.DataArray(seconds, {"batch_size": sizes.labels}, name="seconds_per_step")
+    return timed if sizes.is_dimension else timed.squeeze("batch_size")
 
 
 def checked_sweep(problem: Problem, **arguments: Any) -> Sweep:
@@ -149,23 +180,53 @@ def checked_sweep(problem: Problem, **arguments: Any) -> Sweep:
     return Sweep.of(**bound.arguments)
 
 
-def _arguments_of(name: Any, own: Any, shared: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(name, str) or not name.strip(". ") or "/" in name:
-        raise ValueError("A name must be text, with no slash, which netCDF keeps for its groups.")
+def _arguments_of(name: str, own: Any, shared: dict[str, Any]) -> dict[str, Any]:
+    """A method's own arguments, and the shared ones that apply to it."""
     if not isinstance(own, Mapping):
         raise ValueError(f"Its settings must be a dict of sj.sweep's arguments, not {own!r}.")
     if "seeds" in own:
         raise ValueError("All methods run on the same seeds, so pass seeds= to sj.compare itself.")
-    if isinstance(own, Winner):
-        own.require_whole(shared)
+    # `sj.best` knows a part only by its name, which could stand for any function.
+    named = {key for key in _PARTS & own.keys() if isinstance(own[key], str)}
+    for key in sorted(named - shared.keys()):
+        raise ValueError(
+            f"Its {key} is only the name {own[key]!r}. Pass the {key} itself; "
+            "sj.best(results, arguments=methods) returns it with the best settings."
+        )
+    own = {**own, **{key: shared[key] for key in named}}
+
     ignored = set()
-    if isinstance(as_transform(own.get("optimizer")), optax.GradientTransformation):
+    optimizer = as_transform(own.get("optimizer"))
+    if isinstance(optimizer, optax.GradientTransformation):
         ignored |= {"learning_rate", "schedule", "hyperparameters"}
+    elif callable(optimizer) and not rate_argument(optimizer).is_accepted:
+        ignored |= {"learning_rate"}
     if not takes_batch_size(own.get("sampler", nice)):
         ignored |= {"batch_size"}
-    if own.keys() & {"epochs", "steps"}:
-        ignored |= {"epochs", "steps"}
+    if own.keys() & _LENGTHS:
+        ignored |= _LENGTHS
     inherited = {key: value for key, value in shared.items() if key not in ignored}
     if inherited.get("checkpoint") is not None:
-        inherited["checkpoint"] = Path(inherited["checkpoint"], quote(name, safe=" "))
+        inherited["checkpoint"] = _method_folder(inherited["checkpoint"], name)
     return {**inherited, **own}
+
+
+def _method_folder(root: Any, name: str) -> Path:
+    """A method's checkpoint. A name that no folder can have is replaced by its hash."""
+    quoted = quote(name, safe=" ")
+    is_usable = len(quoted) <= _LONGEST_FOLDER_NAME and name.strip(". ")
+    return Path(root, quoted if is_usable else fingerprint(name))
+
+
+def _refuse_other_kind(folder: Any, *, is_comparison: bool) -> None:
+    """A sweep keeps its files in the checkpoint's folder, and a comparison one level down."""
+    if folder is None:
+        return
+    holds_sweep = Path(folder, "sweep.json").exists()
+    holds_comparison = not holds_sweep and any(Path(folder).glob("*/sweep.json"))
+    if holds_sweep if is_comparison else holds_comparison:
+        held = "a single sweep" if holds_sweep else "a comparison of methods"
+        raise CheckpointError(
+            f"{folder} holds a different sweep: it is {held}. Nothing there was changed. "
+            "Use another folder."
+        )

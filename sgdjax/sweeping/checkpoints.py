@@ -24,8 +24,8 @@ import numpy as np
 from sgdjax.engine.devices import wait_for_other_hosts
 from sgdjax.engine.jobs import JobResults
 from sgdjax.results.storage import write_atomically
-from sgdjax.sweeping.grid import Grid
-from sgdjax.sweeping.horizon import Horizon
+from sgdjax.sweeping.axes import Horizon
+from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import restore_params
 from sgdjax.sweeping.measuring import Optimum
 
@@ -35,6 +35,10 @@ _MOST_TIME_SPENT_WRITING = 0.04
 _NOTHING_LOST = "Nothing there was changed."
 # What `write_atomically` leaves when it is killed.
 _PARTIAL_FILES = f".{'[0-9a-f]' * 32}.partial"
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or holds a different sweep. Nothing in it was changed."""
 
 
 @contextlib.contextmanager
@@ -64,7 +68,7 @@ class Checkpoint:
     _next_write: float = 0.0
     _is_solved: bool = False
 
-    def claim(self, grid: Grid, settings: dict[str, Any]) -> np.ndarray:
+    def claim(self, grid: Sweep, settings: dict[str, Any]) -> np.ndarray:
         """Checks that the folder holds this sweep or a part of it, and gives the records' steps."""
         path, stops = self.folder / "sweep.json", grid.stops()
         has_runs = any(self.folder.glob("runs-*.npz"))
@@ -88,7 +92,7 @@ class Checkpoint:
         }
         return stops
 
-    def optimum(self, grid: Grid) -> Optimum | None:
+    def optimum(self, grid: Sweep) -> Optimum | None:
         """The stored solve, if there is one."""
         path = self.folder / "optimum.npz"
         if not (self._is_solved and path.exists()):
@@ -144,7 +148,7 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError) as error:
             raise self._damaged(path, error) from error
         if version != FORMAT_VERSION:
-            raise ValueError(
+            raise CheckpointError(
                 f"{path} has format version {version}, but this sgdjax reads version "
                 f"{FORMAT_VERSION}. Install the sgdjax that wrote it, or a later one."
             )
@@ -152,7 +156,7 @@ class Checkpoint:
             raise self._damaged(path, "its checksum is wrong")
         return stored
 
-    def _check_same(self, stored: dict[str, Any], grid: Grid, settings: dict[str, Any]) -> None:
+    def _check_same(self, stored: dict[str, Any], grid: Sweep, settings: dict[str, Any]) -> None:
         for name, value in settings.items():
             if stored["settings"].get(name) != value:
                 what = "data or problem" if name == "problem" else name
@@ -160,7 +164,7 @@ class Checkpoint:
         if missing := np.setdiff1d(stored["seeds"], grid.seeds).size:
             raise self._other(f"it has {missing} more seeds, and seeds can only be added")
 
-    def _extended(self, stored: dict[str, Any], grid: Grid) -> np.ndarray:
+    def _extended(self, stored: dict[str, Any], grid: Sweep) -> np.ndarray:
         """The stored records, then those of the new ones that lie past them."""
         old, new = Horizon(**stored["horizon"]), grid.horizon
         kept, wanted = np.array(stored["stops"]), grid.stops()
@@ -198,14 +202,14 @@ class Checkpoint:
         np.savez(content, *arrays)
         write_atomically(self.folder / name, content.getbuffer())
 
-    def _other(self, difference: str) -> ValueError:
-        return ValueError(
+    def _other(self, difference: str) -> CheckpointError:
+        return CheckpointError(
             f"{self.folder} holds a different sweep: {difference}. {_NOTHING_LOST} "
             "Use its settings, or another folder."
         )
 
-    def _damaged(self, path: Path, cause: object) -> ValueError:
-        return ValueError(
+    def _damaged(self, path: Path, cause: object) -> CheckpointError:
+        return CheckpointError(
             f"{path} is damaged ({cause}). {_NOTHING_LOST} Restore it, or use another folder; "
             "an .npz file can also be moved away, and its part is then done again."
         )

@@ -1,65 +1,192 @@
-"""Turns the engine's ledgers into an `xarray.Dataset`."""
+"""Turns the engine's `JobResults` into an `xarray.Dataset`, and its flat parameters back."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 
+import sgdjax
+from sgdjax._fingerprint import traced
 from sgdjax._pytree import PyTree
-from sgdjax.engine.jobs import JobResults
-from sgdjax.engine.metrics import FINITE, Metrics
+from sgdjax.engine.jobs import JobResults, stacked_shapes
+from sgdjax.engine.metrics import FINITE
+from sgdjax.engine.step import typed_like
 from sgdjax.problems import Problem
-from sgdjax.sweeping.grid import Grid
+from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum, Request
 
 # Rounding the data, the predictions and their mean each costs up to about one ulp of the loss.
 _FLOOR_IN_ULPS = 4
+_WORK = "gradient_evaluations"
 
 
-def labelled(
-    grid: Grid,
-    stops: np.ndarray,
-    ledgers: Sequence[JobResults],
-    request: Request,
-    metrics: Metrics,
-    optimum: Optimum,
-    keep_params: bool,
-) -> xr.Dataset:
-    """The result, with every axis still a dimension."""
-    dims = [axis.name for axis in grid.axes]
-    *columns, work = np.moveaxis(_by_axis(grid, [ledger.values for ledger in ledgers]), -1, 0)
-    values = dict(zip(metrics.all_names, columns, strict=True))
-    blown = _blown_up(values)
+@dataclasses.dataclass(eq=False)
+class Runs:
+    """A sweep under way. Read `values` and `params` only once it has finished.
+
+    Attributes:
+        sweep: What is run.
+        request: The part of the sweep's request that can be met.
+        optimum: What the runs are measured against.
+        stops: The steps at which they are measured, for each batch size.
+        results: One for each of the sweep's jobs.
+        advance: Takes each run to its `JobResults.end`, and yields the fraction done meanwhile.
+        notes: What the reader of the result should keep in mind.
+    """
+
+    sweep: Sweep
+    request: Request
+    optimum: Optimum
+    stops: np.ndarray
+    results: list[JobResults]
+    advance: Callable[[], Generator[float, None, None]]
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def bound(self) -> xr.Variable | None:
+        """The theorem's bound at each record, if it is wanted and applies."""
+        wanted = self.sweep.given.bounds
+        has_distance = "squared_distance" in self.request.names
+        return bound_for(self.sweep, self.stops, wanted if has_distance else bool(wanted))
+
+    @functools.cached_property
+    def values(self) -> dict[str, np.ndarray]:
+        """What the engine measured, by the sweep's axes, seed and record."""
+        names = FINITE, *self.request.engine_names, *self.request.functions, _WORK
+        arrays = [one.values for one in self.results]
+        if self.sweep.is_metered:
+            names, arrays = (*names, "step"), [self._records_by_work(one) for one in self.results]
+        return dict(zip(names, np.moveaxis(self.by_axis(arrays), -1, 0), strict=True))
+
+    @functools.cached_property
+    def has_diverged(self) -> np.ndarray:
+        """For each record, whether the run has left the range of its floats by then."""
+        is_lost = self.values[FINITE] == 0
+        for name in {"loss", "squared_distance"} & {*self.request.engine_names}:
+            is_lost |= ~np.isfinite(self.values[name])
+        return np.logical_or.accumulate(is_lost, axis=-1)
+
+    @functools.cached_property
+    def params(self) -> np.ndarray | None:
+        """The final parameters, flat, by the sweep's axes and seed. None if they were not kept."""
+        if not self.results[0].params:
+            return None
+        return self.by_axis([_flat(one.params) for one in self.results])
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The step of each record, by batch size. Where runs differ in it, their mean."""
+        if not self.sweep.is_metered:
+            return self.stops
+        steps = self.values["step"]
+        return steps.mean(tuple(range(1, steps.ndim - 1))).round().astype(np.int64)
+
+    def by_axis(self, arrays: list[np.ndarray]) -> np.ndarray:
+        """Arranges the jobs' (seed, point, ...) arrays along the sweep's axes, then seed."""
+        looped, vmapped = self.sweep.looped, self.sweep.vmapped
+        names = [*(axis.name for axis in looped), "seed", *(axis.name for axis in vmapped)]
+        shape = *map(len, looped), len(self.sweep.seeds), *map(len, vmapped)
+        stacked = np.stack(arrays).reshape(shape + arrays[0].shape[2:])
+        order = [names.index(name) for name in (*(axis.name for axis in self.sweep.axes), "seed")]
+        return np.moveaxis(stacked, order, range(len(order)))
+
+    def _records_by_work(self, results: JobResults) -> np.ndarray:
+        """Each run's first measurement past each share of the budget, with its step appended."""
+        stops, size = results.job.stops, float(results.job.factory.sampler.batch_size)
+        horizon, n = self.sweep.horizon, self.sweep.problem.n
+        shares = np.minimum(horizon.stops(n, size) * size, horizon.length * n)
+        work = np.where(stops <= results.step[..., None], results.values[..., -1], np.inf)
+        picked = np.apply_along_axis(np.searchsorted, -1, work, shares)
+        # The last record is where the run stopped, which is where its parameters are from.
+        picked[..., -1] = stops.searchsorted(results.step)
+        picked = np.minimum(picked, picked[..., -1:])[..., None]
+        return np.concatenate([np.take_along_axis(results.values, picked, 2), stops[picked]], -1)
+
+
+def labelled(runs: Runs) -> xr.Dataset:
+    """The result of finished runs. A setting that was not a sequence is a scalar coordinate."""
+    sweep, request, values = runs.sweep, runs.request, dict(runs.values)
     attributes = {}
     if "suboptimality" in request.names:
-        floor = _rounding_floor(optimum.loss, values["loss"][..., 0])
-        values["suboptimality"] = np.maximum(values["loss"] - optimum.loss, floor)
-        attributes = {"optimal_loss": optimum.loss, "rounding_floor": floor}
+        floor = rounding_floor(runs)
+        values["suboptimality"] = np.maximum(values["loss"] - runs.optimum.loss, floor)
+        attributes = {"optimal_loss": runs.optimum.loss, "rounding_floor": floor}
 
-    by_record = (*dims, "seed", "record")
-    variables: dict[str, Any] = {
-        # Means skip NaN, which would hide the run.
-        name: (by_record, np.where(blown | np.isnan(values[name]), np.inf, values[name]))
-        for name in (*request.names, *request.functions)
-    }
-    variables["gradient_evaluations"] = (by_record, work.copy())
-    variables["diverged"] = (by_record[:-1], blown[..., -1].copy())
-    if keep_params:
-        flat = _by_axis(grid, [_flat_params(ledger) for ledger in ledgers])
-        variables["params"] = ((*dims, "seed", "parameter"), flat)
-    return xr.Dataset(variables, _coordinates(grid, stops), attributes)
+    by_run = (*(axis.name for axis in sweep.axes), "seed")
+    variables: dict[str, Any] = {}
+    for name in (*request.names, *request.functions):
+        # Means skip NaN, which would hide the run. A user's own NaN means whatever they intend.
+        is_lost = runs.has_diverged | (np.isnan(values[name]) & (name in request.names))
+        worst = 0 if name.endswith("accuracy") else np.inf
+        variables[name] = (*by_run, "record"), np.where(is_lost, worst, values[name])
+    variables[_WORK] = (*by_run, "record"), values[_WORK].copy()
+    variables["diverged"] = by_run, runs.has_diverged[..., -1].copy()
+    if sweep.given.keep_params:
+        variables["params"] = (*by_run, "parameter"), runs.params
+        if sweep.has_model_state:
+            states = runs.by_axis([_flat_model_state(one) for one in runs.results])
+            variables["model_state"] = (*by_run, "state_entry"), states
+    if runs.bound is not None:
+        variables["bound"] = runs.bound
+    notes = [*_notes_on_theory(sweep, runs.steps, runs.bound), runs.optimum.note, *runs.notes]
+    attributes["notes"] = "\n".join(filter(None, notes))
+    result = xr.Dataset(variables, _coordinates(sweep, runs.steps), attributes)
+    return result.squeeze([axis.name for axis in sweep.axes if not axis.is_dimension])
 
 
-def without_lone_values(result: xr.Dataset, grid: Grid) -> xr.Dataset:
-    """Makes a scalar coordinate of each setting that was not given as a sequence."""
-    return result.squeeze([axis.name for axis in grid.axes if not axis.is_dimension])
+def rounding_floor(runs: Runs) -> float:
+    """The least suboptimality that the runs' float can tell from zero."""
+    limits, start = np.finfo(runs.sweep.dtype), runs.values["loss"][..., 0]
+    epsilon, scale = float(limits.eps), np.abs(start[np.isfinite(start)]).max(initial=0)
+    of_the_loss = _FLOOR_IN_ULPS * epsilon * abs(runs.optimum.loss)
+    # Where the optimal loss is 0, what is left is the square of the predictions' rounding.
+    return float(max(of_the_loss, epsilon**2 * scale, limits.tiny))
+
+
+def measure_from_best_known(all_runs: Sequence[Runs]) -> None:
+    """Where runs on one problem get below its local optimum, gives them all a lower one."""
+    from sgdjax.solving import has_optimum
+
+    local = [
+        runs
+        for runs in all_runs
+        if "suboptimality" in runs.request.names and not has_optimum(runs.sweep.problem)
+    ]
+    if not local:
+        return
+    losses = [np.where(runs.has_diverged, np.inf, runs.values["loss"]) for runs in local]
+    best, loss = min(zip(local, losses, strict=True), key=lambda pair: pair[1].min())
+    lowest = float(loss.min())
+    if lowest >= best.optimum.loss - rounding_floor(best):
+        return
+    problem = best.sweep.problem
+    if best.params is not None and hasattr(problem, "init") and np.isfinite(loss[..., -1].min()):
+        # The best run is only near its minimum, and would seem to have no error at all.
+        flat = best.params[np.unravel_index(loss[..., -1].argmin(), loss.shape[:-1])]
+        start = _unflattened(best.sweep.jobs[0].shapes.params, flat)
+        solution = sgdjax.solve(dataclasses.replace(problem, init=start))  # type: ignore[type-var]
+        lowest = min(lowest, float(solution.loss)) if solution.converged else lowest
+    for runs in local:
+        runs.notes.append(
+            f"Runs got below the local minimum that the start leads to, of loss "
+            f"{runs.optimum.loss:.6g}. Suboptimality is measured from the best point known, of "
+            f"loss {lowest:.6g}. Any squared distance is still to that local minimum."
+        )
+        runs.optimum = runs.optimum._replace(loss=lowest)
 
 
 def restore_params(problem: Problem, flat: Any) -> PyTree:
-    """The problem's pytree of parameters, from values that lie flat along their last axis.
+    """The problem's parameters in their own form, from the flat ones in a result.
+
+    Args:
+        problem: The problem that was swept.
+        flat: Values of `params`, which lie along the last axis. Or a part of the result itself,
+            which a model with running statistics needs, since those are in `model_state`.
 
     Example:
         >>> import numpy as np, sgdjax as sj
@@ -68,63 +195,112 @@ def restore_params(problem: Problem, flat: Any) -> PyTree:
         >>> sj.restore_params(problem, result["params"].sel(seed=1)).shape
         (3, 3)
     """
+    flat_state = None
+    if isinstance(flat, xr.Dataset | xr.DataTree):
+        if "params" not in flat:
+            raise ValueError("This result holds no parameters. Sweep with keep_params=True.")
+        flat, flat_state = flat["params"], flat.get("model_state")
     flat = np.asarray(flat)
-    shapes, structure = jax.tree.flatten(_initial_params.eval_shape(problem))
-    ends = np.cumsum([math.prod(leaf.shape) for leaf in shapes])
-    if flat.shape[-1:] != (ends[-1],):
-        raise ValueError(f"This problem has {ends[-1]} parameters, but got the shape {flat.shape}.")
-    parts = np.split(flat, ends[:-1], axis=-1)
-    leaves = (
-        part.reshape(flat.shape[:-1] + leaf.shape).astype(leaf.dtype)
-        for part, leaf in zip(parts, shapes, strict=True)
-    )
-    return jax.tree.unflatten(structure, leaves)
+    with jax.enable_x64(flat.dtype == np.float64 or jax.enable_x64.value):
+        _, (params, state) = traced(_initial, problem)
+        state = None if flat_state is None else _unflattened(state, np.asarray(flat_state))
+        return problem.combine(_unflattened(params, flat), state)
 
 
-@jax.jit
-def _initial_params(problem: Problem) -> PyTree:
-    return problem.initial(jax.random.key(0))[0]
+def _initial(problem: Problem) -> tuple[PyTree, PyTree]:
+    return problem.initial(jax.random.key(0))
 
 
-def _by_axis(grid: Grid, arrays: list[np.ndarray]) -> np.ndarray:
-    """Arranges the jobs' (seed, point, ...) arrays along the grid's axes, then seed."""
-    names = [*(axis.name for axis in grid.looped), "seed", *(axis.name for axis in grid.vmapped)]
-    shape = *map(len, grid.looped), len(grid.seeds), *map(len, grid.vmapped)
-    stacked = np.stack(arrays).reshape(shape + arrays[0].shape[2:])
-    order = [names.index(name) for name in (*(axis.name for axis in grid.axes), "seed")]
-    return np.moveaxis(stacked, order, range(len(order)))
-
-
-def _flat_params(ledger: JobResults) -> np.ndarray:
-    leaves = ledger.params
+def _flat(leaves: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in leaves], axis=-1)
 
 
-def _blown_up(values: dict[str, np.ndarray]) -> np.ndarray:
-    """For each record, whether the run has left the range of its floats by then."""
-    blown = values[FINITE] == 0
-    for name in ("loss", "squared_distance"):
-        if name in values:
-            blown |= ~np.isfinite(values[name])
-    return np.logical_or.accumulate(blown, axis=-1)
+def _flat_model_state(results: JobResults) -> np.ndarray:
+    """In float64, which also holds counters and the bits of random keys exactly."""
+    shapes = results.job.shapes
+    first, count = (len(jax.tree.leaves(part)) for part in (shapes.params, shapes.model_state))
+    return _flat([leaf.astype(np.float64) for leaf in results.carry[first : first + count]])
 
 
-def _rounding_floor(optimal_loss: float, start: np.ndarray) -> float:
-    limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
-    epsilon, scale = float(limits.eps), np.abs(start[np.isfinite(start)]).max(initial=0)
-    # Where the optimal loss is 0, what is left is the square of the predictions' rounding.
-    return float(max(_FLOOR_IN_ULPS * epsilon * abs(optimal_loss), epsilon**2 * scale, limits.tiny))
+def _unflattened(shapes: PyTree, flat: np.ndarray) -> PyTree:
+    """Undoes `_flat`, for the leading axes that `flat` has."""
+    held = stacked_shapes(shapes)
+    ends = np.cumsum([math.prod(leaf.shape) for leaf in held])
+    if flat.shape[-1:] != (ends[-1],):
+        raise ValueError(f"This problem has {ends[-1]} parameters, but got the shape {flat.shape}.")
+    leaves = (
+        part.reshape(flat.shape[:-1] + leaf.shape).astype(leaf.dtype)
+        for part, leaf in zip(np.split(flat, ends[:-1], axis=-1), held, strict=True)
+    )
+    return jax.tree.map(typed_like, shapes, jax.tree.structure(shapes).unflatten(leaves))
 
 
-def _coordinates(grid: Grid, stops: np.ndarray) -> dict[str, Any]:
-    coordinates: dict[str, Any] = {axis.name: axis.labels for axis in grid.axes}
-    if grid.rule.is_from_theory:
-        coordinates["learning_rate"] = ("batch_size", [sizes.first for sizes in grid.step_sizes])
-    epochs = stops * grid.batch_sizes.labels[:, None] / grid.problem.n
+def _coordinates(sweep: Sweep, stops: np.ndarray) -> dict[str, Any]:
+    coordinates: dict[str, Any] = {axis.name: axis.labels for axis in sweep.axes}
+    if sweep.rule.is_from_theory:
+        coordinates["learning_rate"] = ("batch_size", [sizes.first for sizes in sweep.step_sizes])
+    epochs = stops * sweep.batch_sizes.labels[:, None] / sweep.problem.n
     return {
         **coordinates,
-        "seed": grid.seeds.astype(np.int64),
+        "seed": sweep.seeds.astype(np.int64),
         "record": np.arange(stops.shape[1]),
         "step": (("batch_size", "record"), stops),
         "epoch": (("batch_size", "record"), epochs),
     }
+
+
+def bound_for(sweep: Sweep, stops: np.ndarray, wanted: bool | None) -> xr.Variable | None:
+    """The bound on the mean squared distance. With `wanted=None`, only where the theory applies."""
+    if wanted is False or (wanted is None and not sweep.rule.is_from_theory):
+        return None
+    try:
+        return _bound(sweep, stops)
+    except ValueError as error:
+        if wanted:
+            raise ValueError(f"bounds=True does not apply. {error}") from error
+        return None
+
+
+def _notes_on_theory(sweep: Sweep, stops: np.ndarray, bound: xr.Variable | None) -> list[str]:
+    """Where the theory says less than a user would expect."""
+    notes = []
+    sizes = sweep.batch_sizes.labels
+    if bound is not None:
+        by_size = bound.values.reshape(len(sizes), -1, stops.shape[1])
+        is_useless = ~(by_size[..., -1] < sweep.constants().initial_squared_distance).any(axis=1)
+        if is_useless.any():
+            notes.append(
+                f"At batch size {_listed(sizes[is_useless])} the bound ends above the starting "
+                "error, or does not apply, so it promises nothing. A larger l2 tightens it."
+            )
+    if sweep.rule.name == "switching":
+        is_late = np.array([s.schedule.switch_step for s in sweep.step_sizes]) >= stops[:, -1]
+        if is_late.any():
+            notes.append(
+                f"At batch size {_listed(sizes[is_late])} the run ends before the switch, so its "
+                "step size stays constant. More epochs or a larger l2 reach it."
+            )
+    return notes
+
+
+def _bound(sweep: Sweep, stops: np.ndarray) -> xr.Variable:
+    if not sweep.is_plain_sgd or sweep.rule.name == "schedule" or sweep.rule.shape is not None:
+        raise ValueError("The theorems cover plain SGD at a constant or switching step size.")
+    theory, constants = sgdjax.theory, sweep.constants()
+    rows = []
+    for sampler, sizes, steps in zip(sweep.samplers, sweep.step_sizes, stops, strict=True):
+        largest = theory.step_size(constants, sampler)
+        rows.append(
+            [
+                theory.bound(constants, sampler, rate, steps)
+                if callable(rate) or rate <= largest
+                else np.full(len(steps), np.nan)
+                for rate in sizes.rates or [sizes.schedule]
+            ]
+        )
+    bound = xr.Variable(("batch_size", "learning_rate", "record"), np.array(rows))
+    return bound if sweep.rule.axis else bound.squeeze("learning_rate")
+
+
+def _listed(values: np.ndarray) -> str:
+    return ", ".join(f"{value:g}" for value in values)

@@ -1,6 +1,7 @@
 """The metrics that `metrics=` and `test=` stand for."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sgdjax
+from sgdjax._fingerprint import traced
 from sgdjax._pytree import PyTree
 from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.engine.step import Carry
@@ -79,6 +81,11 @@ class Request:
     def needs_optimum(self) -> bool:
         return any(name in _FROM_OPTIMUM for name in self.names)
 
+    @property
+    def engine_names(self) -> tuple[str, ...]:
+        """The built-in metrics that the engine measures. Suboptimality comes from the loss."""
+        return tuple(dict.fromkeys(name.replace("suboptimality", "loss") for name in self.names))
+
     def given(self, optimum: Optimum) -> "Request":
         """The part of the request that can be met."""
         is_known = {
@@ -91,25 +98,25 @@ class Request:
         return dataclasses.replace(self, names=names)
 
     def for_engine(self, problem: Problem, optimum: Optimum) -> Metrics:
-        names = dict.fromkeys("loss" if name == "suboptimality" else name for name in self.names)
         return Metrics(
             self.test and self.test.on_device(),
-            optimum.params if "squared_distance" in names else None,
-            tuple(names),
+            optimum.params if "squared_distance" in self.names else None,
+            self.engine_names,
             tuple(self.functions.items()),
         )
 
     def check(self, problem: Problem, shapes: Carry) -> None:
         """Traces the metrics that can fail, so that they do so before anything compiles."""
+        snapshot = shapes.params, shapes.model_state
         for name, function in self.functions.items():
-            value = jax.eval_shape(function, shapes.params)
+            _, value = traced(functools.partial(_on_model, function), problem, *snapshot)
             if getattr(value, "shape", None) != ():
                 raise ValueError(f"The metric {name!r} must give one number, but gives {value}.")
         if "accuracy" in self.names or "test_accuracy" in self.names:
-            jax.eval_shape(_first_hit, problem)
+            traced(_first_hit, problem)
         if self.test is not None:
             try:
-                jax.eval_shape(type(self.test).loss, self.test, shapes.params, shapes.model_state)
+                traced(type(self.test).loss, self.test, *snapshot)
             except TypeError as error:
                 raise ValueError(
                     f"The test problem does not fit the training problem's parameters: {error}"
@@ -140,10 +147,14 @@ def _defaults(problem: Problem, test: Problem | None) -> tuple[str, ...]:
     if test is None:
         return names
     try:
-        jax.eval_shape(_first_hit, test)
+        traced(_first_hit, test)
     except ValueError:
         return *names, "test_loss"
     return *names, *_HELD_OUT
+
+
+def _on_model(function: Any, problem: Problem, params: PyTree, state: PyTree) -> Any:
+    return function(problem.combine(params, state))
 
 
 def _first_hit(problem: Problem) -> jax.Array:
@@ -157,7 +168,7 @@ def _built_in(name: Any, test: Problem | None) -> str:
             "or give a function of the parameters as {'name': function}."
         )
     if name in _HELD_OUT and test is None:
-        raise ValueError(f"The metric {name!r} needs the held-out problem: pass test=.")
+        raise ValueError(f"The metric {name!r} needs held-out data: pass test=.")
     return name
 
 

@@ -13,11 +13,11 @@ from sgdjax.engine.jobs import Job
 from sgdjax.problems.identity import data_fingerprint
 from sgdjax.results.storage import FORMAT_VERSION
 from sgdjax.sweeping.axes import Axis, name_of
-from sgdjax.sweeping.grid import Grid
+from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Request
 
 
-def settings_of(grid: Grid, jobs: list[Job], request: Request, dtype: np.dtype) -> dict[str, Any]:
+def settings_of(grid: Sweep, jobs: list[Job], request: Request, dtype: np.dtype) -> dict[str, Any]:
     """All that defines the runs but their seeds and length, in a form that JSON holds."""
     rule = grid.rule
     rates = [f"{sizes.first:.5g}" for sizes in grid.step_sizes] if rule.is_from_theory else []
@@ -47,7 +47,7 @@ def _described(axis: Axis) -> list[Any]:
     return [axis.name, axis.labels.tolist() if axis.is_plain else fingerprint(axis.values)]
 
 
-def attributes(grid: Grid, settings: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def attributes(grid: Sweep, settings: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     horizon = grid.horizon
     length = {horizon.unit: horizon.length, "records": horizon.records, "spacing": horizon.spacing}
     return {

@@ -1,146 +1,242 @@
-"""A checked sweep, from its settings to its result."""
+"""Runs checked sweeps on the engine, in the precision that they need."""
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import Any
+from pathlib import Path
+from typing import TypeAlias
 
 import jax
+import numpy as np
 import xarray as xr
 
-from sgdjax._arguments import number
-from sgdjax._machine import host_memory, readable_bytes
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job, JobResults
-from sgdjax.engine.step import Carry
+from sgdjax.engine.metrics import Metrics
 from sgdjax.problems import Problem
+from sgdjax.problems.identity import data_fingerprint
 from sgdjax.sweeping import checkpoints, provenance
-from sgdjax.sweeping.bounds import bound_for, notes_on
-from sgdjax.sweeping.grid import Grid
-from sgdjax.sweeping.labelling import labelled, without_lone_values
-from sgdjax.sweeping.measuring import Optimum, Request, solve_for
+from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.labelling import Runs, labelled, measure_from_best_known
+from sgdjax.sweeping.measuring import Optimum, solve_for
+from sgdjax.sweeping.precision import needs_float64
 
-# The ledgers, the labelled result and a temporary each hold about one copy.
-_COPIES_OF_RESULT = 3
+Progress: TypeAlias = bool | Callable[[float], None] | None
+
+# A metered run would overspend if its steps suddenly cost this many times their mean so far.
+_COST_MARGIN = 16
+# Long enough that a call's own cost, a few milliseconds, hardly counts.
+_SHORTEST_TIMING = 0.08
 
 
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """A sweep whose arguments have been checked. Nothing of its loop is compiled yet.
+def run(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[str, xr.Dataset]:
+    """The results of sweeps on one problem. A lone sweep has the name "".
 
-    Attributes:
-        grid: The runs.
-        request: What to record.
-        jobs: The runs as the engine takes them.
-        given: The arguments of `sj.sweep`.
+    If float32 turns out too coarse for one of them, all run again in float64, so that they stay
+    comparable.
     """
+    sweeps = {name: _as_stored(sweep) for name, sweep in sweeps.items()}
+    finished: dict[str, Runs] = {}
+    is_coarse = any(map(_has_moved_to_float64, sweeps.values()))
+    if not is_coarse:
+        finished = _run_each(sweeps, report)
+        is_coarse = any(map(needs_float64, finished.values()))
+    if is_coarse:
+        wider = {name: _in_float64(sweep) for name, sweep in sweeps.items()}
+        left = {name: one or sweeps[name] for name, one in wider.items() if one or not finished}
+        finished |= _run_each(left, report)
+        for name, runs in finished.items():
+            runs.notes += _notes_on_precision(runs, sweeps[name])
+    report(1.0)
+    measure_from_best_known(list(finished.values()))
+    return {name: _result(runs) for name, runs in finished.items()}
 
-    grid: Grid
-    request: Request
-    jobs: list[Job]
-    given: SimpleNamespace
 
-    @classmethod
-    def of(cls, problem: Problem, **arguments: Any) -> "Sweep":
-        given = SimpleNamespace(**arguments)
-        _check_options(problem, given)
-        request = Request.of(problem, given.metrics, given.test)
-        grid = Grid.of(problem, given)
-        for name in {*request.names, *request.functions} & {axis.name for axis in grid.axes}:
-            raise ValueError(f"{name!r} names both a metric and a hyperparameter. Rename one.")
-        # Once before the grid is laid out, which could itself exhaust the memory.
-        _check_results_fit(grid, request, kept=[])
-        jobs = grid.jobs(grid.stops())
-        request.check(problem, jobs[0].shapes)
-        checked = cls(grid, request, jobs, given)
-        for job in jobs:
-            _check_results_fit(grid, request, checked._kept(job.shapes))
-            dispatch.check_fits(problem, job, Devices.current(given.layout, given.memory))
-        return checked
-
-    def run(self, report: Callable[[float], None]) -> xr.Dataset:
-        grid, given = self.grid, self.given
-        with contextlib.ExitStack() as stack:
-            # Hashing large data takes as long as compiling, so they go side by side.
-            settings = stack.enter_context(ThreadPoolExecutor(1)).submit(
-                provenance.settings_of,
-                grid,
-                self.jobs,
-                self.request,
-                jax.dtypes.canonicalize_dtype(float),
-            )
-            store = None
-            if given.checkpoint is not None:
-                store = stack.enter_context(checkpoints.opened(given.checkpoint))
-            stops = store.claim(grid, settings.result()) if store else grid.stops()
-
+@contextlib.contextmanager
+def opened(sweep: Sweep) -> Iterator[Runs]:
+    """The sweep's runs, new or as its checkpoint holds them. The checkpoint stays locked."""
+    problem, folder = sweep.problem, sweep.given.checkpoint
+    with contextlib.ExitStack() as stack:
+        # Hashing large data takes as long as compiling, so they go side by side.
+        stack.enter_context(ThreadPoolExecutor(1)).submit(data_fingerprint, problem)
+        with sweep.in_its_float():
+            store = None if folder is None else stack.enter_context(checkpoints.opened(folder))
+            stops = store.claim(sweep, _settings(sweep)) if store else sweep.stops()
             optimum = Optimum()
-            if self.request.needs_optimum:
-                optimum = (store and store.optimum(grid)) or solve_for(grid.problem)
-            request = self.request.given(optimum)
-            has_distance = "squared_distance" in request.names
-            bound = bound_for(grid, stops, given.bounds if has_distance else bool(given.bounds))
-            metrics = request.for_engine(grid.problem, optimum)
-
-            kept = {"keep_params": given.keep_params, "keep_carry": store is not None}
-            by_job = stops.repeat(len(self.jobs) // len(stops), axis=0)
-            ledgers = [
-                JobResults.blank(
-                    dataclasses.replace(job, stops=own), len(metrics.all_names), **kept
-                )
-                for job, own in zip(self.jobs, by_job, strict=True)
-            ]
+            if sweep.request.needs_optimum:
+                optimum = (store and store.optimum(sweep)) or solve_for(problem)
+            request = sweep.request.given(optimum)
+            metrics = request.for_engine(problem, optimum)
+            kept = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
+            count = len(metrics.all_names)
+            results = [JobResults.blank(job, count, **kept) for job in sweep.jobs_at(stops)]
             if store:
-                store.begin(ledgers, optimum)
-                stack.callback(store.save, ledgers)
-            fractions = dispatch.run(
-                grid.problem, metrics, ledgers, Devices.current(given.layout, given.memory)
-            )
-            for fraction in stack.enter_context(contextlib.closing(fractions)):
-                report(fraction)
-                if store:
-                    store.save_when_due(ledgers)
-        report(1.0)
+                store.begin(results, optimum)
+                stack.callback(store.save, results)
 
-        result = labelled(grid, stops, ledgers, request, metrics, optimum, given.keep_params)
-        if bound is not None:
-            result["bound"] = bound
-        notes = notes_on(grid, stops, bound)
-        if optimum.note:
-            notes.append(optimum.note)
-        result.attrs.update(provenance.attributes(grid, settings.result(), notes))
-        return without_lone_values(result, grid)
+        def advance() -> Generator[float, None, None]:
+            with contextlib.closing(dispatch.run(problem, metrics, results, sweep.devices)) as run:
+                for fraction in run:
+                    yield fraction
+                    if store:
+                        store.save_when_due(results)
 
-    def _kept(self, shapes: Carry) -> list[Any]:
-        """The leaves of a run that the host keeps: all that resuming needs, or only the result."""
-        if self.given.checkpoint is not None:
-            return jax.tree.leaves(shapes)
-        return jax.tree.leaves(shapes.params) if self.given.keep_params else []
+        yield Runs(sweep, request, optimum, stops, results, advance)
 
 
-def _check_results_fit(grid: Grid, request: Request, kept: list[Any]) -> None:
-    recorded = 8 * grid.horizon.record_count * (len(request.names) + len(request.functions) + 2)
-    held = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in kept)
-    needed = _COPIES_OF_RESULT * grid.run_count * (recorded + held)
-    if needed > host_memory():
-        raise ValueError(
-            f"The results of {grid.run_count:,} runs need {readable_bytes(needed)}, but this "
-            f"machine has {readable_bytes(host_memory())}. Use fewer seeds, grid points or "
-            "records, or keep_params=False and no checkpoint."
+def _settings(sweep: Sweep) -> dict:
+    return provenance.settings_of(sweep, sweep.jobs, sweep.request, np.dtype(sweep.dtype))
+
+
+@contextlib.contextmanager
+def naming_the_method(name: str) -> Iterator[None]:
+    """Puts a method's name before the message of a `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        if name == "":
+            raise
+        kind = type(error) if isinstance(error, checkpoints.CheckpointError) else ValueError
+        raise kind(f"Method {name!r}: {error}") from error
+
+
+@contextlib.contextmanager
+def reporter(progress: Progress, label: str) -> Iterator[Callable[[float], None]]:
+    """A function of the fraction done: the user's own, one that draws a bar, or one that idles."""
+    if callable(progress):
+        yield progress
+        return
+    if progress is None:
+        progress = sys.stderr is not None and sys.stderr.isatty() and jax.process_index() == 0
+    if not progress:
+        yield lambda fraction: None
+        return
+    import rich.console
+    import rich.progress
+
+    with rich.progress.Progress(console=rich.console.Console(stderr=True)) as bar:
+        task = bar.add_task(label, total=1)
+        yield lambda fraction: bar.update(task, completed=fraction)
+
+
+def time_one_run(problem: Problem, job: Job) -> float:
+    """The seconds that a step takes in the job's first run, when it runs alone."""
+    points = {name: values[:1] for name, values in job.points.items()}
+
+    def seconds(steps: int) -> float:
+        one = dataclasses.replace(
+            job, points=points, seeds=job.seeds[:1], stops=np.array([0, steps])
         )
+        began = time.perf_counter()
+        for _ in dispatch.run(
+            problem, Metrics(None, None, ()), [JobResults.blank(one, 1)], Devices.current()
+        ):
+            pass
+        return time.perf_counter() - began
+
+    steps = 4
+    while (fastest := min(seconds(steps), seconds(steps))) < _SHORTEST_TIMING:
+        steps *= 4
+    return fastest / steps
 
 
-def _check_options(problem: Problem, given: SimpleNamespace) -> None:
-    if not isinstance(problem, Problem):
-        raise ValueError(
-            "The first argument must be a problem, such as sj.problems.logistic(X, y), "
-            f"but got a {type(problem).__name__}."
-        )
-    if given.layout not in (None, "cpu", "accelerator"):
-        raise ValueError(f"layout must be 'cpu' or 'accelerator', but got {given.layout!r}.")
-    if given.memory is not None:
-        number("memory", given.memory)
+def _run_each(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[str, Runs]:
+    with contextlib.ExitStack() as stack:
+        # Whatever can refuse a sweep does so before the first one runs.
+        all_runs = {}
+        for name, sweep in sweeps.items():
+            with naming_the_method(name):
+                all_runs[name] = stack.enter_context(opened(sweep))
+                _ = all_runs[name].bound
+        for done, runs in enumerate(all_runs.values()):
+            fractions = _spend_budget(runs) if runs.sweep.is_metered else runs.advance()
+            with runs.sweep.in_its_float(), contextlib.closing(fractions):
+                for fraction in fractions:
+                    report((done + fraction) / len(sweeps))
+    return all_runs
+
+
+def _spend_budget(runs: Runs) -> Generator[float, None, None]:
+    """Advances in rounds, until each run stands at its first stop past the budget."""
+    budget = runs.sweep.horizon.length * runs.sweep.problem.n
+    while True:
+        for results in runs.results:
+            results.end[:] = _next_ends(results, budget)
+        if all((results.end == results.step).all() for results in runs.results):
+            return
+        spent = float(np.mean([np.minimum(results.work / budget, 1) for results in runs.results]))
+        yield spent
+        with contextlib.closing(runs.advance()) as fractions:
+            yield from (spent for _ in fractions)
+
+
+def _next_ends(results: JobResults, budget: float) -> np.ndarray:
+    """For each run with budget left, a later stop that it is unlikely to overspend by reaching."""
+    stops, step, work = results.job.distinct_stops, results.step, results.work
+    is_going = (step < stops[-1]) & ((work < budget) | ~np.isin(step, stops))
+    affordable = step + (budget - work) * step / (_COST_MARGIN * np.maximum(work, 1))
+    # Runs that end together share a tile, so all go only as far as the costliest can.
+    shared = stops.searchsorted(affordable[is_going].min(initial=stops[-1]), "right") - 1
+    following = stops.searchsorted(step, "right").clip(max=len(stops) - 1)
+    return np.where(is_going, stops[np.maximum(shared, following)], step)
+
+
+def _result(runs: Runs) -> xr.Dataset:
+    with runs.sweep.in_its_float():
+        result = labelled(runs)
+        notes = result.attrs["notes"].splitlines()
+        return result.assign_attrs(provenance.attributes(runs.sweep, _settings(runs.sweep), notes))
+
+
+def _fixed_dtype(sweep: Sweep) -> str | None:
+    """The float that the sweep's checkpoint must continue in, if there is one."""
+    return None
+
+
+def _as_stored(sweep: Sweep) -> Sweep:
+    """The sweep in the float and the folder in which its checkpoint continues."""
+    if sweep.dtype == "float64" and _has_moved_to_float64(sweep):
+        return sweep.changed(checkpoint=_float64_folder(sweep))
+    stored = _fixed_dtype(sweep)
+    if sweep.given.dtype is None and stored not in (None, sweep.dtype):
+        return sweep.changed(dtype=stored)
+    return sweep
+
+
+def _float64_folder(sweep: Sweep) -> Path | None:
+    """Runs in float64 are kept beside the float32 ones that showed the need for them."""
+    return None if sweep.given.checkpoint is None else Path(sweep.given.checkpoint, "float64")
+
+
+def _has_moved_to_float64(sweep: Sweep) -> bool:
+    folder = _float64_folder(sweep)
+    return folder is not None and folder.is_dir()
+
+
+def _in_float64(sweep: Sweep) -> Sweep | None:
+    """The sweep in float64, or None if its float cannot be changed."""
+    if sweep.dtype == "float64" or sweep.given.dtype is not None or _fixed_dtype(sweep):
+        return None
+    try:
+        return sweep.changed(dtype="float64", checkpoint=_float64_folder(sweep))
+    except (TypeError, ValueError):
+        # It needs too much memory, or the user's code insists on float32.
+        return None
+
+
+def _notes_on_precision(runs: Runs, asked: Sweep) -> list[str]:
+    if runs.sweep.dtype != asked.dtype:
+        return ["These runs are in float64, since rounding in float32 could change the answer."]
+    if not needs_float64(runs):
+        return []
+    if _fixed_dtype(asked):
+        cause = "their checkpoint continues in float32. A new folder would get float64"
+    elif asked.given.dtype is None:
+        cause = "they do not run in float64. dtype='float64' shows why"
+    else:
+        cause = "float32 was asked for"
+    return [f"Rounding may have changed the answer of these runs, but {cause}."]

@@ -2,16 +2,19 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 import sgdjax
 from sgdjax._arguments import number
 from sgdjax.estimators import Estimator, Minibatch
-from sgdjax.optim import sgd
+from sgdjax.optim import momentum, rate_argument, sgd
+from sgdjax.problems import LinearProblem, Problem
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis
 
@@ -61,10 +64,19 @@ class StepSizeRule:
                     "it. Leave them out, or pass the factory, such as optimizer=optax.adam."
                 )
             return cls("built in")
-        if learning_rate is None:
-            learning_rate = _default_of(optimizer)
         if schedule is not None and not callable(schedule):
             raise ValueError(f"schedule must be a function of the steps, but got {schedule!r}.")
+        argument = rate_argument(optimizer)
+        if learning_rate is None:
+            learning_rate = "theory" if argument.is_required else argument.default
+            if learning_rate is None:
+                return cls("schedule" if schedule else "built in", shape=schedule)
+        if not argument.is_accepted:
+            settings = ", ".join(inspect.signature(optimizer).parameters) or "none"
+            raise ValueError(
+                "This optimizer has no learning_rate, so leave it out. Its settings, which can be "
+                f"given as hyperparameters, are: {settings}."
+            )
         is_named = isinstance(learning_rate, str) and learning_rate in _FROM_THEORY
         is_schedule = callable(learning_rate) or (is_named and learning_rate == "switching")
         if schedule is not None and is_schedule:
@@ -74,7 +86,7 @@ class StepSizeRule:
         if is_named and not is_sgd:
             raise ValueError(
                 "The theory gives step sizes for plain SGD only. For this optimizer, give "
-                "learning_rate as a number or a list, such as [0.001, 0.01, 0.1]."
+                "the learning rate as a number or a list, such as 0.001, 0.01 and 0.1."
             )
         if is_named:
             return cls(learning_rate, shape=schedule)
@@ -108,15 +120,35 @@ class StepSizeRule:
             ) from error
 
 
+def default_learning_rates(problem: Problem, optimizer: Any = sgd) -> list[float]:
+    """A first grid of step sizes for an optimizer's factory.
+
+    It is nine half-decades, from 1e-4 to 1. For SGD and momentum on a linear model they start
+    near `0.003 / L` instead, where `L` is the mean smoothness of an example's loss. A factory with
+    a default of its own gets only that, and one with no `learning_rate` gets none.
+
+    Example:
+        >>> import sgdjax as sj
+        >>> default_learning_rates(sj.problems.ridge([[10.0]], [1.0], l2=0))[:3]
+        [3e-05, 0.0001, 0.0003]
+    """
+    argument = rate_argument(optimizer)
+    if not argument.is_accepted:
+        return []
+    if argument.default is not None:
+        return [argument.default]
+    lowest = -8
+    if optimizer in (sgd, momentum, optax.sgd) and isinstance(problem, LinearProblem):
+        squared_norm = (problem.matrix**2).sum() / problem.n
+        _, steepest = problem.prediction_loss.curvature or (0, 1)
+        smoothness = steepest * squared_norm + np.max(problem.l2)
+        lowest = round(2 * math.log10(0.003 / (smoothness or 1)))
+    return [float(f"{3 if half % 2 else 1}e{half // 2}") for half in range(lowest, lowest + 9)]
+
+
 def is_plain_sgd(optimizer: Any, hyperparameters: list[Axis]) -> bool:
     """Whether the theorems speak of this optimizer."""
     return (optimizer is sgd or optimizer is optax.sgd) and not hyperparameters
-
-
-def _default_of(optimizer: Any) -> Any:
-    parameter = inspect.signature(optimizer).parameters.get("learning_rate")
-    default = getattr(parameter, "default", None)
-    return default if isinstance(default, int | float) else "theory"
 
 
 def _numbers(learning_rate: Any) -> Axis:

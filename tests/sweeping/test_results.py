@@ -265,7 +265,7 @@ def test_a_comparison_holds_each_methods_own_sweep():
 def test_a_winner_is_not_run_again_without_its_optimizer():
     shared = dict(batch_size=7, learning_rate=[0.03, 0.1], seeds=3, steps=9, records=3)
     winners = sj.best({"heavy ball": sweep(optimizer=sj.optim.momentum)})
-    with pytest.raises(ValueError, match="lack the optimizer"):
+    with pytest.raises(ValueError, match=r"sj\.best"):
         sj.compare(small_problem(), winners, **shared)
 
 

@@ -1,0 +1,103 @@
+"""Tells from finished float32 runs whether rounding could have changed their answer.
+
+An update much smaller than a parameter's last digit rounds away, and does so again in the next
+step, so the errors add up to a drift. The drift is estimated from the losses and final parameters
+alone. That works for any problem and optimizer, and needs no solve and no compilation.
+"""
+
+import jax
+import numpy as np
+
+from sgdjax.estimators import Minibatch
+from sgdjax.problems.starts import is_function
+from sgdjax.sweeping.labelling import Runs, rounding_floor
+
+_EPSILON = float(np.finfo(np.float32).eps)
+# Rounding is harmless below this share of the error that a run has anyway.
+_HARMLESS_SHARE = 0.05
+# With no optimum to measure that error from, it is also harmless below this share of the loss.
+_HARMLESS_SHARE_OF_LOSS = 1e-4
+# More seeds than this would only make the check slower.
+_SEEDS = 8
+
+
+def needs_float64(runs: Runs) -> bool:
+    """Whether, at some point of the grid, rounding matters for at least half of the seeds."""
+    recorded = runs.request.engine_names
+    name = next((one for one in ("loss", "test_loss", "squared_distance") if one in recorded), None)
+    if runs.sweep.dtype != "float32" or name is None:
+        return False
+    # NaN compares as false, so a diverged run never counts.
+    curves = np.where(
+        runs.has_diverged[..., :_SEEDS, -1:], np.nan, runs.values[name][..., :_SEEDS, :]
+    )
+    with np.errstate(all="ignore"):
+        matters = _rounding_error(runs, name, curves) > _harmless_error(runs, name, curves)
+    return bool((matters.mean(-1) >= 0.5).any())
+
+
+def _rounding_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
+    """For each run, about how much rounding could have changed its final loss."""
+    final = curves[..., -1]
+    memory = runs.steps[:, -1].reshape(-1, *[1] * (final.ndim - 1))
+    if runs.params is None:
+        # Each parameter drifts by the same share of itself, so one can stand for all.
+        params, start = np.ones((*final.shape, 1)), np.zeros(1)
+    else:
+        params, start = runs.params[..., :_SEEDS, :].astype(np.float64), _start(runs)
+    # The curvature of a parabola from the start to the end. A run that never moved is suspect.
+    travel = np.square(params - start).sum(-1)
+    curvature = np.where(travel > 0, 2 * np.abs(curves[..., 0] - final) / travel, np.inf)
+
+    # Errors add up for as long as the method remembers them: all its steps, unless we know better.
+    sweep = runs.sweep
+    is_constant = all(sizes.schedule is None for sizes in sweep.step_sizes)
+    is_known = sweep.is_plain_sgd and is_constant and name == "loss" and runs.params is not None
+    if is_known:
+        rates = np.reshape([sizes.rates for sizes in sweep.step_sizes], (*final.shape[:-1], 1))
+        memory = np.where(_is_noisy(runs), np.clip(1 / (rates * curvature), 1, memory), memory)
+
+    # Seeds that end further apart than a random walk in the last digit took larger steps than
+    # that digit. Such steps round up as often as down, and do not drift.
+    digits = _EPSILON * np.abs(params)
+    is_drifting = ~(params.std(-2, keepdims=True) > digits * np.sqrt(memory)[..., None])
+    drift = np.square(digits * is_drifting).sum(-1) * (memory / 4) ** 2
+
+    # The loss is also measured with rounded predictions, whose errors average out over the data.
+    blur = curvature * np.square(digits).sum(-1) / 16
+    measuring = (
+        blur + np.sqrt(2 * np.abs(final) * blur / sweep.problem.n) + _EPSILON * np.abs(final)
+    )
+    return curvature / 2 * drift + measuring
+
+
+def _harmless_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
+    final = curves[..., -1]
+    if name == "squared_distance":
+        return _HARMLESS_SHARE * final
+    if name == "loss" and not np.isnan(runs.optimum.loss):
+        error = np.abs(final - runs.optimum.loss).mean(-1, keepdims=True)
+        # A method without noise converges to the floor of any float, and is reported as there.
+        return np.maximum(
+            _HARMLESS_SHARE * error, np.where(_is_noisy(runs), 0, rounding_floor(runs))
+        )
+    # The error is unknown, but at least what the loss still varies by, late on and over seeds.
+    late = curves[..., -max(curves.shape[-1] // 4, 1) :]
+    varies = np.ptp(late, axis=(-2, -1))[..., None]
+    return np.maximum(_HARMLESS_SHARE * varies, _HARMLESS_SHARE_OF_LOSS * np.abs(final))
+
+
+def _is_noisy(runs: Runs) -> np.ndarray:
+    """For each batch size, whether gradients stay noisy at the optimum. Broadcasts over runs."""
+    sweep = runs.sweep
+    is_minibatch = isinstance(sweep.estimator, Minibatch)
+    is_noisy = [is_minibatch and one.batch_size < sweep.problem.n for one in sweep.samplers]
+    return np.reshape(is_noisy, (-1, *[1] * len(sweep.axes)))
+
+
+def _start(runs: Runs) -> np.ndarray:
+    """The first parameters, flat. A random start is taken as zero, since drawing it compiles."""
+    init, shapes = getattr(runs.sweep.problem, "init", None), runs.sweep.jobs[0].shapes.params
+    if is_function(init) or jax.tree.structure(init) != jax.tree.structure(shapes):
+        return np.zeros(1)
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(init)]).astype(np.float32)
