@@ -48,6 +48,7 @@ class _Probe(NamedTuple):
         problem, key = problem.on_device(), jax.random.key(whole_number("seed", seed, minimum=0))
         if params is not None:
             params = np.asarray(params) if starts.is_list_of_numbers(params) else params
+            params = starts.trained(params)
             _check(params, _initial.eval_shape(problem, key)[0])
         start, start_state = _initial(problem, key)
         return cls(

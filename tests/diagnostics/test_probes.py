@@ -101,3 +101,10 @@ def test_one_outlier_among_many_rows_is_not_missed():
     gradients = (rows @ point)[:, None] * rows
     scale = gradients.var(axis=0).sum() / np.sum(gradients.mean(axis=0) ** 2)
     assert noise_scale(problem, point).value == pytest.approx(scale, rel=1e-3)
+
+
+def test_a_whole_module_can_be_the_point():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.MLP(WIDTH, "scalar", 3, 1, key=jax.random.key(0))
+    problem = sj.problems.from_loss(lambda net, x: net(x) ** 2, X, model)
+    assert top_curvature(problem, model).value == pytest.approx(top_curvature(problem).value)
