@@ -20,8 +20,8 @@ def real_array(name: str, value: Any, *, finite_in: Any = float) -> np.ndarray:
     else:
         array = _floats(name, value)
     if (position := _first_not_finite(array, finite_in)) is not None:
-        index = np.unravel_index(position, array.shape)
-        raise _not_finite(name, array.flat[position], index, columns)
+        place = np.unravel_index(position, array.shape)
+        raise _not_finite(name, array.flat[position], place, columns)
     return array
 
 
@@ -61,7 +61,7 @@ def label_vector(name: str, value: Any, n: int) -> np.ndarray:
         import pandas as pd
 
         # As objects, because NumPy turns a NaN or a number among strings into text.
-        objects = np.ma.filled(np.ma.asarray(value, object), np.nan).reshape(n)
+        objects: np.ndarray = np.ma.filled(np.ma.asarray(value, object), np.nan).reshape(n)
         if (missing := pd.isna(objects)).any():
             raise ValueError(
                 f"{name} has no label in row {missing.argmax()} (counting from 0). Drop such rows."

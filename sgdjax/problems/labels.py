@@ -204,7 +204,8 @@ def _with_users_loss(
     y: Any, n: int, output: Any, loss: Any
 ) -> tuple[Loss, Classes | None, np.ndarray]:
     """Numbers reach the user's loss as they are, and text as the positions of its classes."""
-    shape, classes = getattr(output, "shape", ()), None
+    shape: tuple[int, ...] = getattr(output, "shape", ())
+    classes = None
     if np.asarray(y).dtype.kind in "OSU":
         labels = label_vector("y", y, n)
         classes = find_classes(labels, None)
