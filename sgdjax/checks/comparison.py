@@ -149,12 +149,13 @@ def gradcheck(
         grad: A hand-written gradient, in JAX or NumPy. None checks `jax.grad(fn)`.
         rtol: The relative error to accept, beyond what rounding explains.
 
-    >>> cubes, params = lambda p: jnp.sum(p["w"] ** 3), {"w": jnp.array([1.0, 2.0])}
-    >>> gradcheck(cubes, params).ok
-    True
-    >>> gradcheck(cubes, params, grad=lambda p: {"w": 3 * p["w"]})
-    The gradient is wrong at:
-      params['w'][1]: 6, against 12 +- 0.001 measured
+    Example:
+        >>> cubes, params = lambda p: jnp.sum(p["w"] ** 3), {"w": jnp.array([1.0, 2.0])}
+        >>> gradcheck(cubes, params).ok
+        True
+        >>> gradcheck(cubes, params, grad=lambda p: {"w": 3 * p["w"]})
+        The gradient is wrong at:
+          params['w'][1]: 6, against 12 +- 0.001 measured
     """
     if not (grad is None or callable(grad)):
         raise ValueError("grad must be a function of params. For a value g, pass lambda _: g.")
@@ -169,10 +170,11 @@ def gradgradcheck(
     The Hessian's product with a random vector, by automatic differentiation, is checked against
     finite differences of the gradient. The arguments are `gradcheck`'s; `grad` must be in JAX.
 
-    >>> gradgradcheck(jnp.sin, 1.0).ok
-    True
-    >>> gradgradcheck(jnp.sin, 1.0, grad=lambda w: jnp.cos(jax.lax.stop_gradient(w))).ok
-    False
+    Example:
+        >>> gradgradcheck(jnp.sin, 1.0).ok
+        True
+        >>> gradgradcheck(jnp.sin, 1.0, grad=lambda w: jnp.cos(jax.lax.stop_gradient(w))).ok
+        False
     """
     first = gradcheck(fn, params, grad=grad, rtol=rtol)
     if not first.ok:
@@ -200,7 +202,8 @@ def assert_gradients(
 ) -> None:
     """For tests: `gradcheck`, or `gradgradcheck` if `order` is 2, raising AssertionError if wrong.
 
-    >>> assert_gradients(jnp.tanh, 0.5, order=2)
+    Example:
+        >>> assert_gradients(jnp.tanh, 0.5, order=2)
     """
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, but got {order!r}.")

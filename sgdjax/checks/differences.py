@@ -43,10 +43,11 @@ def numerical_gradient(
         method: "central" is `(f(w + h) - f(w - h)) / 2h`, with an error of order h^2. "forward" is
             `(f(w + h) - f(w)) / h`, with an error of order h, for half the evaluations.
 
-    >>> numerical_gradient(lambda w: w**2, 3.0, step=0.5, method="forward").item()
-    6.5
-    >>> round(numerical_gradient(lambda w: w**2, 3.0).item(), 6)
-    6.0
+    Example:
+        >>> numerical_gradient(lambda w: w**2, 3.0, step=0.5, method="forward").item()
+        6.5
+        >>> round(numerical_gradient(lambda w: w**2, 3.0).item(), 6)
+        6.0
     """
     if method not in _STEP_EXPONENTS:
         raise ValueError(f"method must be 'central' or 'forward', but got {method!r}.")

@@ -66,11 +66,6 @@ class LossProblem(starts.UserProblem):
         """The user's `fn` on each example."""
         return jax.vmap(lambda example: fn(self._model(params, state), example))(examples)
 
-    def _check_regularizer(self) -> None:
-        if self.penalty is not None:
-            inputs.require_function("regularizer", self.penalty)
-            inputs.require_scalar("regularizer", self.regularizer, self._layout().params)
-
 
 class _WithBuffers(NamedTuple):
     """The state of a `ModelProblem` whose model holds arrays that are not trained."""
@@ -151,7 +146,7 @@ def from_loss(
     problem = problem._inspected()
     example = _batch_shapes(problem.data)
     problem._require_scalar("loss", loss, example)
-    problem._check_regularizer()
+    problem._check_regularizer(regularizer)
     if accuracy is not None:
         problem._require_scalar("accuracy", accuracy, example)
     return problem
@@ -188,7 +183,7 @@ def from_model(
     problem = ModelProblem(_stored_data(data), init, loss, regularizer, accuracy)._inspected()
 
     params, state = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
-    size = 7  # Unlike the widths of most layers, so that a mix-up of axes shows.
+    size = inputs.TRIAL_SIZE
     batch = _batch_shapes(problem.data, size)
 
     def in_training(params: PyTree, state: PyTree, batch: PyTree) -> Any:
@@ -201,7 +196,7 @@ def from_model(
         raise ValueError(
             f"loss must return a state like the one it got, of {before}, but returns {after}."
         )
-    problem._check_regularizer()
+    problem._check_regularizer(regularizer)
     if accuracy is not None:
         inputs.require_function("accuracy", accuracy)
         hits = jax.eval_shape(lambda *at: problem._scores(accuracy, *at), params, state, batch)

@@ -1,4 +1,4 @@
-"""Problems without data: a single function, or a sum of quadratics."""
+"""Problems given by a formula: a single function, or a mean of quadratics."""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,9 +55,10 @@ def from_function(
         noise: The standard deviation of Gaussian noise added to each coordinate of the gradient,
             afresh at every step. Values of the function stay exact.
 
-    >>> problem = from_function(lambda x: x @ x, [1.0, 2.0], noise=0.1)
-    >>> problem.n, float(problem.loss(problem.init))
-    (1, 5.0)
+    Example:
+        >>> problem = from_function(lambda x: x @ x, [1.0, 2.0], noise=0.1)
+        >>> problem.n, float(problem.loss(problem.init))
+        (1, 5.0)
     """
     noise = number("noise", noise, allow_zero=True)
     problem = FunctionProblem(starts.stored(init), noise, fn)._inspected()
@@ -106,9 +107,10 @@ def quadratic(hessians: Any, linear: Any, *, init: Any = None) -> QuadraticProbl
         linear: Of shape (n, d), or (d,) for one term.
         init: The starting point, or a function that makes it from a key. Zero by default.
 
-    >>> problem = quadratic([[[3.0]], [[-1.0]]], [[1.0], [0.0]])
-    >>> float(problem.loss(jnp.array([2.0])))
-    3.0
+    Example:
+        >>> problem = quadratic([[[3.0]], [[-1.0]]], [[1.0], [0.0]])
+        >>> float(problem.loss(jnp.array([2.0])))
+        3.0
     """
     hessians, linear = inputs.real_array("hessians", hessians), inputs.real_array("linear", linear)
     is_square = hessians.shape == linear.shape + linear.shape[-1:]

@@ -1,4 +1,4 @@
-"""Checks on the arrays that users pass. Each returns a private, read-only copy."""
+"""Checks on what a problem is built from. Arrays come back as private, read-only copies."""
 
 import reprlib
 from typing import Any
@@ -13,6 +13,8 @@ from sgdjax._arrays import frozen, one_for_each_row
 MAX_ENTRIES = 2**30
 #: One copy of this many parameters takes 1 GB in float64, and a solve needs about ten.
 MAX_PARAMETERS = 2**27
+#: The batch that a model is tried on: unlike most layers' widths, so that mixed-up axes show.
+TRIAL_SIZE = 7
 
 
 def example_array(name: str, value: Any) -> np.ndarray:

@@ -200,9 +200,10 @@ def ridge(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
         sample_weight: A weight for each row. A weight of 3 equals three copies of the row.
         init: The starting parameters, or a function that makes them from a key. Zero by default.
 
-    >>> problem = ridge([[1.0], [2.0]], [2.0, 4.0], l2=0)
-    >>> float(problem.loss(np.array([1.0])))
-    1.25
+    Example:
+        >>> problem = ridge([[1.0], [2.0]], [2.0, 4.0], l2=0)
+        >>> float(problem.loss(np.array([1.0])))
+        1.25
     """
     return _linear(lambda classes: losses.SQUARED, X, y, classify=False, **options)
 
@@ -213,9 +214,10 @@ def logistic(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
     The two labels may be of any kind, and the larger is +1. The keywords are those of `ridge`:
     `l2`, `l1`, `regularizer`, `intercept`, `sample_weight` and `init`.
 
-    >>> problem = logistic([[-1.0], [2.0]], ["no", "yes"])
-    >>> problem.predict([1.0], [[3.0], [-3.0]]).tolist()
-    ['yes', 'no']
+    Example:
+        >>> problem = logistic([[-1.0], [2.0]], ["no", "yes"])
+        >>> problem.predict([1.0], [[3.0], [-3.0]]).tolist()
+        ['yes', 'no']
     """
 
     def loss(classes: labels.Classes) -> losses.Loss:

@@ -36,8 +36,6 @@ _MODES = {
     **dict.fromkeys(["train", "training", "is_training"], True),
     **dict.fromkeys(["deterministic", "use_running_average", "inference"], False),
 }
-#: The batch that a module is tried on. Unlike the widths of most layers, so that a mix-up shows.
-_TRIAL_SIZE = 7
 _KINDS_OF_MODULE = (
     "module must be a Flax Linen, Flax NNX or Equinox module, or a function of a key that builds "
     "an NNX or Equinox one"
@@ -74,6 +72,8 @@ class ModuleProblem(starts.UserProblem):
         apply: Runs the model on a batch.
         prediction_loss: The loss of one output.
         classes: The user's labels, in the order of the outputs, or None for regression.
+        penalty: The user's regulariser, or None.
+        is_frozen: Says from its name whether a float array is held fixed; None if none is.
     """
 
     X: Any
@@ -249,9 +249,7 @@ def fitted(
                 f"frozen names {pattern!r}, which is not a part of the module. Its parameters are "
                 f"{', '.join(names[:12])}{', ...' if names[12:] else '.'}"
             )
-    if regularizer is not None:
-        inputs.require_function("regularizer", regularizer)
-        inputs.require_scalar("regularizer", problem.regularizer, layout.params)
+    problem._check_regularizer(regularizer)
     return problem
 
 
@@ -276,7 +274,7 @@ def _output_shape(apply: Apply, init: Any, X: np.ndarray) -> PyTree:
     def outputs(train: bool) -> Any:
         key = jax.random.key(0)
         parts = starts.drawn_parts(init, key)
-        batch = as_jax_arrays(jnp.zeros_like(X[0], shape=(_TRIAL_SIZE, *X.shape[1:])))
+        batch = as_jax_arrays(jnp.zeros_like(X[0], shape=(inputs.TRIAL_SIZE, *X.shape[1:])))
         return apply(parts.combine(parts.params, parts.buffers), batch, key, train)[0]
 
     try:
@@ -286,10 +284,10 @@ def _output_shape(apply: Apply, init: Any, X: np.ndarray) -> PyTree:
             f"The module cannot be run on X, whose examples have shape {X.shape[1:]} and dtype "
             f"{jax.dtypes.canonicalize_dtype(X.dtype)}: {error}"
         ) from error
-    if {np.shape(leaf)[:1] for leaf in jax.tree.leaves(made)} != {(_TRIAL_SIZE,)}:
+    if {np.shape(leaf)[:1] for leaf in jax.tree.leaves(made)} != {(inputs.TRIAL_SIZE,)}:
         raise ValueError(
-            f"The module must give an output for each example, but for a batch of {_TRIAL_SIZE} "
-            f"it gives {inputs.shapes(made)}."
+            f"The module must give an output for each example, but for a batch of "
+            f"{inputs.TRIAL_SIZE} it gives {inputs.shapes(made)}."
         )
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
 

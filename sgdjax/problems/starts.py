@@ -26,7 +26,10 @@ from sgdjax.problems.parts import (
 
 
 class UserProblem(Problem):
-    """A problem around the user's own model. Its state holds the buffers that a run has of its own.
+    """A problem around the user's own model.
+
+    The model's buffers, its arrays that are not trained, travel in the state if runs can differ in
+    them.
 
     Attributes:
         init: What `stored` returns.
@@ -104,6 +107,11 @@ class UserProblem(Problem):
 
         inputs.require_function(name, fn)
         inputs.require_scalar(name, call, layout.params, layout.buffers, *arguments)
+
+    def _check_regularizer(self, regularizer: Any) -> None:
+        if regularizer is not None:
+            inputs.require_function("regularizer", regularizer)
+            inputs.require_scalar("regularizer", self.regularizer, self._layout().params)
 
     def _buffer_that_varies(self) -> str | None:
         """The name of a buffer that changes with the seed or in training. Random state aside."""
