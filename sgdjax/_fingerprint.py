@@ -10,7 +10,7 @@ import hashlib
 import numbers
 import re
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -61,7 +61,7 @@ def traced(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
         # A new function, since JAX answers for one that it has seen with its old trace. And only
         # leaves, since JAX's caches would keep a pytree's functions alive, with all that they hold.
         def on_leaves(*leaves: Any) -> Any:
-            return function(*structure.unflatten(leaves))
+            return function(*jax.tree.unflatten(structure, leaves))
 
         jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
         return _hashed(_parts(jaxpr)), shapes
@@ -117,7 +117,7 @@ def constant_bytes(jaxpr: Any) -> int:
     return sum(part.nbytes for part in _parts(jaxpr) if isinstance(part, np.ndarray))
 
 
-def remembered(key: Hashable, compute: Callable[[], _Result]) -> _Result:
+def remembered(key: Any, compute: Callable[[], _Result]) -> _Result:
     """`compute()`, or what it gave for a recent, equal key. Meant for small results."""
     slot = _slot(key)
     if not slot:
@@ -126,7 +126,7 @@ def remembered(key: Hashable, compute: Callable[[], _Result]) -> _Result:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slot(key: Hashable) -> list[Any]:
+def _slot(key: Any) -> list[Any]:
     return []
 
 

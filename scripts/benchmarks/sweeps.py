@@ -16,14 +16,16 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from scripts.benchmarks.cases import SUITES, Case, arrays, random_suite
 
-OURS, TUNED = "sgdjax", "tuned JAX"
+OURS, TUNED, OTHER = "sgdjax", "tuned JAX", "other checkout"
 _BUILDERS = {
     OURS: "contenders:sgdjax",
+    OTHER: "contenders:sgdjax",
     TUNED: "tuned:tuned_jax",
     "Numba": "compiled_peers:numba_loop",
     "scikit-learn": "compiled_peers:scikit_learn",
@@ -38,6 +40,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="holds the files; without it they are skipped")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--jax-only", action="store_true", help="only the tuned JAX peer")
+    parser.add_argument("--against", type=Path, help="only the sgdjax in this other checkout")
     parser.add_argument("--cases", type=int, nargs="*", help="positions in the suite")
     options = parser.parse_args()
     os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", XLA_PYTHON_CLIENT_PREALLOCATE="false")
@@ -54,10 +57,16 @@ def main() -> None:
 def race(case: Case, options: argparse.Namespace) -> tuple[str, dict[str, float]]:
     """The machine, then sgdjax's seconds and how many times longer each peer takes."""
     names = [OURS, TUNED] if options.jax_only else contenders_for(case, options.suite)
+    names = [OURS, OTHER] if options.against else names
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-        ready = [pool.submit(_prepare, name, case, options.data) for name, pool in workers.items()]
+        ready = []
+        for name, pool in workers.items():
+            # A worker starts at its first task, with this process's import path.
+            path = [str(options.against)] * (name == OTHER) + sys.path
+            with mock.patch.object(sys, "path", path):
+                ready.append(pool.submit(_prepare, name, case, options.data))
         machine, *_ = [future.result() for future in ready]
         first, *warm = [
             {name: pool.submit(_timed).result() for name, pool in workers.items()}

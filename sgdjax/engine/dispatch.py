@@ -152,8 +152,8 @@ def _are_alike(first: JobResults, second: JobResults) -> bool:
         (jax.tree.structure(factory), [np.shape(leaf) for leaf in jax.tree.leaves(factory)])
         for factory in _padded(factories)
     )
-    unstarted = ([each.step == NOT_STARTED, each.end == NOT_STARTED] for each in (first, second))
-    return one == other and np.array_equal(*unstarted)
+    spans = np.array([[each.step, each.end] for each in (first, second)]) == NOT_STARTED
+    return one == other and np.array_equal(spans[0], spans[1])
 
 
 def _padded(factories: list[MethodFactory]) -> list[MethodFactory]:

@@ -134,7 +134,7 @@ class JobResults:
         """All that changes as the job runs."""
         return [self.step, self.values, self.work, *self.params, *self.carry]
 
-    def record(self, runs: tuple[np.ndarray, ...], steps: np.ndarray, values: np.ndarray) -> None:
+    def record(self, runs: Any, steps: np.ndarray, values: np.ndarray) -> None:
         """Fills the records at consecutive `steps`, for the runs that an `np.ix_` index picks.
 
         The axes of `values` are (step, seed, point, value).
@@ -143,9 +143,7 @@ class JobResults:
         records = slice(stops.searchsorted(steps[0]), stops.searchsorted(steps[-1], "right"))
         self.values[*runs, records] = np.moveaxis(values[steps.searchsorted(stops[records])], 0, 2)
 
-    def save(
-        self, runs: tuple[np.ndarray, ...], step: Any, work: np.ndarray, leaves: list[np.ndarray]
-    ) -> None:
+    def save(self, runs: Any, step: Any, work: np.ndarray, leaves: list[np.ndarray]) -> None:
         """Notes where some runs stand. `leaves` are those of `params`, then those of `carry`."""
         with self.lock:
             self.step[runs], self.work[runs] = step, work

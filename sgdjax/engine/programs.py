@@ -97,7 +97,7 @@ class Program:
 
         def on_leaves(*leaves: Any) -> Any:
             with full_precision(precision):
-                return function(*structure.unflatten(leaves))
+                return function(*jax.tree.unflatten(structure, leaves))
 
         on_leaves.__name__ = function.__name__
         return jax.jit(on_leaves).trace(*leaves)
@@ -119,10 +119,9 @@ def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
     shapes = job.shapes
 
     def advance(data: Any, tile: Tile, carry: list[jax.Array], step: Any, stops: Any) -> Any:
-        carry, snapshots, work = loop.advance(
-            backend, *data, tile, _tree(shapes, carry), step, stops
-        )
-        return _leaves(carry), _leaves(snapshots), work
+        (problem, prepared), runs = data, _tree(shapes, carry)
+        runs, snapshots, work = loop.advance(backend, problem, prepared, tile, runs, step, stops)
+        return _leaves(runs), _leaves(snapshots), work
 
     outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
     spread = _over_jobs_and_devices(advance, devices, (_BY_SEED, P(), P()), outputs)
@@ -151,7 +150,7 @@ def _leaves(tree: PyTree) -> list[jax.Array]:
 
 def _tree(shapes: PyTree, leaves: list[jax.Array]) -> PyTree:
     """Undoes `_leaves`."""
-    return jax.tree.map(typed_like, shapes, jax.tree.structure(shapes).unflatten(leaves))
+    return jax.tree.map(typed_like, shapes, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
 
 
 def _over_jobs_and_devices(

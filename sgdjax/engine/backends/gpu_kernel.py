@@ -124,7 +124,7 @@ class GpuKernel(Backend):
             array[:, :point_count, :width] if leaf.ndim == 3 else array[:, :point_count, 0]
             for array, leaf in zip(results, carried, strict=True)
         )
-        return structure.unflatten(unpadded), linear.work_in(tile, batches, count)
+        return jax.tree.unflatten(structure, unpadded), linear.work_in(tile, batches, count)
 
     def _in_order_of_use(self, problem: Any, batches: Batch) -> list[jax.Array]:
         """The arrays of `mosaic.Examples`, in whole chunks, with a spare step to read ahead in."""

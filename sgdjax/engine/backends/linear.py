@@ -58,13 +58,12 @@ class UpdateInputs(NamedTuple):
         leaves, structure = jax.tree.flatten(self)
 
         def update(*leaves: Any) -> list[jax.Array]:
-            carry, gradient, weight, step, point, problem, factory = structure.unflatten(leaves)
+            given = jax.tree.unflatten(structure, leaves)
+            method = given.factory.method(given.problem, given.point)
+            state = State(**given.carry._asdict(), key=None, step=given.step)
             # The loss depends on every coordinate, and so does this stand-in for it.
-            sums, state = (
-                Sums(jnp.vdot(gradient, gradient), gradient, weight),
-                State(*carry, None, step),
-            )
-            state = factory.method(problem, point).apply(state, sums.estimate(problem, state, None))
+            sums = Sums(jnp.vdot(given.gradient, given.gradient), given.gradient, given.weight)
+            state = method.apply(state, sums.estimate(given.problem, state, None))
             return jax.tree.leaves(Carry.of(state))
 
         return Elementwise(update, *leaves)
