@@ -14,20 +14,6 @@ from sgdjax.results.equal_work import at_equal_work, is_over_budget
 _DEFAULT_PARTS = {"optimizer": "sgd", "sampler": "nice", "estimator": "minibatch"}
 
 
-class Winner(dict[str, Any]):
-    """A method's best settings. `own_parts` names what it ran with in place of a default."""
-
-    own_parts: tuple[str, ...] = ()
-
-    def require_whole(self, shared: Mapping[str, Any]) -> None:
-        """Keeps a winner from being run again, under its name, as plain SGD."""
-        if missing := [name for name in self.own_parts if name not in self and name not in shared]:
-            raise ValueError(
-                f"These settings from sj.best lack the {' and '.join(missing)} that they were "
-                "tuned with. Use sj.best(results, arguments=methods), and repeat any shared ones."
-            )
-
-
 def best(
     results: Results,
     metric: str | None = None,

@@ -74,7 +74,7 @@ def test_winners_run_again():
     }
     shared = {"seeds": 2, "steps": 8, "records": 2, "metrics": ["loss"]}
     tuned = sj.compare(problem, methods, **shared)
-    with pytest.raises(ValueError, match=r"'heavy'.*optimizer"):
+    with pytest.raises(ValueError, match=r"'heavy'.*optimizer.*sj.best"):
         sj.compare(problem, sj.best(tuned), **shared)
     again = sj.compare(problem, sj.best(tuned, arguments=methods), **shared)
     assert dict(again["heavy"]["loss"].sizes) == {"seed": 2, "record": 3}
