@@ -1,68 +1,168 @@
-"""What a result says about how it was made."""
+"""How a sweep was made: what its result says of that, and what tells it from another sweep."""
 
+import dataclasses
 import json
-from typing import Any
+import operator
+import sys
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
 import sgdjax
-from sgdjax._fingerprint import fingerprint, trace_fingerprint
+from sgdjax._fingerprint import fingerprint, is_portable, trace_fingerprint
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
-from sgdjax.problems.identity import data_fingerprint
+from sgdjax.engine.step import key_of
+from sgdjax.problems.identity import data_fingerprint, problem_fingerprint
 from sgdjax.results.storage import FORMAT_VERSION
-from sgdjax.sweeping.axes import Axis, name_of
+from sgdjax.sweeping.axes import name_of
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.measuring import Request
+from sgdjax.sweeping.measuring import Optimum
+
+#: The libraries whose versions can change a trace that computes the same thing.
+_LIBRARIES = ("sgdjax", "jax", "optax", "flax", "equinox")
 
 
-def settings_of(grid: Sweep, jobs: list[Job], request: Request, dtype: np.dtype) -> dict[str, Any]:
-    """All that defines the runs but their seeds and length, in a form that JSON holds."""
-    rule = grid.rule
-    rates = [f"{sizes.first:.5g}" for sizes in grid.step_sizes] if rule.is_from_theory else []
-    return {
-        "problem": f"{grid.problem.name} {data_fingerprint(grid.problem)}",
+class Identity(TypedDict):
+    """What a job's runs compute, apart from their seeds, points and length.
+
+    Attributes:
+        names: Of its parts. Two parts of one name can differ, so these mostly serve messages.
+        settings: What must be equal under any versions.
+        data: The same, as hashes.
+        traces: For each part, a hash of its trace and of its arrays' values.
+        versions: Those under which the traces were taken.
+    """
+
+    names: dict[str, str]
+    settings: dict[str, Any]
+    data: dict[str, str]
+    traces: dict[str, str]
+    versions: dict[str, str]
+
+
+def attributes(sweep: Sweep, notes: list[str]) -> dict[str, Any]:
+    """The `attrs` of a sweep's result."""
+    horizon, request, rule = sweep.horizon, sweep.request, sweep.rule
+    settings = {
         "test": request.test and data_fingerprint(request.test),
-        "dtype": dtype.name,
-        "batch_size": grid.batch_sizes.labels.tolist(),
-        "sampler": f"{grid.samplers[0].name} {fingerprint(grid.samplers)}",
-        "estimator": f"{name_of(grid.estimator)} {fingerprint(grid.estimator)}",
-        "optimizer": f"{name_of(grid.optimizer)} {fingerprint([job.fingerprint for job in jobs])}",
-        "learning_rate": rule.axis.labels.tolist() if rule.axis else [rule.name, *rates],
-        "schedule": fingerprint([sizes.schedule for sizes in grid.step_sizes]),
-        "hyperparameters": [_described(axis) for axis in grid.hyperparameters],
-        "tolerance": grid.tolerance,
-        "metrics": [
-            *request.names,
-            *(
-                f"{name} {trace_fingerprint(function, jobs[0].shapes.params)}"
-                for name, function in request.functions.items()
-            ),
-        ],
+        "method": fingerprint([job.fingerprint for job in sweep.jobs]),
+        "batch_size": sweep.batch_sizes.labels.tolist(),
+        "learning_rate": rule.axis.labels.tolist() if rule.axis else [rule.name],
+        "hyperparameters": [[axis.name, axis.labels.tolist()] for axis in sweep.hyperparameters],
+        "tolerance": sweep.tolerance,
+        "metrics": [*request.names, *request.functions],
+        "seeds": fingerprint(sweep.seeds),
+        horizon.unit: horizon.length,
+        "records": horizon.records,
+        "spacing": horizon.spacing,
     }
-
-
-def _described(axis: Axis) -> list[Any]:
-    return [axis.name, axis.labels.tolist() if axis.is_plain else fingerprint(axis.values)]
-
-
-def attributes(grid: Sweep, settings: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    horizon = grid.horizon
-    length = {horizon.unit: horizon.length, "records": horizon.records, "spacing": horizon.spacing}
     return {
         "format_version": FORMAT_VERSION,
         "sgdjax_version": sgdjax.__version__,
         "jax_version": jax.__version__,
         "device": Devices.current().description,
-        "dtype": settings["dtype"],
-        "problem": grid.problem.name,
-        "n": grid.problem.n,
-        "data_fingerprint": data_fingerprint(grid.problem),
-        "optimizer": name_of(grid.optimizer),
-        "sampler": grid.samplers[0].name,
-        "estimator": name_of(grid.estimator),
-        "step_size_rule": grid.rule.name,
-        "settings": json.dumps({**settings, "seeds": fingerprint(grid.seeds), **length}),
+        "dtype": sweep.dtype,
+        "n": sweep.problem.n,
+        "data_fingerprint": data_fingerprint(sweep.problem),
+        **_names(sweep),
+        "step_size_rule": rule.name,
+        "settings": json.dumps(settings),
         "notes": "\n".join(notes),
+    }
+
+
+def identities(sweep: Sweep) -> list[Identity]:
+    """The identity of each of a sweep's jobs."""
+    problem, request, jobs = sweep.problem, sweep.request, sweep.jobs
+    metrics = request.for_engine(problem, Optimum())
+    # The optimum follows from the problem, so the distance to it needs no trace of its own.
+    names = tuple(name for name in metrics.names if name != "squared_distance")
+    traces = {
+        "problem": problem_fingerprint(problem),
+        "metrics": dataclasses.replace(metrics, names=names).fingerprint(problem, jobs[0].shapes),
+    }
+    settings = {
+        "dtype": sweep.dtype,
+        "metrics": [*request.names, *request.functions],
+        "hyperparameters": sorted(axis.name for axis in sweep.hyperparameters),
+        "kind of step size": "swept" if sweep.rule.axis else sweep.rule.name,
+    }
+    data = {"training data or regulariser": data_fingerprint(problem)}
+    if request.test:
+        data["held-out data"] = data_fingerprint(request.test)
+    loaded = filter(None, map(sys.modules.get, _LIBRARIES))
+    versions = {library.__name__: library.__version__ for library in loaded}
+    return [
+        Identity(
+            names=_names(sweep),
+            settings=settings,
+            data=data,
+            traces=traces | _method_traces(job, sweep.rule.is_from_theory),
+            versions=versions | {"backend": jax.default_backend()},
+        )
+        for job in jobs
+    ]
+
+
+def difference(stored: Identity, wanted: Identity) -> str | None:
+    """What differs, in words: "" if nothing does, and None if only a replay can tell."""
+    for name, value in wanted["settings"].items():
+        if stored["settings"][name] != value:
+            return f"it has {name} {stored['settings'][name]}, not {value}"
+    for name, value in wanted["data"].items():
+        if stored["data"].get(name, value) != value:
+            return f"it has other {name}"
+    old, new = stored["traces"], wanted["traces"]
+    if not old or not all(map(is_portable, [*old.values(), *new.values()])):
+        return None
+    differing = [part for part in new if old.get(part) != new[part]]
+    if not differing:
+        return ""
+    if any(stored["versions"].get(name, x) != x for name, x in wanted["versions"].items()):
+        return None
+    return renaming(stored, wanted) or f"its {differing[0]} computed something else"
+
+
+def renaming(stored: Identity, wanted: Identity) -> str:
+    """The first part that has another name, in words, or ""."""
+    for part, name in wanted["names"].items():
+        if stored["names"][part] != name:
+            return f"its {part} is {stored['names'][part]}, not {name}"
+    return ""
+
+
+def _method_traces(job: Job, is_from_theory: bool) -> dict[str, str]:
+    """The last entry covers the whole method. Those before it narrow a difference down."""
+    factory, step = job.factory, np.int32(0)
+    sampler, schedule = factory.sampler, factory.schedule
+    draws = trace_fingerprint(type(sampler).draw, sampler, key_of(0), step)
+    if is_from_theory:
+        # These come from eigenvalues, whose last digits differ between machines.
+        numbers = jax.tree.leaves((job.points, schedule))
+        step_sizes = fingerprint([f"{x:.5g}" for leaf in numbers for x in np.ravel(leaf)])
+    else:
+        step_sizes = _values(schedule)
+    if schedule is not None:
+        step_sizes += trace_fingerprint(operator.call, schedule, step)
+    return {
+        "sampler": f"{_values([sampler, jax.threefry_partitionable.value])}-{draws}",
+        "step size or schedule": step_sizes,
+        "estimator": _values(factory.estimator),
+        "optimizer or estimator": job.fingerprint,
+    }
+
+
+def _values(tree: Any) -> str:
+    """A hash of the leaves as a run sees them, rounded to its float."""
+    return fingerprint(jax.device_put(jax.tree.leaves(tree)))
+
+
+def _names(sweep: Sweep) -> dict[str, str]:
+    return {
+        "problem": sweep.problem.name,
+        "optimizer": name_of(sweep.optimizer),
+        "sampler": sweep.samplers[0].name,
+        "estimator": name_of(sweep.estimator),
     }

@@ -57,39 +57,35 @@ def run(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[st
 
 
 @contextlib.contextmanager
-def opened(sweep: Sweep) -> Iterator[Runs]:
-    """The sweep's runs, new or as its checkpoint holds them. The checkpoint stays locked."""
+def opened(sweep: Sweep) -> Iterator[tuple[Runs, checkpoints.Checkpoint | None]]:
+    """The sweep's runs, new or as stored, and its checkpoint, which is locked but not begun."""
     problem, folder = sweep.problem, sweep.given.checkpoint
     with contextlib.ExitStack() as stack:
         # Hashing large data takes as long as compiling, so they go side by side.
         stack.enter_context(ThreadPoolExecutor(1)).submit(data_fingerprint, problem)
+        store = None if folder is None else stack.enter_context(checkpoints.opened(folder))
         with sweep.in_its_float():
-            store = None if folder is None else stack.enter_context(checkpoints.opened(folder))
-            stops = store.claim(sweep, _settings(sweep)) if store else sweep.stops()
-            optimum = Optimum()
-            if sweep.request.needs_optimum:
-                optimum = (store and store.optimum(sweep)) or solve_for(problem)
-            request = sweep.request.given(optimum)
-            metrics = request.for_engine(problem, optimum)
-            kept = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
-            count = len(metrics.all_names)
-            results = [JobResults.blank(job, count, **kept) for job in sweep.jobs_at(stops)]
-            if store:
-                store.begin(results, optimum)
-                stack.callback(store.save, results)
-
-        def advance() -> Generator[float, None, None]:
-            with contextlib.closing(dispatch.run(problem, metrics, results, sweep.devices)) as run:
-                for fraction in run:
-                    yield fraction
-                    if store:
-                        store.save_when_due(results)
-
-        yield Runs(sweep, request, optimum, stops, results, advance)
+            runs = _stored_runs(sweep, store) if store else _new_runs(sweep)
+        yield runs, store
 
 
-def _settings(sweep: Sweep) -> dict:
-    return provenance.settings_of(sweep, sweep.jobs, sweep.request, np.dtype(sweep.dtype))
+def _new_runs(sweep: Sweep) -> Runs:
+    optimum = solve_for(sweep.problem) if sweep.request.needs_optimum else Optimum()
+    request = sweep.request.given(optimum)
+    metrics = request.for_engine(sweep.problem, optimum)
+    kept = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
+    results = [JobResults.blank(job, len(metrics.all_names), **kept) for job in sweep.jobs]
+
+    def advance() -> Generator[float, None, None]:
+        return dispatch.run(sweep.problem, metrics, results, sweep.devices)
+
+    return Runs(sweep, request, optimum, sweep.stops(), results, advance)
+
+
+def _stored_runs(sweep: Sweep, store: checkpoints.Checkpoint) -> Runs:
+    store.claim(sweep)
+    request = sweep.request.given(store.optimum)
+    return Runs(sweep, request, store.optimum, store.stops, store.results, store.run, store.notes)
 
 
 @contextlib.contextmanager
@@ -147,11 +143,13 @@ def time_one_run(problem: Problem, job: Job) -> float:
 def _run_each(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[str, Runs]:
     with contextlib.ExitStack() as stack:
         # Whatever can refuse a sweep does so before the first one runs.
-        all_runs = {}
+        all_runs, stores = {}, {}
         for name, sweep in sweeps.items():
             with naming_the_method(name):
-                all_runs[name] = stack.enter_context(opened(sweep))
+                all_runs[name], stores[name] = stack.enter_context(opened(sweep))
                 _ = all_runs[name].bound
+        for store in filter(None, stores.values()):
+            store.begin()
         for done, runs in enumerate(all_runs.values()):
             fractions = _spend_budget(runs) if runs.sweep.is_metered else runs.advance()
             with runs.sweep.in_its_float(), contextlib.closing(fractions):
@@ -189,19 +187,14 @@ def _result(runs: Runs) -> xr.Dataset:
     with runs.sweep.in_its_float():
         result = labelled(runs)
         notes = result.attrs["notes"].splitlines()
-        return result.assign_attrs(provenance.attributes(runs.sweep, _settings(runs.sweep), notes))
-
-
-def _fixed_dtype(sweep: Sweep) -> str | None:
-    """The float that the sweep's checkpoint must continue in, if there is one."""
-    return None
+        return result.assign_attrs(provenance.attributes(runs.sweep, notes))
 
 
 def _as_stored(sweep: Sweep) -> Sweep:
     """The sweep in the float and the folder in which its checkpoint continues."""
     if sweep.dtype == "float64" and _has_moved_to_float64(sweep):
         return sweep.changed(checkpoint=_float64_folder(sweep))
-    stored = _fixed_dtype(sweep)
+    stored = checkpoints.fixed_dtype(sweep.given.checkpoint)
     if sweep.given.dtype is None and stored not in (None, sweep.dtype):
         return sweep.changed(dtype=stored)
     return sweep
@@ -219,7 +212,11 @@ def _has_moved_to_float64(sweep: Sweep) -> bool:
 
 def _in_float64(sweep: Sweep) -> Sweep | None:
     """The sweep in float64, or None if its float cannot be changed."""
-    if sweep.dtype == "float64" or sweep.given.dtype is not None or _fixed_dtype(sweep):
+    if (
+        sweep.dtype == "float64"
+        or sweep.given.dtype is not None
+        or checkpoints.fixed_dtype(sweep.given.checkpoint)
+    ):
         return None
     try:
         return sweep.changed(dtype="float64", checkpoint=_float64_folder(sweep))
@@ -233,7 +230,7 @@ def _notes_on_precision(runs: Runs, asked: Sweep) -> list[str]:
         return ["These runs are in float64, since rounding in float32 could change the answer."]
     if not needs_float64(runs):
         return []
-    if _fixed_dtype(asked):
+    if checkpoints.fixed_dtype(asked.given.checkpoint):
         cause = "their checkpoint continues in float32. A new folder would get float64"
     elif asked.given.dtype is None:
         cause = "they do not run in float64. dtype='float64' shows why"

@@ -2,8 +2,8 @@ import errno
 import json
 import os
 import shutil
-import time
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import jax
@@ -14,54 +14,25 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.engine import dispatch, task
 from sgdjax.results.storage import write_atomically
-from sgdjax.sweeping import checkpoints
+from tests.support.checkpoints import (
+    contents,
+    interrupt,
+    refused,
+    short_segments,
+    steps_taken,
+    sweep,
+)
 from tests.support.replay import small_problem
 
-USUAL = dict(batch_size=[4, 40], learning_rate=[0.1, 0.3], seeds=3, epochs=4, records=4)
+DISK_FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
 def noisy_momentum(learning_rate):
     return optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.sgd(learning_rate, momentum=0.5))
 
 
-def sweep(folder=None, problem=None, **settings):
-    settings = {**USUAL, "optimizer": sj.optim.momentum, **settings}
-    return sj.sweep(problem or small_problem(), checkpoint=folder, **settings)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
-
-
-@pytest.fixture
-def steps_taken(monkeypatch):
-    """For each leg, its steps summed over seeds."""
-    taken, leg = [], task.Task._segment
-
-    def counted(self, *arguments):
-        before = np.maximum(self.steps, 0)
-        outcome = leg(self, *arguments)
-        taken.append(int((self.steps - before).sum()) * len(self.seeds))
-        return outcome
-
-    monkeypatch.setattr(task.Task, "_segment", counted)
-    return taken
-
-
-@pytest.fixture
-def slow_legs(monkeypatch):
-    """Legs of three steps, each saved and written before the next is over."""
-    monkeypatch.setattr(task, "first_length", lambda *_: 3)
-    monkeypatch.setattr(task, "next_length", lambda *_: time.sleep(0.02) or 3)
-    monkeypatch.setattr(task, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(dispatch, "_SECONDS_BETWEEN_REPORTS", 0.002)
-    monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_WRITES", 0)
-    monkeypatch.setattr(checkpoints, "_MOST_TIME_SPENT_WRITING", np.inf)
-
-
-def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path, slow_legs, steps_taken):
+def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):
     settings = dict(optimizer=noisy_momentum, batch_size=4)
 
     def crash_midway(fraction):
@@ -70,37 +41,71 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path, slow_legs, step
             shutil.copytree(tmp_path / "interrupted", tmp_path / "killed")
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with short_segments(), pytest.raises(KeyboardInterrupt):
         sweep(tmp_path / "interrupted", progress=crash_midway, **settings)
     expected = sweep(**settings)
     for name in ("interrupted", "killed"):
-        steps_taken.clear()
-        xr.testing.assert_identical(sweep(tmp_path / name, **settings), expected)
-        assert 0 < sum(steps_taken) < 3 * 40
+        with steps_taken() as taken:
+            xr.testing.assert_identical(sweep(tmp_path / name, **settings), expected)
+        assert 0 < sum(taken) < 6 * 40
 
 
-def test_a_full_disk_loses_nothing_stored(tmp_path, monkeypatch):
-    def full(_descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    sweep(tmp_path)
-    before = contents(tmp_path)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(os, "fsync", full)
-        sweep(tmp_path, seeds=4)
-    assert contents(tmp_path) == before
-    xr.testing.assert_identical(sweep(tmp_path, seeds=4), sweep(seeds=4))
-
-
-def test_more_seeds_and_epochs_extend_a_sweep_without_redoing_any(tmp_path, steps_taken):
+def test_a_full_disk_loses_nothing_stored(tmp_path):
     first = sweep(tmp_path)
-    xr.testing.assert_identical(sweep(tmp_path), first)
-    longer = sweep(tmp_path, seeds=[4, 0, 1, 2], epochs=6, records=4)
-    assert sum(steps_taken) == 4 * (60 + 6)
+    before = contents(tmp_path)
+    with mock.patch.object(os, "fsync", side_effect=DISK_FULL):
+        xr.testing.assert_identical(sweep(tmp_path), first)
+        with pytest.raises(OSError, match="No space"):
+            sweep(tmp_path, epochs=5)
+        with pytest.warns(UserWarning, match="No space"):
+            unsaved = sweep(tmp_path, seeds=4)
+    assert contents(tmp_path) == before
+    xr.testing.assert_identical(unsaved, sweep(seeds=4))
+    xr.testing.assert_identical(sweep(tmp_path, seeds=4), unsaved)
+
+
+def test_an_exception_loses_no_finished_run(tmp_path):
+    def fail_at_the_end(fraction):
+        if fraction == 1:
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        sweep(tmp_path, progress=fail_at_the_end)
+    with steps_taken() as taken:
+        sweep(tmp_path)
+    assert not taken
+
+
+def test_more_seeds_and_epochs_extend_a_sweep_without_redoing_any(tmp_path):
+    with steps_taken() as taken:
+        first = sweep(tmp_path)
+        xr.testing.assert_identical(sweep(tmp_path), first)
+        longer = sweep(tmp_path, seeds=[4, 0, 1, 2], epochs=6, records=4)
+    assert sum(taken) == 8 * (60 + 6)
     assert longer["step"].values.tolist() == [[0, 10, 20, 30, 40, 45, 60], [0, 1, 2, 3, 4, 5, 6]]
     fresh = sweep(seeds=[4, 0, 1, 2], epochs=6, records=[1, 2, 3, 4, 4.5])
     xr.testing.assert_equal(longer, fresh)
     xr.testing.assert_identical(sweep(tmp_path, seeds=[4, 0, 1, 2], epochs=6, records=4), longer)
+    assert len(list(tmp_path.glob("runs-*"))) == 2
+
+
+def test_every_axis_extends_without_redoing_any_run(tmp_path):
+    def grid(sizes, rates, momentum, nesterov):
+        own = {"momentum": momentum, "nesterov": nesterov}
+        return dict(optimizer=optax.sgd, batch_size=sizes, learning_rate=rates, hyperparameters=own)
+
+    wider = grid([8, 4], [0.03, 0.1, 0.2, 0.3], [0.9, 0.5], [True, False])
+    with steps_taken() as taken:
+        sweep(tmp_path, **grid(4, [0.3, 0.1], 0.5, False), seeds=2)
+        extended = sweep(tmp_path, **wider)
+    assert sum(taken) == 3 * 4 * 2 * 2 * (20 + 40)
+    xr.testing.assert_allclose(extended, sweep(**wider), atol=1e-6)
+
+
+def test_a_new_batch_size_gets_the_records_of_earlier_lengths(tmp_path):
+    sweep(tmp_path, batch_size=40)
+    sweep(tmp_path, batch_size=40, epochs=8)
+    xr.testing.assert_equal(sweep(tmp_path, epochs=8), sweep(epochs=8, records=[1, 2, 3, 4, 6]))
 
 
 def test_a_batch_size_with_no_step_to_add_repeats_its_last_record(tmp_path):
@@ -109,59 +114,119 @@ def test_a_batch_size_with_no_step_to_add_repeats_its_last_record(tmp_path):
     xr.testing.assert_equal(longer, sweep(epochs=1, records=[0.5]))
 
 
+@pytest.mark.parametrize("mistake", [dict(epochs=20_000_000), dict(seeds=20_000)])
+@pytest.mark.parametrize("lengths", [[20, 200], [200]])
+def test_a_mistaken_call_blocks_nothing_and_loses_nothing(tmp_path, mistake, lengths):
+    usual = dict(batch_size=4, epochs=20)
+    for folder in ("mistaken", "clean"):
+        sweep(tmp_path / folder, **usual)
+    interrupt(tmp_path / "mistaken", **usual | mistake)
+    (stopped,) = {x.name for x in tmp_path.glob("mistaken/runs-*")} - {
+        x.name for x in tmp_path.glob("clean/runs-*")
+    }
+    for epochs in lengths:
+        with steps_taken() as taken:
+            result = sweep(tmp_path / "mistaken", batch_size=4, epochs=epochs)
+        assert sum(taken) <= 6 * 10 * (epochs - 20)
+        xr.testing.assert_identical(result, sweep(tmp_path / "clean", batch_size=4, epochs=epochs))
+        if epochs == 20:
+            assert (tmp_path / "mistaken" / stopped).exists()
+
+
+def test_a_first_call_that_was_stopped_binds_only_the_method(tmp_path):
+    interrupt(tmp_path, batch_size=4, epochs=20_000_000, seeds=5, learning_rate=[0.1, 7.0])
+    with refused(tmp_path, "optimizer is momentum, not adam"):
+        sweep(tmp_path, optimizer=sj.optim.adam)
+    with refused(tmp_path, "it has batch_size 4"):
+        sweep(tmp_path, batch_size=40)
+    xr.testing.assert_allclose(sweep(tmp_path), sweep(), atol=1e-6)
+
+
+def test_a_stopped_sweep_goes_on_after_a_shorter_one(tmp_path):
+    sweep(tmp_path, batch_size=4)
+    interrupt(tmp_path, batch_size=4, epochs=40)
+    sweep(tmp_path, batch_size=4)
+    with steps_taken() as taken:
+        longer = sweep(tmp_path, batch_size=4, epochs=40)
+    assert sum(taken) < 6 * 360
+    xr.testing.assert_equal(
+        longer, sweep(batch_size=4, epochs=40, records=[1, 2, 3, 4, 10, 20, 30])
+    )
+
+
+def test_a_comparison_finishes_as_a_whole(tmp_path):
+    def compare(seeds, **more):
+        methods = {"SGD": {}, "Momentum": dict(optimizer=sj.optim.momentum)}
+        shared = dict(batch_size=4, learning_rate=[0.1, 0.3], epochs=4, records=4)
+        return sj.compare(
+            small_problem(), methods, seeds=seeds, checkpoint=tmp_path, **shared, **more
+        )
+
+    def stop_in_the_second_method(fraction):
+        if fraction > 0.5:
+            raise KeyboardInterrupt
+
+    first = compare(3)
+    with short_segments(), pytest.raises(KeyboardInterrupt):
+        compare(5, progress=stop_in_the_second_method)
+    xr.testing.assert_identical(compare(3), first)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(problem=small_problem(seed=1)), "its data or problem is"),
-        (dict(problem=small_problem(l2=0.2)), "its data or problem is"),
-        (dict(learning_rate=[0.1, 0.2]), r"learning_rate is \[0.1, 0.3\], not \[0.1, 0.2\]"),
-        (dict(optimizer=sj.optim.adam), "optimizer is momentum"),
-        (dict(sampler=sj.samplers.shuffle), "sampler is nice"),
-        (dict(metrics=["loss"]), "metrics"),
-        (dict(seeds=2), "seeds can only be added"),
+        (dict(learning_rate=[0.1, 0.2]), r"also has learning_rate \[0.3\]"),
+        (dict(batch_size=4), r"also has batch_size \[40\]"),
+        (dict(seeds=2), r"also has seed \[2\]"),
         (dict(epochs=3), "can only be lengthened"),
         (dict(records=5), "records=4"),
         (dict(epochs=5, records=[0.5]), "passed some of these records"),
     ],
 )
-def test_another_sweep_is_refused_and_nothing_changes(tmp_path, change, message):
+def test_a_call_that_would_drop_finished_runs_is_refused(tmp_path, change, message):
     sweep(tmp_path)
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match=message):
+    with refused(tmp_path, message):
         sweep(tmp_path, **change)
-    assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["sweep.json", "optimum.npz", "runs-1-0.npz"])
+def test_a_schedule_shaped_to_the_length_cannot_be_lengthened(tmp_path):
+    settings = dict(batch_size=4, schedule=lambda steps: optax.cosine_decay_schedule(1.0, steps))
+    xr.testing.assert_identical(sweep(tmp_path, **settings), sweep(tmp_path, **settings))
+    with refused(tmp_path, "shaped to end after 4 epochs"):
+        sweep(tmp_path, epochs=5, **settings)
+
+
+@pytest.mark.parametrize("pattern", ["sweep.json", "optimum.npz", "runs-job1-*"])
 @pytest.mark.parametrize("damage", ["empty", "truncated", "flipped"])
-def test_a_damaged_file_is_named_and_nothing_changes(tmp_path, name, damage):
+def test_a_damaged_file_is_named_and_nothing_changes(tmp_path, pattern, damage):
     sweep(tmp_path)
-    content = bytearray((tmp_path / name).read_bytes())
-    content[len(content) // 2 if name != "sweep.json" else -8] ^= 1
+    (path,) = tmp_path.glob(pattern)
+    content = bytearray(path.read_bytes())
+    content[-8 if path.suffix == ".json" else content.index(b"NUMPY") + 130] ^= 1
     kept = {"empty": 0, "truncated": len(content) // 2, "flipped": len(content)}[damage]
-    (tmp_path / name).write_bytes(content[:kept])
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match=f"{name} is damaged"):
+    path.write_bytes(content[:kept])
+    with refused(tmp_path, f"{path.name} is damaged"):
         sweep(tmp_path)
-    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("pattern", ["optimum.npz", "runs-job1-*"])
+def test_a_file_that_was_moved_away_is_made_again(tmp_path, pattern):
+    first = sweep(tmp_path)
+    next(tmp_path.glob(pattern)).unlink()
+    xr.testing.assert_identical(sweep(tmp_path), first)
 
 
 def test_a_later_format_and_a_second_sweep_at_once_are_refused(tmp_path):
     sweep(tmp_path)
-    with filelock.FileLock(tmp_path / ".lock-0"), pytest.raises(ValueError, match="is running"):
+    with (
+        filelock.FileLock(tmp_path / ".lock-0"),
+        pytest.raises(ValueError, match="is running") as e,
+    ):
         sweep(tmp_path)
-    (tmp_path / "sweep.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    assert e.type is ValueError
+    (tmp_path / "sweep.json").write_text(json.dumps({"format_version": 3}))
+    with refused(tmp_path, "format version 3"):
         sweep(tmp_path)
-
-
-def test_a_checkpoint_of_format_1_is_extended(tmp_path, steps_taken):
-    shutil.copytree(Path(__file__).with_name("checkpoint-1"), tmp_path, dirs_exist_ok=True)
-    X = np.arange(40 * 5).reshape(40, 5) % 7 / 4
-    problem = sj.problems.logistic(X, np.arange(40) % 3 == 0, l2=0.125)
-    longer = sweep(tmp_path, problem, epochs=8, records=8)
-    assert sum(steps_taken) == 3 * (40 + 4)
-    xr.testing.assert_allclose(longer, sweep(None, problem, epochs=8, records=8), atol=1e-5)
 
 
 def test_an_attempt_that_stored_no_run_does_not_block_the_corrected_call(tmp_path):
@@ -185,7 +250,7 @@ def test_what_a_killed_write_left_is_cleared_away(tmp_path, monkeypatch):
 
 def test_hyperparameters_that_share_a_name_are_told_apart(tmp_path):
     def rule(learning_rate, shapes):
-        return optax.identity()
+        return optax.chain(optax.scale_by_schedule(shapes), optax.sgd(learning_rate))
 
     def settings(*values):
         shapes = [optax.constant_schedule(value) for value in values]
@@ -193,7 +258,7 @@ def test_hyperparameters_that_share_a_name_are_told_apart(tmp_path):
 
     labels = sweep(tmp_path, **settings(1, 2))["shapes"].values.tolist()
     assert labels == ["custom 0", "custom 1"]
-    with pytest.raises(ValueError, match="hyperparameters"):
+    with refused(tmp_path, "optimizer"):
         sweep(tmp_path, **settings(1, 3))
 
 
@@ -213,3 +278,11 @@ def test_a_state_of_keys_counters_and_bfloat16_resumes(tmp_path):
     xr.testing.assert_identical(longer, sweep(None, problem, **settings))
     # Adam moves by about its rate, and here on every second step.
     np.testing.assert_allclose(longer["params"], 0.4, atol=0.05)
+
+
+def test_a_budget_of_work_extends_and_survives_a_mistaken_one(tmp_path):
+    metered = dict(optimizer=optax.lbfgs, learning_rate=None, batch_size=20, epochs=None)
+    first = sweep(tmp_path, passes=4, **metered)
+    interrupt(tmp_path, passes=4000, **metered)
+    xr.testing.assert_identical(sweep(tmp_path, passes=4, **metered), first)
+    xr.testing.assert_allclose(sweep(tmp_path, passes=9, **metered), sweep(passes=9, **metered))
