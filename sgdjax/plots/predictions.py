@@ -9,8 +9,6 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from sgdjax import exact
-from sgdjax.exact import expansion
-from sgdjax.exact.api import rates_of
 from sgdjax.plots import style
 from sgdjax.plots.convergence import convergence
 from sgdjax.problems import Problem
@@ -94,10 +92,10 @@ def forecasts(
 
 
 def _exact_curves(grid: Sweep, metric: str) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
-    if not (expansion.is_quadratic(grid.problem) and expansion.can_expand(grid.problem)):
+    if not exact.applies_to(grid.problem):
         return
     for sampler, sizes, steps in zip(grid.samplers, grid.step_sizes, grid.stops(), strict=True):
-        shape = 1.0 if sizes.schedule is None else rates_of(sizes.schedule, steps[-1])
+        shape = 1.0 if sizes.schedule is None else exact.rates_of(sizes.schedule, steps[-1])
         for rate in sizes.rates or [1.0]:
             values = getattr(exact, metric)(grid.problem, sampler, rate * shape, steps)
             yield sampler.batch_size, steps, values
