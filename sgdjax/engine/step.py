@@ -70,7 +70,7 @@ class Info(NamedTuple):
     gradient_evaluations: jax.Array
 
 
-class _Stream(enum.Enum):
+class _KeyUse(enum.Enum):
     """The uses of a run's key, besides drawing batches.
 
     The values exceed every step number, so their keys differ from a sampler's `fold_in(key, step)`.
@@ -96,12 +96,12 @@ class Method:
 
     def init(self, key: jax.Array) -> State:
         """The state of a new run. `jax.random.key(s)` gives a sweep's seed `s`."""
-        params, model_state = self.problem.initial(_Stream.INITIALISATION.of(key))
+        params, model_state = self.problem.initial(_KeyUse.INITIALISATION.of(key))
         return State(
             params,
             model_state,
-            reseeded(protocols.init(self.optimizer, params), _Stream.OPTIMIZER.of(key)),
-            self.estimator.init(self.problem, self.sampler, params, _Stream.ESTIMATOR.of(key)),
+            reseeded(protocols.init(self.optimizer, params), _KeyUse.OPTIMIZER.of(key)),
+            self.estimator.init(self.problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)),
             key,
             jnp.zeros((), jnp.int32),
         )
@@ -163,7 +163,7 @@ class Method:
     def objective(self, state: State, batch: Batch, examples: PyTree = None) -> BatchObjective:
         """The batch's objective, as a function of the parameters."""
         examples = self.problem.take(batch.indices) if examples is None else examples
-        model_key = jax.random.fold_in(_Stream.MODEL.of(state.key), state.step)
+        model_key = jax.random.fold_in(_KeyUse.MODEL.of(state.key), state.step)
         return BatchObjective(
             self.problem, batch, examples, state.model_state, model_key, state.key
         )

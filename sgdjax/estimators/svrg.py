@@ -16,8 +16,8 @@ from sgdjax._vmap import largest_under_vmap
 from sgdjax.estimators import rates
 from sgdjax.estimators.base import BatchObjective, Estimate, mean_gradient
 from sgdjax.estimators.rates import VarianceReduced
-from sgdjax.problems import Problem
-from sgdjax.samplers import Sampler
+from sgdjax.problems import LinearProblem, Problem, SparseMatrix
+from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.hashing import Stream, mix, stream
 
 #: Enough rows to hide the loop's overhead in a refresh, and few enough to stay in cache.
@@ -57,21 +57,17 @@ class Svrg(VarianceReduced):
         self, objective: BatchObjective, params: PyTree, state: SvrgState, step: jax.Array
     ) -> Estimate:
         problem, weights = objective.problem, objective.batch.weights
-        size = max(len(weights), _ROWS_AT_ONCE)
         draw = self._random_words(objective).word(step) >> 1
         is_due = (step == 0) | (draw < state.threshold)
         # A sweep maps the state over step sizes too. Without the state in it, this test shows
         # `vmap` that a seed's runs refresh together, so that they share their pass over the data.
         may_be_due = (step == 0) | (draw < largest_under_vmap(state.threshold))
 
-        def refresh(
-            is_due: jax.Array, old: PyTree, problem: Problem, params: PyTree, *rest: Any
-        ) -> Any:
-            rows = jnp.arange(problem.n, dtype=jnp.int32)
-            new = params, mean_gradient(problem, params, *rest, rows, size)
+        def refresh(is_due: jax.Array, old: PyTree, params: PyTree, *rest: Any) -> PyTree:
+            new = params, self._full_gradient(params, *rest, len(weights))
             return optax.tree.where(is_due, new, old)
 
-        inputs = is_due, state[:2], problem, params, objective.model_state, objective.key
+        inputs = is_due, state[:2], params, problem, objective.model_state, objective.key
         share = len(weights) / problem.n
         reference, full_grad = _if_due(refresh, share, may_be_due, inputs, state[:2])
         (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
@@ -91,6 +87,18 @@ class Svrg(VarianceReduced):
 
     def contraction(self, constants: Any, sampler: Sampler) -> rates.Contraction:
         return rates.svrg_contraction(constants, sampler, self._probability(sampler))
+
+    def _full_gradient(
+        self, params: PyTree, problem: Problem, model_state: PyTree, key: jax.Array, batch_size: int
+    ) -> PyTree:
+        rows = jnp.arange(problem.n, dtype=jnp.int32)
+        # Gathering the rows in chunks bounds the memory, but is slow unless all seeds share it.
+        if self.seed is None and _is_small_and_dense(problem, params):
+            batch = Batch(rows, jnp.full(problem.n, 1 / problem.n))
+            whole = BatchObjective(problem, batch, problem.examples, model_state, key)
+            return jax.grad(whole, has_aux=True)(params)[0]
+        size = max(batch_size, _ROWS_AT_ONCE)
+        return mean_gradient(problem, params, model_state, key, rows, size)
 
     def _probability(self, sampler: Sampler) -> float:
         return float(self.refresh_probability or sampler.batch_size / sampler.n)
@@ -132,6 +140,13 @@ def svrg(refresh_probability: float | None = None, *, seed: int | None = None) -
     if seed is not None and whole_number("seed", seed, minimum=0) >= 2**32:
         raise ValueError(f"seed must be below 2**32, but got {seed}.")
     return Svrg(refresh_probability, None if seed is None else np.uint32(seed))
+
+
+def _is_small_and_dense(problem: Problem, params: PyTree) -> bool:
+    """Whether a linear model's features, and a run's predictions, take a few megabytes at most."""
+    if type(problem) is not LinearProblem or isinstance(problem.X, SparseMatrix):
+        return False
+    return problem.X.size <= 2**22 and problem.n * math.prod(params.shape[1:]) <= 2**16
 
 
 def _if_due(
