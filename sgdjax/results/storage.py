@@ -58,11 +58,9 @@ def load(path: str | os.PathLike) -> xr.Dataset | xr.DataTree:
             f"{path} has format version {version}, but this sgdjax reads up to version "
             f"{FORMAT_VERSION}. Install the sgdjax that wrote it, or a later one."
         )
-    if str(version) != "1" and not has_checksum:
-        raise ValueError(
-            f"{path} is damaged, or was not written by sj.results.save: it has no checksum. "
-            "xarray.open_datatree reads a file that xarray wrote."
-        )
+    # A file that xarray wrote has no checksum, and nothing after its netCDF either.
+    if str(version) != "1" and not has_checksum and _has_ending(path):
+        raise ValueError(f"{path} is damaged: its checksum is unreadable. Restore or rerun it.")
     return keyed_by_method(tree) if tree.children else tree.to_dataset()
 
 
@@ -94,6 +92,13 @@ def _verified(path: str | os.PathLike) -> bool:
     if ending != _checksum(content):
         raise ValueError(f"{path} is damaged: its checksum does not match. Restore or rerun it.")
     return True
+
+
+def _has_ending(path: str | os.PathLike) -> bool:
+    import h5py
+
+    with h5py.File(path) as file:
+        return len(file.id.get_file_image()) < Path(path).stat().st_size
 
 
 def _holds(path: str | os.PathLike, results: xr.Dataset | xr.DataTree) -> bool:

@@ -100,3 +100,9 @@ def test_format_1_is_tabulated_at_equal_work_and_its_infinite_accuracy_loses():
     table = sj.summary(results).set_index("method")
     assert table["passes"].to_dict() == {"SGD": 5, "Adam": 5, "SAGA": 5, "SVRG": 5}
     assert table["mean"]["SVRG"] == results["SVRG"]["suboptimality"][:, 1].mean()
+
+
+def test_a_result_that_xarray_wrote_loads_too(tmp_path):
+    result = xr.Dataset({"loss": ("seed", [1.0, 2.0])}, attrs={"format_version": 2})
+    result.to_netcdf(tmp_path / "plain.nc", engine="h5netcdf")
+    xr.testing.assert_identical(sj.results.load(tmp_path / "plain.nc"), result)
