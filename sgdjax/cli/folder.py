@@ -68,7 +68,7 @@ def run_and_save(
         try:
             with _removed_if_refused(checkpoint):
                 result = run(checkpoint)
-        except getattr(sweeping, "CheckpointError", ValueError) as error:
+        except sweeping.CheckpointError as error:
             advice = upgrade_advice if checkpoint.match("sweep-*-*") else ""
             refusals.append(f"{error} {_ADVICE} {advice}".rstrip())
         else:

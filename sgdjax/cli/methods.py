@@ -2,21 +2,18 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import optax
 
-from sgdjax import estimators, optim, samplers, theory
+from sgdjax import estimators, optim, samplers, sweeping, theory
 from sgdjax._arguments import number
 from sgdjax._text import in_words
 from sgdjax.cli.options import MethodOptions, choices, items, literals, numbers
 from sgdjax.problems import LinearProblem
 
 _SECOND_ORDER = ("newton", "bfgs", "lbfgs", "optax.lbfgs")
-_FOLLOW_THE_GRADIENT_SCALE = ("sgd", "momentum", "optax.sgd")
 _ESTIMATORS = ("minibatch", "saga", "svrg")
 _SAMPLERS = ("nice", "shuffle", "replacement", "independent", "partition", "single", "full")
 _IMPORTANCE = ("uniform", "smoothness", "noise", "both")
@@ -229,18 +226,4 @@ def _learning_rates(
         return [rates] * bool(rates) + rules
     if options.tolerance is not None and optimizer == "sgd":
         return ["theory"]
-    return [_default_rates(optimizer, problem)]
-
-
-def _default_rates(optimizer: str, problem: LinearProblem) -> list[float]:
-    """The optimizer's own default, or half-decades from where one row to where all rows do well."""
-    default = inspect.signature(optim.by_name(optimizer)).parameters["learning_rate"].default
-    if default is not inspect.Parameter.empty:
-        return [1.0 if default is None else default]
-    lowest = -8
-    if optimizer in _FOLLOW_THE_GRADIENT_SCALE:
-        squared_norm = (problem.matrix**2).sum() / problem.n
-        _, steepest = problem.prediction_loss.curvature or (0, 1)
-        smoothness = steepest * squared_norm + np.max(problem.l2)
-        lowest = round(2 * math.log10(0.003 / (smoothness or 1)))
-    return [float(f"{3 if half % 2 else 1}e{half // 2}") for half in range(lowest, lowest + 9)]
+    return [sweeping.default_learning_rates(problem, factory)]

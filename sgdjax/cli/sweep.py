@@ -89,7 +89,7 @@ def _given_length(run: RunOptions) -> tuple[str, float] | None:
 def _default_length(chosen: dict[str, Variant], *, is_demo: bool) -> tuple[str, float]:
     """In passes if the methods' epochs may differ in cost, so that all do equal work."""
     rules = {(variant.optimizer, variant.estimator) for variant in chosen.values()}
-    return "epochs" if rules else "passes", _DEMO_LENGTH if is_demo else _LENGTH
+    return "passes" if len(rules) > 1 else "epochs", _DEMO_LENGTH if is_demo else _LENGTH
 
 
 def _check_report(report: ReportOptions, methods: list[str]) -> None:

@@ -184,6 +184,33 @@ def test_methods_of_unequal_cost_get_equal_work(sgdjax, without_plots, options, 
         np.testing.assert_allclose(work, passes, rtol=0.15)
 
 
+def test_unequal_epochs_are_reported_at_equal_work(sgdjax, without_plots):
+    line = "sweep tiny --estimator saga,svrg --batch-size 2 --learning-rate 0.1 --seeds 2"
+    status, out, _ = sgdjax(f"{line} --epochs 15 --out out")
+    assert status == 0 and "equal work" in out
+    svrg = sj.results.load("out/result.nc")["svrg"]["suboptimality"].mean("seed")
+    assert pd.read_csv("out/summary.csv")["mean"][1] > 2 * svrg.isel(record=-1)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "rates"),
+    [
+        ("optax.nadam", "", 9),
+        ("optax.contrib.muon", "--learning-rate 0.1", 1),
+        ("optax.rprop", "--schedule cosine", 9),
+        ("optax.adafactor", "", 9),
+        ("optax.polyak_sgd", "", 1),
+        ("optax.lookahead", "--learning-rate 0.1 --hyperparameter sync_period=2", 1),
+    ],
+)
+def test_optax_optimizers_run_under_their_own_names(sgdjax, without_plots, name, more, rates):
+    status, _, err = sgdjax(f"sweep tiny --optimizer {name} {more} --batch-size 8 --out out")
+    assert (status, err) == (0, "")
+    (row,) = pd.read_csv("out/summary.csv").to_dict("records")
+    assert row["method"] == name
+    assert row["runs"] == 32 * rates and not row["ends_worse"]
+
+
 def test_a_narrow_terminal_cuts_no_cell(sgdjax, without_plots, monkeypatch):
     sj.results.save(tree := comparison(a=lifelike(batch_size=[1, 10]), b=lifelike()), "mine.nc")
     monkeypatch.setenv("FORCE_COLOR", "1")
