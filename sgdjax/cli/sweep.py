@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,8 @@ def run_sweep(
 
         def run_in(checkpoint: Path) -> folder.Result:
             result = _run(problem, methods, shared | {"test": test}, checkpoint, is_timed=run.time)
+            for name, sweep in _by_method(result, methods).items():
+                sweep.attrs["optimizer"] = chosen[name].optimizer
             result.attrs["data_notes"] = "\n".join(map(printable, data.notes))
             remember_options(result, report, _optimal_batch_size(problem, methods))
             return result
@@ -163,12 +166,16 @@ def _run(
     except KeyboardInterrupt:
         terminal.say("Stopped. The same command resumes from here.")
         raise
-    sweeps = {name: result[name] if len(methods) > 1 else result for name in methods}
+    sweeps = _by_method(result, methods)
     dtypes = sorted({sweep.attrs["dtype"] for sweep in sweeps.values()})
     terminal.say(f"Ran in {' and '.join(dtypes)}.")
     for name, arguments in methods.items() if is_timed else ():
         sweeps[name]["seconds_per_step"] = sweeping.seconds_per_step(problem, **arguments, **shared)
     return result
+
+
+def _by_method(result: folder.Result, names: Collection[str]) -> dict[str, Any]:
+    return {name: result[name] if len(names) > 1 else result for name in names}
 
 
 def _optimal_batch_size(problem: LinearProblem, methods: dict[str, dict[str, Any]]) -> int | None:

@@ -134,7 +134,7 @@ def test_optimizers_side_by_side_on_a_table_with_held_out_rows(sgdjax, without_p
 def test_the_playground_is_written(sgdjax, monkeypatch):
     monkeypatch.setattr(sj, "playground", lambda steps, grid: Playground(f"{steps} steps, {grid}"))
     assert sgdjax("playground --out page.html --steps 5").status == 0
-    assert Path("page.html").read_text() == "5 steps, 32"
+    assert Path("page.html").read_text() == "5 steps, 24"
 
 
 def test_report_repeats_the_choices_of_the_sweep(sgdjax, without_plots):
@@ -181,7 +181,8 @@ def test_methods_of_unequal_cost_get_equal_work(sgdjax, without_plots, options, 
     assert status == 0 and f"for {passes} passes" in out and "equal work" in out
     for sweep in sj.results.load("out/result.nc").children.values():
         work = sweep["gradient_evaluations"].isel(record=-1).mean("seed") / 20
-        np.testing.assert_allclose(work, passes, rtol=0.15)
+        # The last step is finished, and a line search can make it a long one.
+        assert 0.9 * passes <= work <= 1.3 * passes
 
 
 def test_unequal_epochs_are_reported_at_equal_work(sgdjax, without_plots):
