@@ -77,7 +77,7 @@ def _new_runs(sweep: Sweep) -> Runs:
     results = [JobResults.blank(job, len(metrics.all_names), **kept) for job in sweep.jobs]
 
     def advance() -> Generator[float, None, None]:
-        return dispatch.run(sweep.problem, metrics, results, sweep.devices)
+        yield from dispatch.run(sweep.problem, metrics, results, sweep.devices)
 
     return Runs(sweep, request, optimum, sweep.stops(), results, advance)
 
