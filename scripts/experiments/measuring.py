@@ -66,9 +66,9 @@ def run(constants: Constants, sampler: Sampler, learning_rate: Any, steps: int) 
 def run_to(constants: Constants, sampler: Sampler, tolerance: float) -> Errors:
     """Theorem 3.1's step size, until the tolerance is met, which is often long before it says."""
     rate = sj.theory.step_size(constants, sampler, tolerance)
-    promised = sj.theory.iterations(constants, sampler, tolerance)
+    proved_steps = sj.theory.iterations(constants, sampler, tolerance)
     for fraction in 1 / 16, 1 / 4, 1 / 2, 1:
-        errors = run(constants, sampler, rate, math.ceil(fraction * promised))
+        errors = run(constants, sampler, rate, math.ceil(fraction * proved_steps))
         if errors.mean.min() <= tolerance:
             break
     return errors

@@ -213,7 +213,7 @@ def recipe(
         Sampling(),
         dtype=dtype,
         estimator=estimator,
-        estimator_work=estimator and math.ceil(estimator.work(*given)),
+        estimator_work=None if estimator is None else math.ceil(estimator.work(*given)),
     )
 
 

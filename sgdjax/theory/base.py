@@ -69,7 +69,7 @@ class Constants:
         solution = solving.solve(self._require_problem("the optimum", "optimum="))
         if not solution.converged:
             raise ValueError(f"The theory needs the optimum, and has none. {solution.message}")
-        return solution.params
+        return starts.trained(solution.params)
 
     @cached_property
     def gradients(self) -> np.ndarray:

@@ -130,6 +130,7 @@ def _number_of_examples(problem: Problem | None, n: int | None, *arrays: Any) ->
 
 def _checked_optimum(optimum: PyTree, problem: Problem | None) -> PyTree:
     optimum = np.asarray(optimum, np.float64) if starts.is_list_of_numbers(optimum) else optimum
+    optimum = starts.trained(optimum)
     if not np.all(np.isfinite(flatten(optimum))):
         raise ValueError("optimum must be finite, but holds a NaN or an infinity.")
     if problem is not None:
@@ -310,7 +311,7 @@ def _members(groups: Any, min_size: int) -> Iterator[tuple[int, np.ndarray, np.n
     """The index, the rows and their factors, for each group of at least this size."""
     for group in np.flatnonzero(np.diff(groups.indptr) >= min_size):
         part = slice(*groups.indptr[group : group + 2])
-        yield group, groups.indices[part], groups.data[part]
+        yield int(group), groups.indices[part], groups.data[part]
 
 
 class QuadraticConstants(Constants):

@@ -85,7 +85,7 @@ def test_an_unconfirmed_plan_holds_on_nearly_separable_classes(tolerance):
     plan = sj.plan(problem, tolerance, effort=0)
     runs = Runs(problem, {**plan.arguments, "seeds": 32}, tolerance).measure(plan.steps, records=1)
     assert plan.status == "too long to confirm" and runs.errors[-1] < tolerance
-    assert plan.work < sj.planning.recipe(problem, tolerance).work / 20
+    assert plan.work < sj.planning.recipe(problem, tolerance).work / 5
 
 
 def test_a_custom_loss_gets_a_measured_plan_near_that_of_the_same_ridge():

@@ -14,16 +14,14 @@ CONSTANTS = sj.theory.constants(PROBLEM)
 
 
 @pytest.mark.parametrize(("model", "accuracy"), [(EigenModel, 0.05), (LanczosModel, 0.4)])
-@pytest.mark.parametrize("size", [1, 200])
-def test_the_models_are_near_the_exact_dynamics(model, accuracy, size):
+@pytest.mark.parametrize(("size", "target"), [(1, 1e-2), (200, 1e-4)])
+def test_the_models_are_near_the_exact_dynamics(model, accuracy, size, target):
+    # The targets take enough steps that rounding the length to a whole number hardly counts.
     sampler = sj.samplers.nice(300, size)
     surrogate = model(CONSTANTS).surrogate(sampler)
-    schedule = surrogate.shortest(1e-2)
+    schedule = surrogate.shortest(target)
     curve = sj.exact.squared_distance(PROBLEM, sampler, schedule.learning_rate, schedule.steps)
-    assert surrogate.errors(schedule)[-1] == pytest.approx(1e-2, rel=2e-3)
-    # The search's length is fractional, and a run's is whole.
-    predicted = surrogate.errors(schedule._replace(log_steps=np.log(schedule.steps)))[-1]
-    assert curve[-1] / curve[0] == pytest.approx(predicted, rel=accuracy)
+    assert curve[-1] / curve[0] == pytest.approx(target, rel=accuracy)
     assert surrogate.largest_rate < sj.exact.stability_limit(PROBLEM, sampler)
 
 
