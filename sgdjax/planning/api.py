@@ -28,7 +28,7 @@ from sgdjax.planning.surrogate import local_model
 from sgdjax.planning.validate import Validation
 from sgdjax.problems import FunctionProblem, LinearProblem, Problem
 from sgdjax.solving.design import blas_on_one_thread
-from sgdjax.sweeping.progress import Progress, reporter
+from sgdjax.sweeping import Progress, reporter
 from sgdjax.theory.models import LinearConstants, QuadraticConstants
 
 

@@ -139,7 +139,8 @@ class Plan:
     def arguments(self) -> dict[str, Any]:
         """For `sj.sweep(problem, **plan.arguments, seeds=...)`."""
         names = "sampler", "batch_size", "learning_rate", "steps", "estimator"
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return given | ({"dtype": self.dtype} if self.dtype == "float64" else {})
 
     @property
     def code(self) -> str:

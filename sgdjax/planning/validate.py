@@ -14,7 +14,14 @@ import xarray as xr
 from sgdjax import exact, sweeping
 from sgdjax.exact.curves import Curves
 from sgdjax.exact.dynamics import Dynamics
-from sgdjax.planning.plans import FORECAST_POINTS, HARMLESS_SHARE, Forecast, Plan, Status
+from sgdjax.planning.plans import (
+    FORECAST_POINTS,
+    HARMLESS_SHARE,
+    Forecast,
+    Plan,
+    Status,
+    default_float,
+)
 from sgdjax.planning.schedules import ScheduleParams
 from sgdjax.planning.search import Candidate
 from sgdjax.planning.surrogate import MAX_STEPS, EigenModel, LocalModel, Surrogate
@@ -208,6 +215,7 @@ class Validation:
             metrics=["squared_distance"],
             keep_params=False,
             progress=self._advance,
+            dtype=default_float(),
         )
         return result["squared_distance"].values[..., -1] / self._constants.initial_squared_distance
 

@@ -134,6 +134,8 @@ def test_a_plan_takes_float64_where_float32_steps_would_round_away():
     assert plan.dtype == "float64" and plan.status == "exact"
     assert sj.planning.recipe(problem, 1e-10).dtype == "float64"
     assert '"jax_enable_x64", True' in plan.code
+    result = sj.compare(problem, {"plan": plan.arguments}, seeds=16, records=1)["plan"]
+    assert result["squared_distance"].values[:, -1].mean() < 3e-10 * 0.5
     with pytest.raises(ValueError, match="round away in float64"):
         sj.plan(problem, 1e-30)
 
