@@ -18,7 +18,7 @@ from sgdjax.engine.metrics import FINITE
 from sgdjax.engine.step import typed_like
 from sgdjax.problems import Problem
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.measuring import Optimum, Request
+from sgdjax.sweeping.measuring import Optimum, Request, least_loss_near
 
 # Rounding the data, the predictions and their mean each costs up to about one ulp of the loss.
 _FLOOR_IN_ULPS = 4
@@ -164,13 +164,11 @@ def measure_from_best_known(all_runs: Sequence[Runs]) -> None:
     lowest = float(loss.min())
     if lowest >= best.optimum.loss - rounding_floor(best):
         return
-    problem = best.sweep.problem
-    if best.params is not None and hasattr(problem, "init") and np.isfinite(loss[..., -1].min()):
+    if best.params is not None and np.isfinite(loss[..., -1].min()):
         # The best run is only near its minimum, and would seem to have no error at all.
         flat = best.params[np.unravel_index(loss[..., -1].argmin(), loss.shape[:-1])]
         start = _unflattened(best.sweep.jobs[0].shapes.params, flat)
-        solution = sgdjax.solve(dataclasses.replace(problem, init=start))  # type: ignore[type-var]
-        lowest = min(lowest, float(solution.loss)) if solution.converged else lowest
+        lowest = min(lowest, least_loss_near(best.sweep.problem, start))
     for runs in local:
         runs.notes.append(
             f"Runs got below the local minimum that the start leads to, of loss "

@@ -11,11 +11,11 @@ import numpy as np
 
 import sgdjax
 from sgdjax._fingerprint import traced
-from sgdjax._pytree import PyTree
+from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
-from sgdjax.problems.starts import is_function
+from sgdjax.problems.starts import is_function, split
 from sgdjax.sweeping.axes import TAKEN_NAMES
 
 _FROM_OPTIMUM = ("suboptimality", "squared_distance")
@@ -124,12 +124,16 @@ class Request:
 
 
 def solve_for(problem: Problem) -> Optimum:
+    """Solves the problem, and keeps what runs can be measured against."""
     solution = sgdjax.solve(problem)
     if not solution.converged:
         return Optimum(note=f"There is no suboptimality or squared distance. {solution.message}")
-    loss = float(solution.loss)
+    params, loss = solution.params, float(solution.loss)
+    if getattr(problem, "has_fixed_parts", False):
+        # A solution holds the whole module, but runs hold only what is trained.
+        params = split(params, getattr(problem, "is_frozen", None)).params
     if solution.unique:
-        return Optimum(solution.params, loss)
+        return Optimum(params, loss)
     if is_function(getattr(problem, "init", None)):
         note = "There is no squared distance: each random start has its own nearest minimiser."
         return Optimum(None, loss, note)
@@ -137,7 +141,37 @@ def solve_for(problem: Problem) -> Optimum:
         "The minimiser may not be unique. Squared distances are to the one nearest the start, "
         "which not every method heads for."
     )
-    return Optimum(solution.params, loss, note)
+    return Optimum(params, loss, note)
+
+
+def least_loss_near(problem: Problem, params: PyTree) -> float:
+    """The loss at the local minimum that `params` leads to, or infinity if none is found."""
+    solution = sgdjax.solve(_Restarted(problem, params))
+    return float(solution.loss) if solution.converged else np.inf
+
+
+@pytree
+class _Restarted(Problem):
+    """A problem with another starting point."""
+
+    problem: Problem
+    start: PyTree
+
+    @property
+    def examples(self) -> PyTree:
+        return self.problem.examples
+
+    def take(self, indices: jax.Array) -> PyTree:
+        return self.problem.take(indices)
+
+    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        return self.start, self.problem.initial(key)[1]
+
+    def losses(self, *arguments: Any) -> tuple[jax.Array, PyTree]:  # type: ignore[override]
+        return self.problem.losses(*arguments)
+
+    def regularizer(self, params: PyTree) -> jax.Array:
+        return self.problem.regularizer(params)
 
 
 def _defaults(problem: Problem, test: Problem | None) -> tuple[str, ...]:

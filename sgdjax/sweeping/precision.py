@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from sgdjax.estimators import Minibatch
-from sgdjax.problems.starts import is_function
+from sgdjax.problems.starts import Parts, is_function
 from sgdjax.sweeping.labelling import Runs, rounding_floor
 
 _EPSILON = float(np.finfo(np.float32).eps)
@@ -98,6 +98,7 @@ def _is_noisy(runs: Runs) -> np.ndarray:
 def _start(runs: Runs) -> np.ndarray:
     """The first parameters, flat. A random start is taken as zero, since drawing it compiles."""
     init, shapes = getattr(runs.sweep.problem, "init", None), runs.sweep.jobs[0].shapes.params
+    init = init.params if isinstance(init, Parts) else init
     if is_function(init) or jax.tree.structure(init) != jax.tree.structure(shapes):
         return np.zeros(1)
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(init)]).astype(np.float32)

@@ -1,8 +1,11 @@
 """What a sweep returns, against NumPy."""
 
 import functools
+import gc
 import json
+import weakref
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -273,3 +276,109 @@ def test_seconds_per_step_has_a_positive_value_for_each_batch_size():
     seconds = sj.sweeping.seconds_per_step(small_problem(), batch_size=[7], learning_rate=0.1)
     assert seconds["batch_size"].values.tolist() == [7]
     assert (seconds > 0).all()
+
+
+def test_a_diverged_run_has_the_worst_accuracy():
+    problem = small_problem()
+    settings = dict(metrics=["accuracy", "test_accuracy"], test=problem.held_out(*arrays(seed=1)))
+    final = sweep(problem, learning_rate=[0.1, 1e30], **settings).isel(record=-1)
+    assert final["diverged"][1].all()
+    for name in settings["metrics"]:
+        assert (final[name][1] == 0).all()
+        assert final[name].mean("seed").idxmax() == 0.1
+
+
+def test_a_nan_in_a_users_metric_stays_a_nan():
+    result = sweep(metrics={"cosine": lambda w: w[0] / jnp.linalg.norm(w)})
+    assert result["cosine"].isnull().all(["learning_rate", "seed"]).values.tolist() == [1, 0, 0, 0]
+    assert not result["diverged"].any()
+
+
+def test_runs_below_a_local_minimum_are_measured_from_the_best_point_known():
+    methods = {
+        "trapped": dict(learning_rate=0.05),
+        "escapes": dict(optimizer=functools.partial(optax.sgd, momentum=0.95), learning_rate=0.05),
+    }
+    problem = sj.landscapes.two_minima()
+    results = sj.compare(problem, methods, seeds=1, steps=100, metrics=["loss", "suboptimality"])
+    assert results["escapes"]["loss"][0, -1] < sj.solve(problem).loss
+    for name in methods:
+        # The global minimum has a loss of 0.
+        np.testing.assert_allclose(results[name]["suboptimality"], results[name]["loss"], 1e-6)
+        assert "best point known" in results[name].attrs["notes"]
+
+
+def test_a_metric_is_checked_as_it_is_now_and_then_let_go():
+    class Part:
+        index = 0
+
+        def __call__(self, w):
+            return w[self.index]
+
+    part = Part()
+    sweep(metrics={"part": part})
+    part.index = slice(2)
+    with pytest.raises(ValueError, match="must give one number"):
+        sweep(metrics={"part": part})
+    reference = weakref.ref(part)
+    del part
+    gc.collect()
+    assert reference() is None
+
+
+def test_params_are_restored_to_the_shape_that_the_start_has_now():
+    shape = [2, 3]
+    problem = sj.problems.from_function(jnp.sum, lambda key: jnp.zeros(shape))
+    assert sj.restore_params(problem, np.ones(6)).shape == (2, 3)
+    shape.reverse()
+    assert sj.restore_params(problem, np.ones(6)).shape == (3, 2)
+
+
+def test_metrics_and_distances_take_a_module_with_fixed_parts():
+    class Scaled(eqx.Module):
+        w: jax.Array
+        scale: float
+
+    problem = sj.problems.from_function(
+        lambda model: jnp.sum((model.scale * model.w - 1) ** 2) / 2, Scaled(jnp.zeros(1), 2.0)
+    )
+    metrics = ["squared_distance", {"output": lambda model: model.scale * model.w[0]}]
+    result = sj.sweep(problem, learning_rate=0.125, seeds=1, steps=2, records=2, metrics=metrics)
+    np.testing.assert_allclose(result["output"][0], [0, 0.5, 0.75])
+    np.testing.assert_allclose(result["squared_distance"][0], [1 / 4, 1 / 16, 1 / 64], rtol=1e-6)
+    assert sj.restore_params(problem, result.sel(seed=0)).scale == 2
+
+
+def test_an_optimizer_that_needs_no_learning_rate_gets_none():
+    methods = {"polyak": dict(optimizer=optax.polyak_sgd)}
+    shared = dict(batch_size=7, learning_rate=[0.03, 0.1], seeds=3, steps=9)
+    assert "learning_rate" not in sj.compare(small_problem(), methods, **shared)["polyak"].coords
+    factory = sweep(optimizer=optax.adadelta, learning_rate=None)
+    xr.testing.assert_allclose(factory, sweep(optimizer=optax.adadelta(), learning_rate=None))
+
+
+def test_default_learning_rates_follow_the_data_only_for_sgd_and_momentum():
+    rates = functools.partial(
+        sj.sweeping.default_learning_rates, sj.problems.ridge([[10.0]], [1.0], intercept=True)
+    )
+    assert rates(sj.optim.sgd)[::4] == rates(sj.optim.momentum)[::4] == [3e-5, 3e-3, 0.3]
+    assert rates(optax.adam)[::4] == rates(optax.adafactor)[::4] == [1e-4, 1e-2, 1]
+    assert (rates(sj.optim.newton), rates(optax.polyak_sgd)) == ([1], [])
+
+
+def test_a_method_may_have_any_name_and_a_folder_holds_one_kind_of_sweep(tmp_path):
+    names = ["SGD 1/k", "x" * 300, "x" * 301, "..", "50% lr"]
+    shared = dict(batch_size=7, learning_rate=[0.03, 0.1], seeds=3, steps=9, records=3)
+    methods = {name: {} for name in names}
+    results = sj.compare(small_problem(), methods, **shared, checkpoint=tmp_path / "many")
+    for name in names:
+        np.testing.assert_array_equal(results[name]["loss"], sweep()["loss"])
+    folders = {path.name for path in (tmp_path / "many").iterdir()}
+    assert len(folders) == len(names)
+    assert "50%25 lr" in folders
+    with pytest.raises(sj.sweeping.CheckpointError, match="a comparison"):
+        sweep(checkpoint=tmp_path / "many")
+    with pytest.raises(sj.sweeping.CheckpointError, match="a single sweep"):
+        sj.compare(small_problem(), methods, **shared, checkpoint=tmp_path / "many" / "50%25 lr")
+    with pytest.raises(sj.sweeping.CheckpointError, match="Method 'SGD 1/k'"):
+        sj.compare(small_problem(seed=1), methods, **shared, checkpoint=tmp_path / "many")
