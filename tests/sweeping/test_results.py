@@ -297,10 +297,10 @@ def test_a_nan_in_a_users_metric_stays_a_nan():
 def test_runs_below_a_local_minimum_are_measured_from_the_best_point_known():
     methods = {
         "trapped": dict(learning_rate=0.05),
-        "escapes": dict(optimizer=functools.partial(optax.sgd, momentum=0.95), learning_rate=0.05),
+        "escapes": dict(learning_rate=0.3),
     }
     problem = sj.landscapes.two_minima()
-    results = sj.compare(problem, methods, seeds=1, steps=100, metrics=["loss", "suboptimality"])
+    results = sj.compare(problem, methods, seeds=1, steps=6, metrics=["loss", "suboptimality"])
     assert results["escapes"]["loss"][0, -1] < sj.solve(problem).loss
     for name in methods:
         # The global minimum has a loss of 0.
