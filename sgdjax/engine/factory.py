@@ -23,7 +23,6 @@ class MethodFactory:
         schedule: None, or a callable pytree of the step that multiplies a point's learning rate.
         optimizer: A factory, or a built transform.
         fixed: The factory's arguments that cannot be traced, as (name, value) pairs.
-        edition: Changes with the values that the user's functions read, which `jit` cannot see.
     """
 
     sampler: Sampler
@@ -31,7 +30,6 @@ class MethodFactory:
     schedule: Any
     optimizer: Any = static()
     fixed: tuple[tuple[str, Any], ...] = static(default=())
-    edition: str = static(default="")
 
     def transform(self, point: Mapping[str, Any]) -> optax.GradientTransformation:
         """The optimizer with the arguments in `point`."""

@@ -64,7 +64,7 @@ class Svrg(VarianceReduced):
         may_be_due = (step == 0) | (draw < largest_under_vmap(state.threshold))
 
         def refresh(is_due: jax.Array, old: PyTree, params: PyTree, *rest: Any) -> PyTree:
-            new = params, self._full_gradient(params, *rest, len(weights))
+            new = params, self._full_gradient(len(weights), params, *rest)
             return optax.tree.where(is_due, new, old)
 
         inputs = is_due, state[:2], params, problem, objective.model_state, objective.key
@@ -89,7 +89,7 @@ class Svrg(VarianceReduced):
         return rates.svrg_contraction(constants, sampler, self._probability(sampler))
 
     def _full_gradient(
-        self, params: PyTree, problem: Problem, model_state: PyTree, key: jax.Array, batch_size: int
+        self, batch_size: int, params: PyTree, problem: Problem, model_state: PyTree, key: jax.Array
     ) -> PyTree:
         rows = jnp.arange(problem.n, dtype=jnp.int32)
         # Gathering the rows in chunks bounds the memory, but is slow unless all seeds share it.

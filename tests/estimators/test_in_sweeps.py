@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 import sgdjax as sj
+from sgdjax.results.curves import curves
+from sgdjax.results.intervals import final_value
 from tests.support.replay import L2, N, arrays, objective, small_problem
 
 ESTIMATORS = [sj.estimators.saga, sj.estimators.svrg]
@@ -51,8 +53,8 @@ def test_svrg_with_a_seed_keeps_the_refresh_steps_of_stored_checkpoints():
 
 
 def test_svrgs_intervals_cover_the_mean_over_all_refresh_steps():
-    """The mean comes from NumPy runs. The intervals are Student's, for groups of 16 seeds."""
-    seeds, groups, steps, rate, probability = 16, 100, 12, 0.1, 0.2
+    """The mean comes from NumPy runs."""
+    seeds, groups, steps, rate, probability = 32, 100, 12, 0.1, 0.2
     random, (X, y) = np.random.default_rng(0), arrays()
 
     def gradients(w, rows):
@@ -68,9 +70,10 @@ def test_svrgs_intervals_cover_the_mean_over_all_refresh_steps():
     settings = {"batch_size": 1, "learning_rate": rate, "steps": steps, "records": 1}
     estimator = sj.estimators.svrg(probability)
     result = sj.sweep(small_problem("ridge"), estimator=estimator, seeds=seeds * groups, **settings)
-    losses = result["loss"].isel(record=-1).values.reshape(groups, seeds)
-    errors = np.abs(losses.mean(1) - objective("ridge", w).mean())
-    assert np.mean(errors < 2.131 * losses.std(1, ddof=1) / seeds**0.5) >= 0.85
+    mean = objective("ridge", w).mean()
+    parts = (result.isel(seed=slice(first, None, groups)) for first in range(groups))
+    intervals = [final_value(curves(part, "loss", None)[0]) for part in parts]
+    assert np.mean([each.low <= mean <= each.high for each in intervals]) >= 0.9
 
 
 @pytest.mark.parametrize("estimator", [sj.estimators.minibatch, *ESTIMATORS])

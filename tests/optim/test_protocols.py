@@ -253,6 +253,19 @@ def test_a_sweep_scores_and_returns_the_plain_loops_parameters(name):
 
 
 @pytest.mark.parametrize(
+    ("factory", "protocol"), [(optax.adadelta, ""), (optax.polyak_sgd, "value")]
+)
+def test_a_sweep_runs_an_optimizer_with_no_rate_as_optax_does(factory, protocol):
+    expected, _ = plain_loop(factory(), protocol)
+    assert_close(swept(optimizer=factory)[0], {name: path[-1] for name, path in expected.items()})
+
+
+def test_a_sweep_refuses_dpsgd_on_padded_batches():
+    with pytest.raises(ValueError, match="pads its batches"):
+        sj.sweep(PROBLEM, optimizer=dpsgd(RATE), sampler=sj.samplers.independent(N, 4), seeds=1)
+
+
+@pytest.mark.parametrize(
     ("factory", "point", "protocol"),
     [
         (optax.rprop, {"learning_rate": RATE}, ""),
