@@ -182,7 +182,7 @@ def test_methods_of_unequal_cost_get_equal_work(sgdjax, without_plots, options, 
     for sweep in sj.results.load("out/result.nc").children.values():
         work = sweep["gradient_evaluations"].isel(record=-1).mean("seed") / 20
         # The last step is finished, and a line search can make it a long one.
-        assert 0.9 * passes <= work <= 1.3 * passes
+        assert 0.9 * passes <= work.min() and work.max() <= 1.3 * passes
 
 
 def test_unequal_epochs_are_reported_at_equal_work(sgdjax, without_plots):
