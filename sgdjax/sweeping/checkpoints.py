@@ -28,7 +28,7 @@ from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.manifest import DifferenceError, Manifest
 from sgdjax.sweeping.measuring import Optimum, solve_for
 from sgdjax.sweeping.provenance import Identity
-from sgdjax.sweeping.replay import replay
+from sgdjax.sweeping.replay import is_own_optimum, replay
 from sgdjax.sweeping.stored_runs import CheckpointError, StoredRuns, reading, write_arrays
 
 _SECONDS_BETWEEN_WRITES = 5.0
@@ -291,6 +291,8 @@ class Checkpoint:
             if verdict.difference:
                 raise DifferenceError(renaming or verdict.difference)
             is_confirmed |= verdict.is_conclusive
+        if not is_own_optimum(sweep.problem, self.optimum):
+            raise DifferenceError("its runs were measured against another problem's optimum")
         if not is_confirmed:
             if renaming:
                 raise DifferenceError(renaming)

@@ -17,8 +17,9 @@ from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics, MetricTiling, Snapshot, measure_group
-from sgdjax.engine.step import typed_like
+from sgdjax.engine.step import key_of, typed_like
 from sgdjax.problems import Problem
+from sgdjax.sweeping.measuring import Optimum
 from sgdjax.sweeping.stored_runs import StoredRuns
 
 # A majority decides, since rounding can put one run on the other side of a kink in the loss.
@@ -75,6 +76,16 @@ def replay(
     size = len(jax.tree.leaves(job.shapes.params))
     names = (*metrics.all_names, "work")
     return _compared(names, values, _flat(leaves[:size]), both.values, _flat(both.params[:size]))
+
+
+def is_own_optimum(problem: Problem, optimum: Optimum) -> bool:
+    """Whether a stored optimum has the loss that was stored with it."""
+    if optimum.params is None:
+        return True
+    problem = problem.on_device()
+    start, state = problem.initial(key_of(0))
+    first, least = (float(problem.loss(params, state)) for params in (start, optimum.params))
+    return abs(least - optimum.loss) <= _CLOSE * (abs(first) + abs(least)) + _CLOSE**2
 
 
 def _mismeasured(

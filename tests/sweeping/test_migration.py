@@ -150,3 +150,12 @@ def test_a_sweep_keeps_its_float(old):
             result = sweep(old / "finished/SGD", **SETTINGS)
         assert result.attrs["dtype"] == "float32"
         assert "continues in float32" in result.attrs["notes"]
+
+
+def test_the_optimum_of_another_problem_is_refused(old):
+    path = old / "finished/SGD/optimum.npz"
+    with np.load(path) as file:
+        params, loss, note = file.values()
+    np.savez(path, params, loss - 0.01, note)
+    with refused(old, "another problem's optimum"):
+        sweep(path.parent, **SETTINGS)
