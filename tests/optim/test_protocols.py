@@ -261,8 +261,9 @@ def test_a_sweep_runs_an_optimizer_with_no_rate_as_optax_does(factory, protocol)
 
 
 def test_a_sweep_refuses_dpsgd_on_padded_batches():
+    padded = sj.samplers.independent(N, SIZE)
     with pytest.raises(ValueError, match="pads its batches"):
-        sj.sweep(PROBLEM, optimizer=dpsgd(RATE), sampler=sj.samplers.independent(N, 4), seeds=1)
+        sj.sweep(PROBLEM, optimizer=dpsgd(RATE), sampler=padded, seeds=1, steps=1)
 
 
 @pytest.mark.parametrize(
