@@ -111,7 +111,7 @@ class Runs:
 def labelled(runs: Runs) -> xr.Dataset:
     """The result of finished runs. A setting that was not a sequence is a scalar coordinate."""
     sweep, request, values = runs.sweep, runs.request, dict(runs.values)
-    attributes = {}
+    attributes: dict[str, Any] = {}
     if "suboptimality" in request.names:
         floor = rounding_floor(runs)
         values["suboptimality"] = np.maximum(values["loss"] - runs.optimum.loss, floor)
@@ -230,7 +230,7 @@ def _unflattened(shapes: PyTree, flat: np.ndarray) -> PyTree:
         part.reshape(flat.shape[:-1] + leaf.shape).astype(leaf.dtype)
         for part, leaf in zip(np.split(flat, ends[:-1], axis=-1), held, strict=True)
     )
-    return jax.tree.map(typed_like, shapes, jax.tree.structure(shapes).unflatten(leaves))
+    return jax.tree.map(typed_like, shapes, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
 
 
 def _coordinates(sweep: Sweep, stops: np.ndarray) -> dict[str, Any]:

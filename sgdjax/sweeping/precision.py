@@ -17,6 +17,8 @@ _EPSILON = float(np.finfo(np.float32).eps)
 _HARMLESS_SHARE = 0.05
 # With no optimum to measure that error from, it is also harmless below this share of the loss.
 _HARMLESS_SHARE_OF_LOSS = 1e-4
+# The share of the loss that it loses in the last quarter of the records, if it is falling fast.
+_FAST_FALL = 0.1
 # More seeds than this would only make the check slower.
 _SEEDS = 8
 
@@ -84,7 +86,11 @@ def _harmless_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
     # The error is unknown, but at least what the loss still varies by, late on and over seeds.
     late = curves[..., -max(curves.shape[-1] // 4, 1) :]
     varies = np.ptp(late, axis=(-2, -1))[..., None]
-    return np.maximum(_HARMLESS_SHARE * varies, _HARMLESS_SHARE_OF_LOSS * np.abs(final))
+    # A loss that still falls fast, as a network's does on its way to zero, has not stalled. The
+    # estimate is then much too high, and counts only once it exceeds the whole loss.
+    is_falling = (np.diff(late) <= 0).all(-1) & (late[..., 0] - final > _FAST_FALL * np.abs(final))
+    share = np.where(is_falling, 1, _HARMLESS_SHARE_OF_LOSS)
+    return np.maximum(_HARMLESS_SHARE * varies, share * np.abs(final))
 
 
 def _is_noisy(runs: Runs) -> np.ndarray:
@@ -99,6 +105,7 @@ def _start(runs: Runs) -> np.ndarray:
     """The first parameters, flat. A random start is taken as zero, since drawing it compiles."""
     init, shapes = getattr(runs.sweep.problem, "init", None), runs.sweep.jobs[0].shapes.params
     init = init.params if isinstance(init, Parts) else init
-    if is_function(init) or jax.tree.structure(init) != jax.tree.structure(shapes):
+    leaves = [] if is_function(init) else jax.tree.leaves(init)
+    if list(map(np.shape, leaves)) != [leaf.shape for leaf in jax.tree.leaves(shapes)]:
         return np.zeros(1)
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(init)]).astype(np.float32)
+    return np.concatenate([np.ravel(leaf) for leaf in leaves]).astype(np.float32)

@@ -85,6 +85,14 @@ def test_an_ordinary_sweep_stays_in_float32_and_compiles_no_more(settings):
     xr.testing.assert_identical(result, fixed)
 
 
+def test_a_lone_run_whose_loss_falls_towards_zero_stays_in_float32():
+    separable = sj.problems.logistic([[1.0], [-1.0]], [1, 0], l2=0)
+    settings = dict(optimizer=optax.adam, learning_rate=0.03, sampler=sj.samplers.full)
+    result = sj.sweep(separable, **settings, seeds=1, steps=16_000, metrics=["loss"])
+    assert result["loss"][0, -1] < 1e-4
+    assert result.attrs["dtype"] == "float32"
+
+
 def test_dtype_fixes_the_precision_whatever_jax_is_set_to():
     with jax.enable_x64():
         narrow = sj.sweep(shifted(1e5), **RUNS, dtype=jnp.float32)
