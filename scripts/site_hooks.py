@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 ROOT_PAGES = "README.md", "CONTRIBUTING.md", "CHANGELOG.md"
 LOCAL_LINK = re.compile(r"(?<=\]\()(?!https?:|#)[^)#\s]+")
 CODE = re.compile(r"(```.*?```|`[^`\n]*`)", re.DOTALL)
+BARE_DOCTEST = re.compile(r"^>>>.*(\n.+)*", re.MULTILINE)
 DOCSTRING_ONLY = "{members: false, show_root_heading: false, show_root_toc_entry: false}"
 
 
@@ -27,7 +28,8 @@ class Doctests(griffe.Extension):
 
     def on_instance(self, *, obj: griffe.Object, **context: object) -> None:
         if obj.docstring:
-            obj.docstring.value = obj.docstring.value.replace("\nExample:\n", "\nExamples:\n")
+            text = obj.docstring.value.replace("\nExample:\n", "\nExamples:\n")
+            obj.docstring.value = BARE_DOCTEST.sub(r"```pycon\n\g<0>\n```", text)
 
 
 def public_modules() -> list[ModuleType]:
@@ -50,7 +52,9 @@ def api_page(module: ModuleType) -> str:
         if module is not sgdjax and getattr(sgdjax, name, None) is value:
             blocks.insert(2, f"`{name}` is [`sj.{name}`][{path}].")
         else:
-            blocks.append(f"::: {path}\n    options: {{show_if_no_docstring: {not is_defined}}}")
+            # Constants and fields have no docstrings, and are listed unless a class describes them.
+            show_all = "Attributes:" not in (value.__doc__ or "")
+            blocks.append(f"::: {path}\n    options: {{show_if_no_docstring: {show_all}}}")
     return "\n\n".join(blocks)
 
 
