@@ -60,13 +60,12 @@ def run(
 
 def check_fits(problem: Problem, job: Job, devices: Devices) -> None:
     """Refuses a job that is too large for the devices."""
-    workload = Workload.of(problem.on_device(), job, seeds=1)
+    workload = Workload.of(problem.on_device(), job, seeds=1).within(devices.budget)
     if (share := workload.needed(points=1, snapshots=1) / devices.budget) > 1:
         raise ValueError(
-            f"The {workload.points} runs of one seed need about "
-            f"{readable_bytes(share * devices.memory)} at a batch of {workload.capacity}, but the "
-            f"sweep may use {readable_bytes(devices.memory)}. Use a smaller grid, batch or model, "
-            "or pass a larger memory= if the device has it."
+            f"One run needs about {readable_bytes(share * devices.memory)} at a batch of "
+            f"{workload.capacity}, but the sweep may use {readable_bytes(devices.memory)}. Use a "
+            "smaller batch or model, or pass a larger memory= if the device has it."
         )
 
 
@@ -124,7 +123,7 @@ def _choices(
     choices: list[_Choice] = []
     for one in sorted(results, key=lambda one: one.job.factory.sampler.capacity):
         seeds = math.ceil(len(one.job.seeds) / (jax.process_count() * devices.count))
-        workload = Workload.of(problem, one.job, seeds)
+        workload = Workload.of(problem, one.job, seeds).within(devices.budget)
         offers = (kind.choose(problem, one.job, workload, devices) for kind in backends)
         backend = next(filter(None, offers))
         for index, other in enumerate(choices):
@@ -196,10 +195,16 @@ def _tasks(stack: Stack, cancelled: threading.Event) -> Iterator[Task]:
     most = stack.backend.tiling.seeds_per_task * stack.devices.count
     for seeds in _equal_rows(spans):
         for points in _equal_rows(spans[seeds[0]]):
-            for first in range(0, len(seeds), most):
-                task = Task(stack, own[seeds[first : first + most]], points, cancelled)
+            for some_seeds, some_points in itertools.product(
+                _parts(own[seeds], most), _parts(points, stack.workload.points)
+            ):
+                task = Task(stack, some_seeds, some_points, cancelled)
                 if task.remaining:
                     yield task
+
+
+def _parts(array: np.ndarray, length: int) -> list[np.ndarray]:
+    return [array[first : first + length] for first in range(0, len(array), length)]
 
 
 def _equal_rows(array: np.ndarray) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.engine.backends import Tiling
 from sgdjax.engine.backends.base import CHEAP_PADDING
 from sgdjax.engine.devices import Devices
+from sgdjax.engine.rewriting import rewritten
 from sgdjax.engine.step import Carry
 from sgdjax.engine.workload import Workload, clip, even_part
 from sgdjax.problems import Problem
@@ -64,20 +65,23 @@ class MetricTiling:
         group: Snapshots that the host gathers for one call. None measures each tile's in place.
         is_serial: Whether each operation keeps to one core of a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
+        unfolds: Whether convolutions are computed as matrix products.
     """
 
     rows: int
     group: int | None
     is_serial: bool = False
     skipped_passes: tuple[str, ...] = ()
+    unfolds: bool = False
 
     @classmethod
     def choose(cls, n: int, workload: Workload, tiling: Tiling, devices: Devices) -> "MetricTiling":
         """For runs on `n` examples."""
-        example, activations = workload.example, workload.activations
+        example, activations = workload.example, workload.activations + workload.patches
+        unfolds = devices.is_cpu and workload.patches > 0
         if not devices.shares_host_memory:
             row = example + workload.jobs * tiling.seeds * tiling.points * activations
-            return cls(clip(min(2**28, devices.budget / 2) / row, 1, n), None)
+            return cls(clip(min(2**28, devices.budget / 2) / row, 1, n), None, unfolds=unfolds)
         # The predictions should stay in the L2 cache, unless long rows pay for more.
         cached, rows = 2**11 * (128 + example), 512 if example > 256 else 256
         most = min(clip(cached / (rows * activations), 16, 512), clip(2**21 / workload.model, 1))
@@ -94,6 +98,7 @@ class MetricTiling:
             group,
             is_serial=workload.seeds >= devices.threads,
             skipped_passes=(_xla.LIBRARY_CALLS,) if is_multiclass else (),
+            unfolds=unfolds,
         )
 
 
@@ -138,6 +143,7 @@ def _measure(
 
     def built_in(name: str) -> jax.Array:
         data = metrics.test if name.startswith("test_") and metrics.test else problem
+        data = rewritten(data, tiling.unfolds)
         if name.endswith("accuracy"):
             return _mean(data, lambda examples: data.hits(*snapshot, examples), tiling)
         if name == "squared_distance":

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sgdjax._fingerprint import remembered
+from sgdjax._fingerprint import equations_in, remembered
 from sgdjax._pytree import PyTree
 from sgdjax.engine.jobs import Job
+from sgdjax.engine.rewriting import patch_size
 from sgdjax.engine.step import Carry, key_of
 from sgdjax.optim import batch_passes
 from sgdjax.problems import LinearProblem, Problem
@@ -32,12 +33,15 @@ class Workload(NamedTuple):
         is_linear: Whether the problem is a linear model.
         is_predictable: Whether a step's time follows from these sizes. That of a user's model or
             of a line search may not.
+        patches: What unfolding its convolutions adds to `activations`.
+        is_separable: Whether a batch gives the same losses when it is cut into pieces.
         capacity: The length of a batch, padding included.
         seeds: How many there are on each device.
-        points: How many there are in a job.
+        points: How many there are in a job, or in each of its tasks if not all fit at once.
         steps: The length of the longest job.
         records: How many there are in a job, the start included.
         jobs: How many are stacked, to advance side by side.
+        piece: If a whole batch does not fit, the rows whose activations are held at once.
     """
 
     example: int
@@ -48,22 +52,39 @@ class Workload(NamedTuple):
     has_matrices: bool
     is_linear: bool
     is_predictable: bool
+    patches: int
+    is_separable: bool
     capacity: int
     seeds: int
     points: int
     steps: int
     records: int
     jobs: int = 1
+    piece: int | None = None
 
     @classmethod
     def of(cls, problem: Problem, job: Job, seeds: int) -> "Workload":
         sizes = remembered((cls, job.fingerprint), lambda: _sizes(problem, job.shapes))
         capacity, steps = job.factory.sampler.capacity, int(job.stops[-1])
-        return cls._make((*sizes, capacity, seeds, job.point_count, steps, len(job.stops), 1))
+        return cls._make((*sizes, capacity, seeds, job.point_count, steps, len(job.stops), 1, None))
+
+    def within(self, budget: float) -> "Workload":
+        """The workload with few enough points and rows at a time for one seed to fit, if any is."""
+        fitted = self
+        while fitted.needed(points=1, snapshots=1) > budget:
+            rows, held = fitted.piece or fitted.capacity, fitted.held(snapshots=1)
+            can_cut = self.is_separable and rows > 1
+            if fitted.points > 1 and (held > budget / 2 or not can_cut):
+                fitted = fitted._replace(points=math.ceil(fitted.points / 2))
+            elif can_cut:
+                fitted = fitted._replace(piece=math.ceil(rows / 2))
+            else:
+                break
+        return fitted
 
     def touched(self, points: int) -> int:
         """What one step of one seed reads or writes, at so many points."""
-        run = self.updated + self.capacity * self.activations
+        run = self.updated + (self.piece or self.capacity) * (self.activations + self.patches)
         return self.jobs * (self.capacity * self.example + points * run)
 
     def held(self, snapshots: int) -> int:
@@ -93,13 +114,13 @@ def clip(value: float, low: float, high: float = math.inf) -> int:
 def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
     """The fields of a `Workload` that describe one run."""
 
-    def losses(problem: Problem, shapes: Carry, examples: PyTree) -> jax.Array:
-        return problem.losses(shapes.params, shapes.model_state, examples, key_of(0), False)[0]
+    def losses(problem: Problem, shapes: Carry, examples: PyTree, train: bool) -> jax.Array:
+        return problem.losses(shapes.params, shapes.model_state, examples, key_of(0), train)[0]
 
     rows = jax.ShapeDtypeStruct((_PROBE_ROWS,), jnp.int32)
     examples = jax.eval_shape(lambda problem, rows: problem.take(rows), problem, rows)
-    equations = jax.make_jaxpr(losses)(problem, shapes, examples).eqns
-    results = [result.aval for equation in equations for result in equation.outvars]
+    jaxpr = jax.make_jaxpr(lambda *given: losses(*given, False))(problem, shapes, examples)
+    results = [result.aval for equation in jaxpr.eqns for result in equation.outvars]
     computed = _size([result for result in results if _PROBE_ROWS in getattr(result, "shape", ())])
     example = _size(examples) // _PROBE_ROWS
     # The points share one cast of an int8 example, so it is not counted for each.
@@ -112,7 +133,13 @@ def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
     # A rule that never evaluates the objective counts its passes as a Python number.
     passes = jax.eval_shape(lambda state: batch_passes(state), shapes.optimizer_state)
     is_predictable = is_linear and passes.weak_type
-    return example, activations, model, updated, table, has_matrices, is_linear, is_predictable
+    # A linear model's activations are smaller than its rows, so pieces would save nothing.
+    is_separable = not (is_linear or problem.mixes_examples or _size(shapes.model_state))
+    if is_separable:
+        training = jax.make_jaxpr(lambda *given: losses(*given, True))(problem, shapes, examples)
+        is_separable = all(x.primitive.name != "random_bits" for x in equations_in(training))
+    sizes = example, activations, model, updated, table
+    return *sizes, has_matrices, is_linear, is_predictable, patch_size(jaxpr), is_separable
 
 
 def _size(tree: PyTree) -> int:

@@ -75,13 +75,13 @@ def test_steps_of_unknown_cost_are_timed_before_a_long_segment(problem, optimize
     assert timed == [1, 49]
 
 
-def test_a_budget_too_small_for_one_seed_is_refused():
-    with pytest.raises(ValueError, match=r"runs of one seed need about .* memory="):
+def test_a_budget_too_small_for_one_run_is_refused():
+    with pytest.raises(ValueError, match=r"One run needs about .* memory="):
         sj.sweep(small_problem(), memory=100, **SETTINGS)
 
 
 def workload_of(width, capacity, seeds, points, steps):
-    sizes = width + 1, 4, width, 2 * width, 0, False, True, True
+    sizes = width + 1, 4, width, 2 * width, 0, False, True, True, 0, False
     return Workload(*sizes, capacity, seeds, points, steps, records=51)
 
 

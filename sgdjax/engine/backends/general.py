@@ -15,6 +15,7 @@ from sgdjax.engine.backends.base import FUSES_LOOPS, KEEPS_BARRIERS, Backend, Ti
 from sgdjax.engine.backends.linear import is_dense_linear
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
+from sgdjax.engine.rewriting import rewritten
 from sgdjax.engine.step import Carry, Method, State, examples_of
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.estimators import Estimate
@@ -36,12 +37,16 @@ class General(Backend):
         copies_batches: Whether each point gathers its own copy of the seed's batch.
         transposes_gradients: Whether gradients are laid out like the parameters before the update.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
+        unfolds: Whether convolutions are computed as matrix products.
+        piece: If not None, a batch is summed in pieces of so many rows.
     """
 
     unroll: int = 0
     copies_batches: bool = False
     transposes_gradients: bool = False
     skipped_passes: tuple[str, ...] = ()
+    unfolds: bool = False
+    piece: int | None = None
 
     @classmethod
     def choose(cls, problem: Problem, job: Job, workload: Workload, devices: Devices) -> Self:
@@ -59,7 +64,7 @@ class General(Backend):
         batches: Batch,
         count: jax.Array,
     ) -> tuple[Carry, jax.Array]:
-        keys = tile.keys
+        problem, keys = rewritten(problem, self.unfolds, self.piece), tile.keys
 
         def one_step(offset: jax.Array, before: Any) -> Any:
             batch = entry(batches, offset)
@@ -145,6 +150,8 @@ class General(Backend):
             # update is not vectorised.
             transposes_gradients=KEEPS_BARRIERS and is_network and capacity >= 8,
             skipped_passes=skipped,
+            unfolds=workload.patches > 0,
+            piece=workload.piece,
         )
 
     @classmethod
@@ -166,6 +173,7 @@ class General(Backend):
             unroll=0 if workload.table else unroll,
             # Sharing a batch makes XLA transpose the parameters, which a small gather undercuts.
             copies_batches=workload.capacity * workload.example <= workload.model / 2,
+            piece=workload.piece,
         )
 
 

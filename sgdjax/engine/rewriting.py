@@ -1,0 +1,158 @@
+"""Ways to compute a model's losses that give the same values in less time or memory."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+
+from sgdjax._fingerprint import equations_in
+from sgdjax._pytree import PyTree, pytree, static
+from sgdjax.problems import Problem
+
+# Beyond these, the slices take too long to compile, and their copies too much memory.
+_MOST_KERNEL_POSITIONS, _MOST_PATCHES_OF_AN_EXAMPLE = 64, 2**21
+
+
+@pytree
+class Rewritten(Problem):
+    """A problem whose losses are computed another way.
+
+    Attributes:
+        problem: The original.
+        unfolds: Whether convolutions become matrix products over patches of their input (im2col).
+            On a CPU that is several times as fast, above all once the kernels are vmapped.
+        piece: If not None, the most rows whose activations are held at once.
+    """
+
+    problem: Problem
+    unfolds: bool = static(default=False)
+    piece: int | None = static(default=None)
+
+    @property
+    def mixes_examples(self) -> bool:  # type: ignore[override]
+        return self.problem.mixes_examples
+
+    @property
+    def examples(self) -> PyTree:
+        return self.problem.examples
+
+    def take(self, indices: jax.Array) -> PyTree:
+        return self.problem.take(indices)
+
+    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        return self.problem.initial(key)
+
+    def regularizer(self, params: PyTree) -> jax.Array:
+        return self.problem.regularizer(params)
+
+    def combine(self, params: PyTree, state: PyTree = None) -> PyTree:
+        return self.problem.combine(params, state)
+
+    def losses(
+        self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
+    ) -> tuple[jax.Array, PyTree]:
+        def losses(examples: PyTree) -> tuple[jax.Array, PyTree]:
+            return self._call(lambda: self.problem.losses(params, state, examples, key, train))
+
+        if self.piece is None:
+            return losses(examples)
+        return _in_pieces(lambda examples: losses(examples)[0], examples, self.piece), state
+
+    def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
+        return self._call(lambda: self.problem.hits(params, state, examples))
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        if not self.unfolds:
+            return function()
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_unfolded(jaxpr))())
+
+
+def rewritten(problem: Problem, unfolds: bool, piece: int | None = None) -> Problem:
+    """`Rewritten`, or the problem itself if that would change nothing."""
+    return Rewritten(problem, unfolds, piece) if unfolds or piece else problem
+
+
+def patch_size(jaxpr: Any) -> int:
+    """How many numbers the patches of a trace's convolutions would hold, for one example."""
+    return sum(map(_patches_of, equations_in(jaxpr)))
+
+
+def _in_pieces(losses: Callable[[PyTree], jax.Array], examples: PyTree, piece: int) -> jax.Array:
+    """`losses(examples)`, a piece at a time. The backward pass computes each piece again."""
+    count = len(jax.tree.leaves(examples)[0])
+    # The last example is repeated to fill the last piece.
+    rows = jnp.minimum(jnp.arange(count + -count % piece), count - 1).reshape(-1, piece)
+    pieces = jax.tree.map(lambda leaf: leaf[rows], examples)
+    return jax.lax.map(jax.checkpoint(losses), pieces).ravel()[:count]
+
+
+def _patches_of(equation: Any) -> int:
+    """The size of one example's patches, or 0 if this is no convolution to unfold."""
+    if equation.primitive.name != "conv_general_dilated":
+        return 0
+    inputs, kernel, output = (x.aval.shape for x in (*equation.invars, *equation.outvars))
+    input_axes, kernel_axes, output_axes = equation.params["dimension_numbers"]
+    positions = math.prod(kernel[axis] for axis in kernel_axes[2:])
+    size = positions * inputs[input_axes[1]] * math.prod(output[axis] for axis in output_axes[2:])
+    is_small = positions <= _MOST_KERNEL_POSITIONS and size <= _MOST_PATCHES_OF_AN_EXAMPLE
+    return size if is_small and equation.params["batch_group_count"] == 1 else 0
+
+
+def _unfolded(value: Any) -> Any:
+    """A trace, or a parameter of one of its operations, with the convolutions in it unfolded."""
+    if type(value) is tuple:
+        return tuple(map(_unfolded, value))
+    if not isinstance(value, ClosedJaxpr | Jaxpr) or not patch_size(value):
+        return value
+    if getattr(value, "jaxpr", value) is not value:
+        return value.replace(jaxpr=_unfolded(value.jaxpr))
+    equations = []
+    for equation in value.eqns:
+        if _patches_of(equation):
+            product = jax.jit(functools.partial(_as_product, equation))
+            shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+            (call,) = jax.make_jaxpr(product)(*shapes).eqns
+            equations.append(call.replace(invars=equation.invars, outvars=equation.outvars))
+        else:
+            params = {name: _unfolded(param) for name, param in equation.params.items()}
+            equations.append(equation.replace(params=params))
+    return value.replace(eqns=equations)
+
+
+def _as_product(convolution: Any, inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The convolution as shifted slices of its input, side by side, times its kernel."""
+    params, output = convolution.params, convolution.outvars[0].aval
+    input_axes, kernel_axes, output_axes = params["dimension_numbers"]
+    output_order = output_axes[0], *output_axes[2:], output_axes[1]
+    batch, *lengths, features = (output.shape[axis] for axis in output_order)
+    groups, strides = params["feature_group_count"], params["window_strides"]
+
+    # By (example, position..., channel), and (position..., channel in a group, feature).
+    inputs = inputs.transpose(input_axes[0], *input_axes[2:], input_axes[1])
+    kernel = kernel.transpose(*kernel_axes[2:], kernel_axes[1], kernel_axes[0])
+    gaps = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in gaps), (0, 0, 0)]
+    inputs = jax.lax.pad(inputs, jnp.zeros((), inputs.dtype), padding)
+
+    def shifted(offsets: tuple[int, ...]) -> jax.Array:
+        steps = zip(offsets, params["rhs_dilation"], lengths, strides, strict=True)
+        window = (slice(k * gap, k * gap + (n - 1) * step + 1, step) for k, gap, n, step in steps)
+        return inputs[:, *window].reshape(batch * math.prod(lengths), groups, -1)
+
+    positions = itertools.product(*map(range, kernel.shape[:-2]))
+    patches = jnp.concatenate([*map(shifted, positions)], axis=-1)
+    kernel = kernel.reshape(-1, groups, features // groups)
+    options = {"precision": params["precision"], "preferred_element_type": output.dtype}
+    if groups == 1:
+        product = jnp.matmul(patches[:, 0], kernel[:, 0], **options)
+    else:
+        product = jnp.einsum("rgk,kgf->rgf", patches, kernel, **options)
+    return jnp.moveaxis(
+        product.reshape(batch, *lengths, features), range(output.ndim), output_order
+    )
