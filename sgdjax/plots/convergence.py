@@ -9,7 +9,7 @@ from sgdjax._text import in_words
 from sgdjax.plots import style
 from sgdjax.results.comparisons import Results, metric_names, named_results
 from sgdjax.results.curves import Curve, tuning_groups
-from sgdjax.results.equal_work import is_off_budget
+from sgdjax.results.equal_work import is_off_budget, tuned_and_shown
 from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_BANDS = 10
@@ -62,7 +62,7 @@ def convergence(
     """
     if metric is None and bounds and has_bound(results):
         metric = "squared_distance"
-    shown = style.tuned_and_shown(results, metric, tune_on, maximize, equal_work)
+    shown = tuned_and_shown(results, metric, tune_on, maximize, equal_work)
     found = list(shown.values())
     x = x or ("passes" if any(curve.does_extra_work for curve in found) else "epoch")
     x_label = style.work_label("x", x, found)

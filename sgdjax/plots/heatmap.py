@@ -13,6 +13,7 @@ from sgdjax._text import in_words, shown
 from sgdjax.plots import style
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import Curve, grouped, tuning_groups
+from sgdjax.results.equal_work import tuned_and_shown
 from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_NUMBERED_COLUMNS = 14
@@ -46,7 +47,7 @@ def heatmap(
             default table, whichever metric is drawn.
         equal_work: Whether settings are judged at the work that all have done, as in `sj.summary`.
     """
-    in_colour = style.tuned_and_shown(results, metric, tune_on, maximize, equal_work, [y])
+    in_colour = tuned_and_shown(results, metric, tune_on, maximize, equal_work, [y])
     tuned, found = list(in_colour), list(in_colour.values())
     known = dict.fromkeys(["batch_size", "learning_rate", *(n for c in found for n in c.settings)])
     for argument, name in (("x", x), ("y", y)):

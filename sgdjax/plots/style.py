@@ -14,9 +14,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from sgdjax._text import in_words, printable, shown
-from sgdjax.results.comparisons import Results, checked_metric, named_results
-from sgdjax.results.curves import Curve, curves, in_metric
-from sgdjax.results.equal_work import at_equal_work
+from sgdjax.results.curves import Curve
 
 #: Okabe and Ito's colours less the yellow, then three of Paul Tol's: all made for colour blindness.
 PALETTE = (
@@ -122,21 +120,6 @@ def plain_ticks(ax: Axes) -> None:
         ax.yaxis.set_major_locator(ticks)
         ax.yaxis.set_major_formatter(lambda value, _: shown(value, 6 if value < 1000 else 4))
         ax.yaxis.set_minor_formatter(ticker.NullFormatter())
-
-
-def tuned_and_shown(
-    results: Results,
-    metric: str | None,
-    tune_on: str | None,
-    maximize: bool | None,
-    equal_work: bool,
-    by: Iterable[str] = ("batch_size",),
-) -> dict[Curve, Curve]:
-    """Each curve in the metric that chooses settings, with the same runs in the one to draw."""
-    found = named_results(results)
-    is_same = checked_metric(found, metric) == checked_metric(found, tune_on)
-    tuned = curves(results, tune_on, maximize if is_same else None)
-    return in_metric(at_equal_work(tuned, by) if equal_work else tuned, results, metric, maximize)
 
 
 def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:

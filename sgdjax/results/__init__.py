@@ -1,6 +1,7 @@
 """What sweeps return: their best settings, their tables and their files."""
 
 from sgdjax.results.comparisons import as_tree
+from sgdjax.results.rankings import mean_ranks, performance_profile, ranking
 from sgdjax.results.selection import best
 from sgdjax.results.storage import FORMAT_VERSION, load, save
 from sgdjax.results.summaries import summary
@@ -11,6 +12,9 @@ __all__ = [
     "as_tree",
     "best",
     "load",
+    "mean_ranks",
+    "performance_profile",
+    "ranking",
     "readable",
     "save",
     "summary",

@@ -92,7 +92,9 @@ def named_results(results: Results) -> list[NamedResult]:
     if isinstance(results, xr.DataTree):
         members = {method_name(child): child for child in results.children.values()}
     found = {str(name): named_results(member) for name, member in members.items()}
-    is_flat = not any(getattr(member, "children", None) for member in members.values())
+    is_flat = not any(
+        isinstance(member, dict) or getattr(member, "children", None) for member in members.values()
+    )
     if is_flat and (isinstance(results, xr.DataTree) or _share_a_problem(found)):
         return [sweep._replace(method=name) for name in found for sweep in found[name]]
     return [sweep._replace(data=name) for name in found for sweep in found[name]]
@@ -110,16 +112,29 @@ def metric_names(found: list[NamedResult]) -> list[str]:
 
 
 def checked_metric(found: list[NamedResult], metric: str | None) -> str:
-    """`metric` if it was recorded. By default, the most telling one that was."""
+    """`metric` if it was recorded. By default the one that was tuned, or the most telling."""
     names = metric_names(found)
     if not names:
         raise ValueError("These results share no metric along 'record'. Pass a sweep's result.")
     if metric is None:
-        return next((name for name in ("suboptimality", "loss") if name in names), names[0])
+        tuned = _shared_attribute(found, "tuned_metric")
+        return tuned if tuned in names else training_metric(found)
     if metric not in names:
         choices = printable(", ".join(names))
         raise ValueError(f"The metric {metric!r} was not recorded. Choose from {choices}.")
     return metric
+
+
+def training_metric(found: list[NamedResult]) -> str:
+    """The metric that best shows whether training made progress."""
+    names = metric_names(found)
+    return next((name for name in ("suboptimality", "loss") if name in names), names[0])
+
+
+def tuned_for(found: list[NamedResult], metric: str, name: str) -> Any:
+    """The `target` or `maximize` with which `sj.tune` tuned all of them on `metric`, or None."""
+    is_tuned = _shared_attribute(found, "tuned_metric") == metric
+    return _shared_attribute(found, name) if is_tuned else None
 
 
 def notes(found: list[NamedResult]) -> list[str]:
@@ -132,6 +147,11 @@ def notes(found: list[NamedResult]) -> list[str]:
         note if len(names) == len(found) else f"{', '.join(names)}: {note}"
         for note, names in concerned.items()
     ]
+
+
+def _shared_attribute(found: list[NamedResult], name: str) -> Any:
+    values = {sweep.result.attrs.get(name) for sweep in found}
+    return values.pop() if len(values) == 1 else None
 
 
 def _named(result: xr.Dataset, method: str | None = None) -> NamedResult:

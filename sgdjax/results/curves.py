@@ -15,10 +15,19 @@ from sgdjax.results.comparisons import (
     checked_metric,
     metric_names,
     named_results,
+    tuned_for,
 )
 
 #: Amounts of work within this factor of each other count as equal.
 WORK_TOLERANCE = 1.05
+#: The arrays of a curve that count its work, and what a reader calls them.
+WORK_UNITS = {
+    "epoch": "epochs",
+    "step": "steps",
+    "passes": "passes over the data",
+    "gradient_evaluations": "gradient evaluations",
+    "seconds": "seconds",
+}
 
 _Key = TypeVar("_Key", bound=Hashable)
 _NOT_SETTINGS = ("seed", "record", "parameter", "state_entry", "step", "epoch")
@@ -136,10 +145,11 @@ def curves(
 ) -> list[Curve]:
     """Every setting's curve, in an order that is the same for all metrics.
 
-    Accuracies are maximised and the rest minimised, unless `maximize` says otherwise.
+    Accuracies are maximised and the rest minimised, unless `maximize` or `sj.tune` says otherwise.
     """
     found = named_results(results)
     metric = checked_metric(found, metric)
+    maximize = tuned_for(found, metric, "maximize") if maximize is None else maximize
     sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
     return [curve for sweep in found for curve in _curves_of(sweep, metric, sign)]
 
@@ -160,6 +170,20 @@ def grouped(members: Iterable[Curve], key: Callable[[Curve], _Key]) -> dict[_Key
     for curve in members:
         groups.setdefault(key(curve), []).append(curve)
     return groups
+
+
+def by_data_set(members: Iterable[Curve]) -> dict[str, list[Curve]]:
+    """The curves by the name of their data set, which is empty if there is only one."""
+    return grouped(members, lambda curve: curve.sweep.data)
+
+
+def require_work(argument: str, unit: str, members: Iterable[Curve]) -> None:
+    """Raises unless all of the curves can count their work in `unit`."""
+    if unit not in WORK_UNITS:
+        raise ValueError(f"{argument} must be one of {', '.join(WORK_UNITS)}, but got {unit!r}.")
+    if any(np.isnan(getattr(curve, unit)).any() for curve in members):
+        fix = "Add the variable seconds_per_step to it." if unit == "seconds" else "Choose another."
+        raise ValueError(f"The result does not hold what {argument}={unit!r} needs. {fix}")
 
 
 def tuning_groups(members: list[Curve], by: Iterable[str] = ("batch_size",)) -> list[list[Curve]]:

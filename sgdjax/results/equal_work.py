@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from sgdjax.results.curves import WORK_TOLERANCE, Curve, grouped
+from sgdjax.results.comparisons import Results, checked_metric, named_results
+from sgdjax.results.curves import WORK_TOLERANCE, Curve, by_data_set, curves, grouped, in_metric
 
 #: Shares of the shortest run's work, largest first, at which to look for a record of every curve.
 _SHARES = np.geomspace(1, 0.5, 71)
@@ -19,7 +20,7 @@ def at_equal_work(found: list[Curve], by: Iterable[str] = ("batch_size",)) -> li
     sizes are compared. Each then has its own budget.
     """
     moved: dict[Curve, Curve] = {}
-    for members in grouped(found, lambda curve: curve.sweep.data).values():
+    for members in by_data_set(found).values():
         methods = grouped(members, lambda curve: curve.sweep.method).values()
         sizes = {frozenset(map(_batch_size, method)) for method in methods}
         is_by_size = "batch_size" in by and len(sizes) == 1
@@ -29,6 +30,21 @@ def at_equal_work(found: list[Curve], by: Iterable[str] = ("batch_size",)) -> li
     return [moved[curve] for curve in found]
 
 
+def tuned_and_shown(
+    results: Results,
+    metric: str | None,
+    tune_on: str | None,
+    maximize: bool | None,
+    equal_work: bool,
+    by: Iterable[str] = ("batch_size",),
+) -> dict[Curve, Curve]:
+    """Each curve in the metric that chooses settings, with the same runs in the one to show."""
+    found = named_results(results)
+    is_same = checked_metric(found, metric) == checked_metric(found, tune_on)
+    tuned = curves(results, tune_on, maximize if is_same else None)
+    return in_metric(at_equal_work(tuned, by) if equal_work else tuned, results, metric, maximize)
+
+
 def is_off_budget(curve: Curve) -> bool:
     """Whether the curve has no record near the work at which it is compared."""
     return bool(_mismatch(curve, curve.end, curve.budget) > WORK_TOLERANCE)
@@ -36,7 +52,7 @@ def is_off_budget(curve: Curve) -> bool:
 
 def is_over_budget(curve: Curve) -> bool:
     """Whether the curve's final value comes from more work than the others were allowed."""
-    return is_off_budget(curve) and curve.gradient_evaluations[curve.end] > curve.budget
+    return is_off_budget(curve) and bool(curve.gradient_evaluations[curve.end] > curve.budget)
 
 
 def _batch_size(curve: Curve) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from sgdjax.results.curves import Curve
+from sgdjax.results.targets import Crossing
 
 CONFIDENCE = 0.95
 
@@ -34,7 +35,7 @@ class Interval(NamedTuple):
     high: float = math.nan
 
 
-def margin(samples: np.ndarray) -> np.ndarray:
+def margin(samples: np.ndarray, confidence: float = CONFIDENCE) -> np.ndarray:
     """Half of Student's t interval for the mean of independent samples, along the first axis."""
     count = len(samples)
     if count < 2:
@@ -42,7 +43,7 @@ def margin(samples: np.ndarray) -> np.ndarray:
     # Scaled, because the squares of huge losses would overflow.
     scale = np.maximum(np.abs(samples).max(axis=0), np.finfo(float).tiny)
     error = scale * np.std(samples / scale, axis=0, ddof=1) / math.sqrt(count)
-    return stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error
+    return stdtrit(count - 1, (1 + confidence) / 2) * error
 
 
 def final_value(curve: Curve) -> Interval:
@@ -68,6 +69,50 @@ def paired_difference(curve: Curve, baseline: Curve) -> Interval:
         if _has_rare_bad_runs(method) and _is_heavy_tailed(side * differences):
             interval = _opened(interval, side)
     return interval
+
+
+def work_to_target(crossing: Crossing, target: float, unit: str) -> Interval:
+    """The work until the mean is at the target, with an interval from resampling the seeds.
+
+    It is open if too many of the resampled means never get there.
+    """
+    work, (logs, misses) = crossing.cost(unit), _resampled_work(crossing, target, unit)
+    factor = math.exp(_bootstrap_margin(logs, len(crossing.curve.seeds)))
+    is_open = misses > (1 - CONFIDENCE) / 2
+    return Interval(work, work / factor, math.inf if is_open else work * factor)
+
+
+def work_ratio(crossing: Crossing, baseline: Crossing, target: float, unit: str) -> Interval:
+    """The work to the target over the baseline's, paired if both ran on the same seeds."""
+    both, ratio = (crossing, baseline), crossing.cost(unit) / baseline.cost(unit)
+    logs = [_resampled_work(one, target, unit)[0] for one in both]
+    counts = [len(one.curve.seeds) for one in both]
+    if set(crossing.curve.seeds) == set(baseline.curve.seeds):
+        half = _bootstrap_margin(logs[0] - logs[1], counts[0])
+    else:
+        half = math.hypot(*np.nan_to_num([*map(_bootstrap_margin, logs, counts)]))
+    return Interval(ratio, ratio / math.exp(half), ratio * math.exp(half))
+
+
+def _resampled_work(crossing: Crossing, target: float, unit: str) -> tuple[np.ndarray, float]:
+    """The log of each resample's work, at most the whole run, and the share that need more.
+
+    Curves on the same seeds get the same resamples.
+    """
+    seeds = crossing.curve.seeds
+    shares = np.full(len(seeds), 1 / len(seeds))
+    counts = np.random.default_rng(0).multinomial(len(seeds), shares, _RESAMPLES)
+    costs = crossing.resampled_costs(unit, target, counts[:, seeds.argsort().argsort()] * shares)
+    whole_run = getattr(crossing.curve, unit)[-1]
+    return np.log(np.minimum(costs, whole_run)), float(np.isinf(costs).mean())
+
+
+def _bootstrap_margin(resampled: np.ndarray, count: int) -> float:
+    """Half of Student's interval for a statistic of `count` seeds, from its bootstrap spread."""
+    if count < 2:
+        return math.nan
+    error = np.std(resampled - resampled[0]) * math.sqrt(count / (count - 1))
+    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
 
 
 def _opened(interval: Interval, side: int) -> Interval:

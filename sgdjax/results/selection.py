@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from sgdjax._text import in_words
-from sgdjax.results.comparisons import HELD_OUT, Results, named_results
+from sgdjax.results.comparisons import HELD_OUT, Results, named_results, training_metric
 from sgdjax.results.curves import Curve, curves, in_metric, tuning_groups
 from sgdjax.results.equal_work import at_equal_work, is_over_budget
 
@@ -29,7 +29,7 @@ def best(
 
     Args:
         results: A sweep, a comparison, or a dict of them.
-        metric: By default `suboptimality`, or else `loss`.
+        metric: By default the one that `sj.tune` tuned, or `suboptimality`, or else `loss`.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         arguments: The arguments that the sweep was given, or the methods that the comparison was
             given. They come back with each grid narrowed to its winner, ready to run again.
@@ -91,6 +91,13 @@ def best_curve(group: list[Curve]) -> Curve | None:
     return min(valid, key=rank, default=None)
 
 
+def failure(group: list[Curve]) -> str:
+    """Why none of the curves can win: `diverged` or `undefined`. Empty if one can."""
+    if best_curve(group):
+        return ""
+    return "diverged" if all(curve.diverged.any() for curve in group) else "undefined"
+
+
 def held_out_note(groups: list[list[Curve]]) -> str:
     """What to tell a user who chooses among settings by a held-out metric; otherwise empty."""
     metric = groups[0][0].metric
@@ -123,7 +130,7 @@ def stated_settings(curve: Curve) -> dict[str, Any]:
 
 def _winners(found: list[Curve], results: Results) -> list[Curve]:
     """Each method's best curve, unless none of its settings made progress on the training loss."""
-    training = in_metric(found, results, None)
+    training = in_metric(found, results, training_metric(named_results(results)))
 
     def makes_progress(curve: Curve) -> bool:
         judged = curve if training[curve].metric == curve.metric else training[curve]

@@ -9,11 +9,11 @@ import pandas as pd
 
 from sgdjax._text import printable
 from sgdjax.results.comparisons import HELD_OUT, Results, metric_names, named_results, notes
-from sgdjax.results.curves import Curve, curves, grouped, in_metric, tuning_groups
+from sgdjax.results.curves import Curve, by_data_set, curves, grouped, in_metric, tuning_groups
 from sgdjax.results.equal_work import at_equal_work, is_off_budget
 from sgdjax.results.intervals import Interval, final_value, paired_difference
-from sgdjax.results.selection import best_curve, edges, held_out_note
-from sgdjax.results.targets import checked_target, fastest
+from sgdjax.results.selection import best_curve, edges, failure, held_out_note
+from sgdjax.results.targets import Target, fastest, targets_by_data_set
 
 _COSTS = {
     "steps_to_target": "step",
@@ -29,7 +29,7 @@ def summary(
     results: Results,
     metric: str | None = None,
     *,
-    target: float | None = None,
+    target: Target = None,
     by: str | Sequence[str] = "batch_size",
     baseline: str | None = None,
     maximize: bool | None = None,
@@ -41,9 +41,10 @@ def summary(
 
     Args:
         results: A sweep, a comparison, or a dict of either by data set.
-        metric: By default `suboptimality`, or else `loss`.
-        target: The value that the mean over seeds is to reach. By default, for each data set, the
-            tightest that every row reaches, leaving out rows that are far behind the rest.
+        metric: By default the one that `sj.tune` tuned, or `suboptimality`, or else `loss`.
+        target: The value that the mean over seeds is to reach, or a dict of them by data set. By
+            default that of `sj.tune`, or else the tightest that every row of the data set reaches,
+            leaving out rows that are far behind the rest.
         by: The settings that get rows of their own; the rest are tuned. `()` tunes them all.
         baseline: The method that paired differences are taken from. By default, the best one.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
@@ -72,11 +73,11 @@ def summary(
         for name in metric_names(named_results(results))
         if name in HELD_OUT and name != found[0].metric
     }
+    targets = targets_by_data_set(found, target, by)
 
     rows = []
-    for data, members in grouped(found, lambda curve: curve.sweep.data).items():
+    for data, members in by_data_set(found).items():
         groups = tuning_groups(members, by)
-        goal = checked_target(groups, target)
         winners = [best_curve(group) for group in groups]
         baselines = _baselines(winners, baseline)
         for group, curve in zip(groups, winners, strict=True):
@@ -87,7 +88,7 @@ def summary(
                 | _final_columns(group, curve)
                 | {name: of[curve].final if curve else math.nan for name, of in held_out.items()}
                 | _paired_columns(curve, baselines, by)
-                | _target_columns(group, goal, swept)
+                | _target_columns(group, targets[data], swept)
                 | _failure_columns(group)
             )
 
@@ -121,7 +122,6 @@ def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
 
 def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
     at_floor = bool(curve and curve.at_floor)
-    failure = "diverged" if all(member.diverged.any() for member in group) else "undefined"
     return {
         "metric": group[0].metric,
         **(final_value(curve) if curve else Interval(group[0].worst))._asdict(),
@@ -129,7 +129,7 @@ def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
         "passes": curve.passes[curve.end] if curve else math.nan,
         "cut_short": bool(curve and curve.is_cut_short),
         "equal_work": not curve or not (math.isnan(curve.budget) or is_off_budget(curve)),
-        "failure": "" if curve else failure,
+        "failure": failure(group),
         # Nothing beyond the grid can do better than the floor.
         "at_edge": ", ".join(edges(curve, group)) if curve and not at_floor else "",
         "at_floor": at_floor,

@@ -2,12 +2,16 @@
 
 import decimal
 import math
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sgdjax.results.curves import Curve
+from sgdjax.results.comparisons import tuned_for
+from sgdjax.results.curves import Curve, by_data_set, tuning_groups
 
+#: A value of a metric, one for each data set by name, or None for the default.
+Target: TypeAlias = float | Mapping[str, float] | None
 #: A crossing within this share of the records is too coarsely known to compare with another.
 _EARLY = 0.05
 
@@ -27,19 +31,40 @@ class Crossing(NamedTuple):
         reached = self.curve.sign * self.curve.values <= self.curve.sign * target
         return getattr(self.curve, unit)[np.where(reached.any(axis=1), reached.argmax(axis=1), -1)]
 
+    def resampled_costs(self, unit: str, target: float, weights: np.ndarray) -> np.ndarray:
+        """The work for each row of weights on the seeds; infinite if that mean never gets there."""
+        with np.errstate(invalid="ignore"):
+            reached = self.curve.sign * (weights @ self.curve.values[:, 1:] - target) <= 0
+        costs = getattr(self.curve, unit)[1 + reached.argmax(axis=1)]
+        return np.where(reached.any(axis=1), costs, math.inf)
+
     @property
     def is_upper_bound(self) -> bool:
         """Whether it came by the first record, and so perhaps many times sooner."""
         return self.record == 1 and self.curve.step[1] > 1
 
 
+def targets_by_data_set(
+    found: list[Curve], target: Target, by: Iterable[str] = ("batch_size",)
+) -> dict[str, float]:
+    """The `checked_target` of each data set, whose rows are its methods and the values of `by`."""
+    members = by_data_set(found)
+    given = target if isinstance(target, Mapping) else dict.fromkeys(members, target)
+    given = {str(data): value for data, value in given.items()}
+    if missing := [data for data in members if data not in given]:
+        raise ValueError(f"target is a dict by data set, but has no value for {missing[0]!r}.")
+    return {data: checked_target(tuning_groups(members[data], by), given[data]) for data in members}
+
+
 def checked_target(groups: list[list[Curve]], target: float | None) -> float:
-    """`target`, or by default the tightest one that every group reaches at some setting.
+    """`target`, or that of `sj.tune`, or else the tightest that every group reaches.
 
     Two kinds of group are ignored: those that never improve on their start, and those so poor that
     most others pass them at once, and would all look alike. With no group left, the target is NaN.
     The default is cut to as few digits as change no crossing, so that it can be printed in full.
     """
+    if target is None:
+        target = tuned_for([group[0].sweep for group in groups], groups[0][0].metric, "target")
     if target is not None:
         if not isinstance(target, int | float | np.number) or not math.isfinite(target):
             raise ValueError(f"target must be a finite number, but got {target!r}.")
@@ -69,7 +94,9 @@ def _rounded_up(value: float, below: float) -> float:
     return next(candidate for candidate in candidates if candidate < below)
 
 
-def fastest(group: list[Curve], target: float) -> Crossing | None:
+def fastest(
+    group: list[Curve], target: float, unit: str = "gradient_evaluations"
+) -> Crossing | None:
     """The crossing that takes the least work, of the curves with no diverged run."""
     crossings = [
         Crossing(curve, int(reached.argmax()))
@@ -80,7 +107,7 @@ def fastest(group: list[Curve], target: float) -> Crossing | None:
 
     def rank(crossing: Crossing) -> tuple[float, float]:
         curve, record = crossing
-        work = crossing.cost("gradient_evaluations")
+        work = crossing.cost(unit)
         return crossing.cost("epoch") if math.isnan(work) else work, curve.sign * curve.mean[record]
 
     return min(crossings, key=rank, default=None)
