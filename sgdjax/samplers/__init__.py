@@ -4,18 +4,20 @@ from sgdjax.samplers.base import Batch, Sampler, SecondMoments
 from sgdjax.samplers.independent import independent
 from sgdjax.samplers.partition import partition, subsets
 from sgdjax.samplers.replacement import replacement, single
-from sgdjax.samplers.uniform import full, nice, shuffle
+from sgdjax.samplers.uniform import cyclic, full, nice, shuffle, shuffle_once
 
 __all__ = [
     "Batch",
     "Sampler",
     "SecondMoments",
+    "cyclic",
     "full",
     "independent",
     "nice",
     "partition",
     "replacement",
     "shuffle",
+    "shuffle_once",
     "single",
     "subsets",
 ]

@@ -60,16 +60,20 @@ class Shuffle(FixedSize):
         epoch, start = self._place(jnp.asarray(step, jnp.uint32))
         positions = start + jnp.arange(self.capacity, dtype=jnp.uint32) % n
         is_next = positions >= n
-        words = zip(stream(key, epoch + 1), stream(key, epoch), strict=True)
-        random = Stream(*(jnp.where(is_next, later, now) for later, now in words))
-        indices = permute(random, jnp.where(is_next, positions - n, positions), self.n)
+        indices = self._rows(key, epoch, is_next, jnp.where(is_next, positions - n, positions))
         return Batch(indices, uniform_weights(self.batch_size, self.capacity))
 
     def second_moments(self) -> SecondMoments:
         raise ValueError(
-            "The theorems do not cover shuffle, whose batches are biased within an epoch. "
+            f"The theorems do not cover {self.name}, whose batches are biased within an epoch. "
             "Use the nice sampler, or a numeric learning_rate."
         )
+
+    def _rows(self, key: jax.Array, epoch: Any, is_next: Any, positions: jax.Array) -> jax.Array:
+        """The rows at these positions in the order of `epoch` or, where `is_next`, the next."""
+        words = zip(stream(key, epoch + 1), stream(key, epoch), strict=True)
+        random = Stream(*(jnp.where(is_next, later, now) for later, now in words))
+        return permute(random, positions, self.n)
 
     def _place(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`divmod(step * batch_size, n)`, a few bits at a time so that uint32 never overflows."""
@@ -82,6 +86,26 @@ class Shuffle(FixedSize):
             total = shifted % n + rest * ((size >> shift) & np.uint32(2**width - 1))
             epoch, start = (epoch << width) + shifted // n + total // n, total % n
         return cycles * size + epoch, start
+
+
+@pytree
+class ShuffleOnce(Shuffle):
+    """See `shuffle_once`."""
+
+    @property
+    def name(self) -> str:
+        return "shuffle_once"
+
+    def _rows(self, key: jax.Array, epoch: Any, is_next: Any, positions: jax.Array) -> jax.Array:
+        return permute(stream(key, 0), positions, self.n)
+
+
+@pytree
+class Cyclic(Shuffle):
+    """See `cyclic`."""
+
+    def _rows(self, key: jax.Array, epoch: Any, is_next: Any, positions: jax.Array) -> jax.Array:
+        return positions.astype(jnp.int32)
 
 
 def takes_all(sampler: Sampler) -> bool:
@@ -124,6 +148,37 @@ def shuffle(n: int, batch_size: Any, *, capacity: int | None = None) -> Shuffle:
     """
     n, batch_size, capacity = checked_sizes(n, batch_size, capacity)
     return Shuffle(batch_size, n, capacity)
+
+
+def shuffle_once(n: int, batch_size: Any, *, capacity: int | None = None) -> ShuffleOnce:
+    """Each run shuffles the rows once, and every epoch visits them in that order.
+
+    Every batch is full, and wraps around at the end of the order. The arguments are those of
+    `nice`.
+
+    Example:
+        >>> import jax, sgdjax as sj
+        >>> sampler, key = sj.samplers.shuffle_once(6, 3), jax.random.key(0)
+        >>> sampler.draw(key, 0).indices.tolist() == sampler.draw(key, 2).indices.tolist()
+        True
+    """
+    n, batch_size, capacity = checked_sizes(n, batch_size, capacity)
+    return ShuffleOnce(batch_size, n, capacity)
+
+
+def cyclic(n: int, batch_size: Any, *, capacity: int | None = None) -> Cyclic:
+    """Visits the rows in the data's own order, which makes SGD the incremental gradient method.
+
+    Every batch is full, and wraps around at the end of the data. All seeds draw the same batches.
+    The arguments are those of `nice`.
+
+    Example:
+        >>> import jax, sgdjax as sj
+        >>> sj.samplers.cyclic(5, 3).draw(jax.random.key(0), step=1).indices.tolist()
+        [3, 4, 0]
+    """
+    n, batch_size, capacity = checked_sizes(n, batch_size, capacity)
+    return Cyclic(batch_size, n, capacity)
 
 
 def full(n: int, *, capacity: int | None = None) -> Full:

@@ -14,10 +14,11 @@ from tests.support import laws
 
 N, CAPACITY, STEP = 1500, 96, 2**31 - 1
 SCORES = np.random.default_rng(0).lognormal(size=N)
-UNIFORM = ["nice", "shuffle", "replacement", "independent", "partition"]
+WEIGHTED = ["replacement", "independent", "partition"]
+UNIFORM = ["nice", "shuffle", "shuffle_once", "cyclic", *WEIGHTED]
 FACTORIES = {name: getattr(sj.samplers, name) for name in UNIFORM} | {
     f"{name}, importance": functools.partial(getattr(sj.samplers, name), importance=SCORES)
-    for name in UNIFORM[2:]
+    for name in WEIGHTED
 }
 SIZES = 7, 16
 
@@ -73,7 +74,7 @@ def test_a_draw_has_no_sort_loop_callback_or_pass_over_the_rows(name):
     assert max(value.aval.size for step in program.eqns for value in step.outvars) < N
 
 
-@pytest.mark.parametrize("factory", [sj.samplers.nice, *list(FACTORIES.values())[1:5]])
+@pytest.mark.parametrize("factory", [FACTORIES[name] for name in UNIFORM])
 def test_one_row_is_a_full_batch(factory):
     batch, _ = draw(factory(1, 1))
     assert (batch.indices.tolist(), batch.weights.tolist()) == ([0], [1.0])
@@ -118,7 +119,7 @@ def test_an_alias_table_keeps_its_probabilities(seed):
     np.testing.assert_allclose(masses, scores / scores.sum() * count * WORD, atol=1.01, rtol=0)
 
 
-@pytest.mark.parametrize("name", UNIFORM[2:])
+@pytest.mark.parametrize("name", WEIGHTED)
 @pytest.mark.parametrize(
     ("scores", "message"),
     [
@@ -146,7 +147,7 @@ def test_bad_sizes_are_named(name):
         jax.eval_shape(lambda size: FACTORIES[name](10, size), jnp.int32(2))
 
 
-@pytest.mark.parametrize("name", UNIFORM[2:])
+@pytest.mark.parametrize("name", WEIGHTED)
 def test_importance_refuses_a_traced_batch_size(name):
     factory = functools.partial(FACTORIES[name], N, importance=SCORES, capacity=CAPACITY)
     with pytest.raises(ValueError, match="cannot take a traced batch_size"):
