@@ -4,7 +4,7 @@ from sgdjax.problems.base import Problem
 from sgdjax.problems.custom import LossProblem, ModelProblem, from_loss, from_model
 from sgdjax.problems.functions import FunctionProblem, QuadraticProblem, from_function, quadratic
 from sgdjax.problems.labels import LossChoice, loss_for
-from sgdjax.problems.linear import LinearProblem, logistic, ridge, softmax, svm
+from sgdjax.problems.linear import LinearProblem, huber, logistic, poisson, ridge, softmax, svm
 from sgdjax.problems.losses import Loss
 from sgdjax.problems.modules import ModuleProblem, from_module
 from sgdjax.problems.networks import cnn, mlp
@@ -26,9 +26,11 @@ __all__ = [
     "from_loss",
     "from_model",
     "from_module",
+    "huber",
     "logistic",
     "loss_for",
     "mlp",
+    "poisson",
     "quadratic",
     "ridge",
     "softmax",

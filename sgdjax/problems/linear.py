@@ -1,4 +1,4 @@
-"""Linear models: least squares, logistic and softmax regression, and support vector machines."""
+"""Linear models: least squares, Huber, Poisson, logistic and softmax regression, and SVMs."""
 
 import dataclasses
 import reprlib
@@ -20,8 +20,9 @@ from sgdjax.problems.storage import SparseMatrix
 
 @pytree
 class LinearProblem(Problem):
-    """`mean_i sample_weight[i] * loss(X[i] @ w, y[i]) + l2/2 |w|^2 + l1 |w|_1 + penalty(w)`.
+    """`mean_i sample_weight[i] * loss(X[i] @ w, y[i])`, plus a regulariser.
 
+    The regulariser is `l2/2 |w|^2 + l1 |w|_1 + nonconvex * sum(w^2 / (1 + w^2)) + penalty(w)`.
     The parameters are one array with a row for each column of `X` and, for a multi-class loss,
     a column for each class.
 
@@ -39,6 +40,7 @@ class LinearProblem(Problem):
         intercept: Whether the last row of the parameters is an intercept.
         classes: The user's labels in increasing order, or None for regression.
         feature_names: The columns of the user's DataFrame, or None.
+        nonconvex: The weight of the nonconvex term, shaped like `l2`, or None.
     """
 
     X: Any
@@ -52,6 +54,7 @@ class LinearProblem(Problem):
     intercept: bool = static(default=False)
     classes: labels.Classes | None = static(default=None)
     feature_names: tuple[Any, ...] | None = static(default=None)
+    nonconvex: Any = None
 
     @property
     def name(self) -> str:
@@ -95,6 +98,8 @@ class LinearProblem(Problem):
         if self.l1 is not None:
             # Unlike `abs`, this has slope 0 at 0, so an unused weight stays there.
             total += jnp.sum(self.l1 * (jnp.sign(params) * params))
+        if self.nonconvex is not None:
+            total += jnp.sum(self.nonconvex * _bounded_square(params))
         if self.penalty is not None:
             total += self.penalty(params[:-1] if self.intercept else params)
         return total
@@ -109,7 +114,8 @@ class LinearProblem(Problem):
     def predict(self, params: Any, X: Any) -> np.ndarray:
         """The predictions for the rows of `X`: the original labels, or numbers for regression.
 
-        `X` has the columns of the training data, without one for the intercept.
+        `X` has the columns of the training data, without one for the intercept. Poisson
+        regression predicts the mean count.
         """
         X, params = self._like_training_features(X), np.asarray(params, np.float64)
         outputs = (len(self.classes or ()),) if self.prediction_loss.multiclass else ()
@@ -122,7 +128,7 @@ class LinearProblem(Problem):
             raise ValueError("params is not finite. Pass those of a run that did not diverge.")
         predictions = X @ params
         if self.classes is None:
-            return predictions
+            return np.exp(predictions) if self.prediction_loss == losses.POISSON else predictions
         return np.asarray(self.classes)[self.prediction_loss.predicted(predictions)]
 
     def held_out(self, X: Any, y: Any, *, sample_weight: Any = None) -> Self:
@@ -130,7 +136,7 @@ class LinearProblem(Problem):
         X = self._like_training_features(X)
         n = X.shape[0]
         if self.classes is None:
-            y = one_for_each_row("y", inputs.real_array("y", y), n)
+            y = _regression_targets(self.prediction_loss, y, n)
         else:
             as_signs = not self.prediction_loss.multiclass
             y = labels.encode(label_vector("y", y, n), self.classes, as_signs=as_signs)
@@ -161,6 +167,25 @@ class LinearProblem(Problem):
         return dataclasses.replace(self, X=X, classes=None, feature_names=None)
 
 
+@jax.custom_jvp
+def _bounded_square(w: jax.Array) -> jax.Array:
+    return w**2 / (1 + w**2)
+
+
+# The quotient rule takes two divisions, and its terms cancel for a large weight.
+_bounded_square.defjvps(lambda tangent, _, w: tangent * (2 * w / (1 + w**2) ** 2))
+
+
+def _regression_targets(loss: Loss, y: Any, n: int) -> np.ndarray:
+    y = one_for_each_row("y", inputs.real_array("y", y), n)
+    if loss == losses.POISSON and y.min() < 0:
+        raise ValueError(
+            f"Poisson regression needs counts, which cannot be negative, but y is {y.min():g} in "
+            f"row {y.argmin()}. Use ridge or huber for numbers of either sign."
+        )
+    return y
+
+
 def _with_ones(X: Any) -> Any:
     """`X` with a last column of ones."""
     import scipy.sparse
@@ -181,6 +206,7 @@ class Options(TypedDict, total=False):
 
     l2: float | None
     l1: float
+    nonconvex: float
     regularizer: Callable[[jax.Array], jax.Array] | None
     intercept: bool
     sample_weight: Any
@@ -195,6 +221,7 @@ def ridge(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
         y: A target for each row.
         l2: Adds `l2/2 |w|^2`. The default is 1/n, or 1/sum(sample_weight).
         l1: Adds `l1 |w|_1`. For the lasso, also set `l2=0`.
+        nonconvex: Adds this weight times `sum(w^2 / (1 + w^2))`, which is smooth but not convex.
         regularizer: Adds this function of the weights.
         intercept: Whether to add an unpenalised intercept, as the last row of the parameters.
         sample_weight: A weight for each row. A weight of 3 equals three copies of the row.
@@ -208,11 +235,45 @@ def ridge(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
     return _linear(lambda classes: losses.SQUARED, X, y, classify=False, **options)
 
 
+def huber(X: Any, y: Any, *, delta: float = 1.0, **options: Unpack[Options]) -> LinearProblem:
+    """Robust regression (Huber, 1964), in which an outlier's pull is at most `delta`.
+
+    With the residual `r = x @ w - y`, the loss is `r^2 / 2` for `|r| <= delta`, and
+    `delta (|r| - delta / 2)` beyond. `delta` is in the units of `y`. The other keywords are those
+    of `ridge`.
+
+    Example:
+        >>> problem = huber([[1.0], [1.0]], [0.5, 10.0], l2=0)
+        >>> float(problem.loss(np.array([0.0])))
+        4.8125
+    """
+    loss = losses.huber(number("delta", delta))
+    return _linear(lambda classes: loss, X, y, classify=False, **options)
+
+
+def poisson(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
+    """Poisson regression, for counts whose mean is `exp(s)`, with `s = x @ w`.
+
+    The loss is half the deviance, `exp(s) - y s + y log(y) - y`: the negative log-likelihood,
+    shifted to be 0 at a perfect fit. `y` may hold fractions, such as rates. The curvature has no
+    bound, so the theory gives no step size. The keywords are those of `ridge`.
+
+    Example:
+        >>> problem = poisson([[0.0], [1.0]], [1, 3])
+        >>> problem.predict([np.log(3)], [[2.0]]).round(6)
+        array([9.])
+    """
+    problem = _linear(lambda classes: losses.POISSON, X, y, classify=False, **options)
+    if not np.any(problem.y * (1 if problem.sample_weight is None else problem.sample_weight)):
+        raise ValueError("Poisson regression needs a count above zero, but every count in y is 0.")
+    return problem
+
+
 def logistic(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
     """Logistic regression: the loss is `log(1 + exp(-y x @ w))`.
 
     The two labels may be of any kind, and the larger is +1. The keywords are those of `ridge`:
-    `l2`, `l1`, `regularizer`, `intercept`, `sample_weight` and `init`.
+    `l2`, `l1`, `nonconvex`, `regularizer`, `intercept`, `sample_weight` and `init`.
 
     Example:
         >>> problem = logistic([[-1.0], [2.0]], ["no", "yes"])
@@ -259,6 +320,7 @@ def _linear(
     classify: bool,
     l2: float | None = None,
     l1: float = 0,
+    nonconvex: float = 0,
     regularizer: Callable[[jax.Array], jax.Array] | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
@@ -270,6 +332,7 @@ def _linear(
     sample_weight, total_weight = inputs.sample_weights(sample_weight, n)
     l2 = number("l2", 1 / total_weight if l2 is None else l2, allow_zero=True)
     l1 = number("l1", l1, allow_zero=True)
+    nonconvex = number("nonconvex", nonconvex, allow_zero=True)
 
     if classify:
         y = label_vector("y", y, n)
@@ -278,7 +341,7 @@ def _linear(
         y = labels.encode(y, classes, as_signs=not loss.multiclass)
     else:
         classes, loss = (), loss_of(())
-        y = one_for_each_row("y", inputs.real_array("y", y), n)
+        y = _regression_targets(loss, y, n)
     outputs = (len(classes),) if loss.multiclass else ()
     inputs.require_room(d, *outputs)
     if regularizer is not None:
@@ -304,6 +367,7 @@ def _linear(
         intercept=bool(intercept),
         classes=classes or None,
         feature_names=feature_names,
+        nonconvex=sparing_intercept(nonconvex) if nonconvex else None,
     )
 
 

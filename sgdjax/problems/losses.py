@@ -1,6 +1,8 @@
 """Losses of a linear model's predictions."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +19,8 @@ class Loss:
     Attributes:
         name: The problem's name in results and in the command.
         value: Maps predictions and targets, with any leading axes, to one loss for each.
-        curvature: The least and the greatest curvature in the prediction; None if not smooth.
+        curvature: The least and the greatest curvature in the prediction. It is None for a loss
+            with a corner, and the greatest is infinite if there is no bound.
         margins: For a classifier, maps predictions and targets to margins, along a last axis.
             They are linear in the prediction, and the loss falls as they grow.
         multiclass: Whether a prediction is one score a class, and a target the class's position.
@@ -90,6 +93,35 @@ def _hinge(margins: OfPredictions, squared: bool) -> Loss:
     return Loss(name, value, curvature, margins, multiclass=margins is not binary_margin)
 
 
+@functools.lru_cache(maxsize=64)  # Problems with the same loss share their compiled programs.
+def huber(delta: float) -> Loss:
+    """The squared loss for residuals up to `delta`, continued by its tangents."""
+
+    def value(prediction: jax.Array, y: jax.Array) -> jax.Array:
+        slope = jnp.clip(prediction - y, -delta, delta)
+        return slope * (prediction - y - slope / 2)
+
+    return Loss("huber", value, (0.0, 1.0))
+
+
+def _log_count(y: jax.Array) -> jax.Array:
+    return jnp.log(jnp.where(y > 0, y, 1))
+
+
+@jax.custom_jvp
+def _half_deviance(log_rate: jax.Array, y: jax.Array) -> jax.Array:
+    """`exp(s) - y s` less its least value, in a form that keeps its digits for large counts."""
+    excess = log_rate - _log_count(y)
+    return jnp.where(y > 0, y * (jnp.expm1(excess) - excess), jnp.exp(log_rate))
+
+
+# The slope that a step needs takes no logarithm.
+_half_deviance.defjvps(
+    lambda tangent, _, log_rate, y: tangent * (jnp.exp(log_rate) - y),
+    lambda tangent, _, log_rate, y: tangent * (_log_count(y) - log_rate),
+)
+
+POISSON = Loss("poisson", lambda log_rate, y: _half_deviance(log_rate, y), (0.0, math.inf))
 SQUARED = Loss("ridge", lambda prediction, y: (prediction - y) ** 2 / 2, (1.0, 1.0))
 LOGISTIC = Loss(
     "logistic",

@@ -23,9 +23,9 @@ _OBJECTIVE = "examples", "take", "losses", "predictions", "weighted_losses", "re
 def solve(problem: Problem) -> Solution:
     """Finds the optimum in float64. The answer is kept for as long as the problem is unchanged.
 
-    Linear models and quadratics get their global minimum. Where dependent features leave many
-    minimisers, the result is the one nearest to the start, which SGD converges to. Other problems
-    get the local minimum that their start leads to. A random start is drawn with key 0.
+    Convex linear models and quadratics get their global minimum. Where dependent features leave
+    many minimisers, the result is the one nearest to the start, which SGD converges to. Other
+    problems get the local minimum that their start leads to. A random start is drawn with key 0.
 
     Returns:
         A `Solution`. Check `.converged`: if no finite minimiser exists, or none was reached, it is
@@ -59,7 +59,9 @@ def has_optimum(problem: Problem) -> bool:
 
 def is_linear_model(problem: object) -> TypeGuard[LinearProblem]:
     """Whether the objective is a smooth or hinge loss of linear predictions, plus l2 and l1."""
-    if not isinstance(problem, LinearProblem) or problem.penalty is not None:
+    if not isinstance(problem, LinearProblem):
+        return False
+    if problem.penalty is not None or problem.nonconvex is not None:
         return False
     loss = problem.prediction_loss
     is_known = loss.curvature is not None or loss in losses.HINGES.values()

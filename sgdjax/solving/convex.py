@@ -75,8 +75,9 @@ def solve_linear(problem: LinearProblem, start: np.ndarray, progress: Progress) 
 
     if loss.curvature is None or problem.l1 is not None:
         params, converged = _minimise_nonsmooth(problem, point, newton, null_space)
-    elif loss.saturates and null_space.free.all():
-        outcome = _minimise_unless_separable(problem, point, newton)
+    elif (loss.saturates or loss == losses.POISSON) and null_space.free.all():
+        minimise = _minimise_unless_separable if loss.saturates else _minimise_unless_rates_vanish
+        outcome = minimise(problem, point, newton)
         if isinstance(outcome, Solution):
             return outcome
         params, converged = outcome
@@ -115,7 +116,8 @@ def _by_cholesky(problem: LinearProblem, design: Design, weights: np.ndarray) ->
 
 
 def _is_strictly_convex(loss: losses.Loss) -> bool:
-    return loss.saturates or (loss.curvature is not None and loss.curvature[0] > 0)
+    is_curved = loss.curvature is not None and loss.curvature[0] > 0
+    return is_curved or loss.saturates or loss == losses.POISSON
 
 
 def _is_unique(
@@ -132,6 +134,9 @@ def _is_unique(
                 for shift in (-1e-4, 0, 1e-4)
             ]
             return bool(np.all(np.minimum(totals[0], totals[2]) - totals[1] > 1e-7 / design.n))
+        if problem.intercept and loss.margins is None and not loss.multiclass:
+            # So is a Huber loss, if every residual lies in a linear part.
+            return bool(loss_curvatures(problem, params).any())
         return True
     # Without l2, the columns must be independent on the rows where the loss curves.
     if design.d > DENSE_LIMIT:
@@ -184,6 +189,29 @@ def _minimise_unless_separable(
         "Set l2 above zero."
     )
     return Solution(point.params, point.value, False, message)
+
+
+def _minimise_unless_rates_vanish(
+    problem: LinearProblem, point: Point, newton: Newton
+) -> Solution | tuple[np.ndarray, bool]:
+    """Minimises a Poisson loss with no penalty.
+
+    It falls for ever if some direction lowers the rates of zero counts and changes no others.
+    Newton's steps then keep their length, while what they gain shrinks to nothing.
+    """
+    is_zero = (point.objective.losses.weights > 0) & (np.asarray(problem.y) == 0)
+    loss_at_start = point.value
+    for step in newton.steps(point, exact=True):
+        point, is_falling = step.point, step.change[is_zero].min(initial=0) < -0.1
+        if step.converged and not is_falling:
+            return point.params, True
+        if is_falling and step.decrement <= 1e-14 * (point.value + 1e-6 * loss_at_start):
+            message = (
+                "No finite minimiser seems to exist: the features single out rows whose counts are "
+                "all 0, so the loss keeps falling as the weights grow. Set l2 above zero."
+            )
+            return Solution(point.params, point.value, False, message)
+    return point.params, False
 
 
 def _right_class_scores(point: Point, y: np.ndarray) -> np.ndarray:

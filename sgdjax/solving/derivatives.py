@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax import _xla
-from sgdjax._fingerprint import jax_settings, trace_fingerprint
+from sgdjax._fingerprint import is_library_code, jax_settings, trace_fingerprint
 from sgdjax.problems import LinearProblem, losses
 
-_BUILT_IN_LOSSES = (losses.SQUARED, losses.LOGISTIC, losses.SOFTMAX, *losses.HINGES.values())
 _VALUE = operator.attrgetter("value")
 
 
@@ -61,7 +60,7 @@ class Programs(NamedTuple):
 
 def programs_for(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -> Programs:
     """The programs of `function_of(loss)`. A user's loss may have changed, so gets new ones."""
-    return (_built_in_programs if loss in _BUILT_IN_LOSSES else _programs)(loss, function_of)
+    return (_built_in_programs if is_library_code(loss) else _programs)(loss, function_of)
 
 
 def _programs(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -> Programs:
@@ -75,7 +74,7 @@ def _programs(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -> P
     return Programs(_xla.jit(jax.value_and_grad(total)), _xla.jit(hessian_times))
 
 
-_built_in_programs = functools.cache(_programs)
+_built_in_programs = functools.lru_cache(maxsize=32)(_programs)
 
 
 @dataclasses.dataclass(frozen=True)

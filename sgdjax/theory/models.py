@@ -1,5 +1,6 @@
 """`constants`, and their formulas for linear models and quadratics."""
 
+import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -107,8 +108,12 @@ def _class_for(problem: Problem | None, known: dict[str, Any]) -> type[Constants
     if isinstance(problem, LinearProblem):
         if problem.prediction_loss.curvature is None or problem.l1 is not None:
             obstacle = "its objective is not smooth"
+        elif problem.prediction_loss.curvature[1] == np.inf:
+            obstacle = "its curvature grows without bound, so it has no smoothness constant"
         elif solving.is_linear_model(problem):
             return LinearConstants
+        elif solving.is_linear_model(dataclasses.replace(problem, nonconvex=None)):
+            return NonconvexLinearConstants
     if problem is not None and not known:
         raise ValueError(
             f"The theory has no constants for this {problem.name} problem: {obstacle}. "
@@ -312,6 +317,36 @@ def _members(groups: Any, min_size: int) -> Iterator[tuple[int, np.ndarray, np.n
     for group in np.flatnonzero(np.diff(groups.indptr) >= min_size):
         part = slice(*groups.indptr[group : group + 2])
         yield int(group), groups.indices[part], groups.data[part]
+
+
+class NonconvexLinearConstants(Constants):
+    """A linear model with the term `nonconvex * w^2 / (1 + w^2)`, which is only known to be smooth.
+
+    That term's curvature lies between `-nonconvex / 2` and `2 nonconvex`, so it is as smooth as
+    an l2 of the latter.
+    """
+
+    convex = False
+
+    @cached_property
+    def strong_convexity(self) -> float:
+        raise ValueError(
+            "The theory needs strong convexity, which a problem with nonconvex= lacks. "
+            "Use a numeric learning_rate."
+        )
+
+    @cached_property
+    def smoothness(self) -> float:
+        return self._upper_bound.smoothness
+
+    @cached_property
+    def example_smoothness(self) -> np.ndarray:
+        return self._upper_bound.example_smoothness
+
+    @cached_property
+    def _upper_bound(self) -> LinearConstants:
+        l2 = self.problem.l2 + 2 * self.problem.nonconvex
+        return LinearConstants(dataclasses.replace(self.problem, l2=l2, nonconvex=None), self.n, {})
 
 
 class QuadraticConstants(Constants):

@@ -250,8 +250,8 @@ def _for_packed(problem: Any, shape: tuple[int, ...], width: int) -> Any:
     def spread(weight: jax.Array) -> jax.Array:
         return _packed(jnp.broadcast_to(weight, shape), width, 0) if jnp.ndim(weight) else weight
 
-    l2, l1 = jax.tree.map(spread, (problem.l2, problem.l1))
-    return dataclasses.replace(problem, l2=l2, l1=l1)
+    weights = {"l2": problem.l2, "l1": problem.l1, "nonconvex": problem.nonconvex}
+    return dataclasses.replace(problem, **jax.tree.map(spread, weights))
 
 
 def _packed(runs: PyTree, width: int, axis: int) -> PyTree:
