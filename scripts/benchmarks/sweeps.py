@@ -22,7 +22,7 @@ import numpy as np
 
 from scripts.benchmarks.cases import SUITES, Case, arrays, random_suite
 
-OURS, TUNED, OTHER = "sgdjax", "tuned JAX", "other checkout"
+OURS, TUNED, OTHER = "sgdjax", "tuned JAX", "other version"
 _BUILDERS = {
     OURS: "contenders:sgdjax",
     OTHER: "contenders:sgdjax",
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="holds the files; without it they are skipped")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--jax-only", action="store_true", help="only the tuned JAX peer")
-    parser.add_argument("--against", type=Path, help="only the sgdjax in this other checkout")
+    parser.add_argument("--against", type=Path, help="holds only `git archive COMMIT sgdjax`")
     parser.add_argument("--cases", type=int, nargs="*", help="positions in the suite")
     options = parser.parse_args()
     os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", XLA_PYTHON_CLIENT_PREALLOCATE="false")
