@@ -114,7 +114,11 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
 
 def constant_bytes(jaxpr: Any) -> int:
     """The size of the arrays that a trace holds, such as those that a function closed over."""
-    return sum(part.nbytes for part in _parts(jaxpr) if isinstance(part, np.ndarray))
+    arrays = list(jaxpr.consts)
+    for equation in equations_in(jaxpr):
+        arrays += [atom.val for atom in equation.invars if isinstance(atom, Literal)]
+        arrays += getattr(equation.params.get("jaxpr"), "consts", ())
+    return sum(array.size * array.dtype.itemsize for array in arrays if np.ndim(array))
 
 
 def remembered(key: Any, compute: Callable[[], _Result]) -> _Result:

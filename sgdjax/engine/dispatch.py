@@ -1,6 +1,7 @@
 """The engine's entry: chooses each job's backend, cuts the jobs into tasks, and runs those."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import threading
@@ -87,7 +88,7 @@ def stacks_for(
     """The jobs with their backends and programs. Nothing is compiled yet."""
     on_devices = devices.everywhere(problem), devices.everywhere(metrics)
     # All jobs share the problem, so their snapshots have the same shapes.
-    fingerprint = metrics.fingerprint(problem, results[0].job.shapes)
+    fingerprint = functools.cache(lambda: metrics.fingerprint(problem, results[0].job.shapes))
     stacks = []
     for stacked, workload, backend in _choices(problem, results, devices, backends):
         factories = _padded([one.job.factory for one in stacked])

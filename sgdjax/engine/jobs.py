@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdjax._fingerprint import fingerprint, is_library_code, trace_fingerprint, traced
+from sgdjax._fingerprint import fingerprint, is_library_code, trace_fingerprint, traced, types_of
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, State, is_key, key_of
+from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
 
@@ -65,20 +66,26 @@ def jobs_for(
     function reads. A job's fingerprint comes from a fresh trace, and programs are kept under it.
     """
     problem, jobs = problem.on_device(), []
-    updates: dict[Any, str] = {}
+    traces: dict[Any, Any] = {}
+
+    def trace(function: Any, factory: MethodFactory, *rest: Any) -> tuple[str, Any]:
+        own = factory.sampler, factory.estimator, factory.schedule, factory.optimizer
+        key = function, *map(id, (*own, *dict(factory.fixed).values())), types_of(rest)
+        if key not in traces:
+            traces[key] = traced(function, problem, factory, *rest)
+        return traces[key]
+
     for factory, points, stops in parts:
         point, sampler = _any_point(points), factory.sampler
-        start, shapes = traced(_start, problem, factory, point)
+        # Only an estimator's `init` sees the sampler, so other traces serve all batch sizes.
+        common = dataclasses.replace(factory, sampler=None)  # type: ignore[arg-type]
+        has_init = type(factory.estimator).init is not Estimator.init
+        start, shapes = trace(_start, factory if has_init else common, point)
         # A weak type would turn strong in the first step.
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
-        # The update never sees the sampler, so one trace serves all batch sizes.
-        rest = dataclasses.replace(factory, sampler=None)  # type: ignore[arg-type]
-        own = rest.optimizer, rest.estimator, rest.schedule, *dict(rest.fixed).values()
-        key = start, *map(id, own)
-        if key not in updates:
-            updates[key] = trace_fingerprint(_update, problem, rest, point, shapes)
+        update, _ = trace(_update, common, point, shapes)
         draws = sampler.name if is_library_code(sampler) else trace_fingerprint(_draw, sampler)
-        whole = f"{fingerprint([start, draws])}-{updates[key]}"
+        whole = f"{fingerprint([start, draws])}-{update}"
         jobs.append(Job(factory, points, seeds, stops, shapes, whole))
     return jobs
 

@@ -48,6 +48,8 @@ class _Executable:
 
 _cache: collections.OrderedDict[Hashable, _Executable] = collections.OrderedDict()
 _cache_lock, _running_alone = threading.Lock(), threading.Lock()
+# Threads cannot trace side by side. In turn, one program compiles while the next is traced.
+_tracing = threading.RLock()
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,13 +58,13 @@ class Program:
 
     Attributes:
         function: Takes pytrees.
-        key: Everything but the shapes of its arguments that decides what it computes.
+        key: Gives all that decides what it computes, but the shapes of its arguments.
         devices: Where it runs.
         options: For XLA.
     """
 
     function: Callable[..., Any]
-    key: Hashable
+    key: Callable[[], Hashable]
     devices: Devices
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     _executable: _Executable | None = None
@@ -76,16 +78,19 @@ class Program:
     def compile(self, *arguments: PyTree) -> _Executable:
         """Compiles for arguments of these shapes, unless the cache has the program."""
         devices = self.devices
-        key = self.key, types_of(arguments), devices.mesh, devices.is_cpu, devices.settings
+        with _tracing:
+            key = self.key(), types_of(arguments), devices.mesh, devices.is_cpu, devices.settings
         with _cache_lock:
             executable = _cache.setdefault(key, _Executable())
             _cache.move_to_end(key)
         with executable.lock:
             if executable.call is None:
-                traced = self.trace(*arguments)
+                with _tracing:
+                    traced = self.trace(*arguments)
+                    lowered = traced.lower()
                 executable.runs_alone = _could_deadlock(traced.jaxpr.jaxpr, devices)
                 executable.size = _PROGRAM_BYTES + 2 * constant_bytes(traced.jaxpr)
-                executable.call = _xla.compiled(traced.lower(), self.options)
+                executable.call = _xla.compiled(lowered, self.options)
                 _trim_cache()
         self._executable = executable
         return executable
@@ -111,7 +116,7 @@ def start_program(job: Job, backend: Backend, devices: Devices) -> Program:
         return _leaves(loop.start(problem, tile, points))
 
     spread = _over_jobs_and_devices(start, devices, (), _BY_SEED)
-    return Program(spread, ("start", _identity(job), points), devices)
+    return Program(spread, lambda: ("start", _identity(job), points), devices)
 
 
 def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
@@ -125,10 +130,13 @@ def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
 
     outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
     spread = _over_jobs_and_devices(advance, devices, (_BY_SEED, P(), P()), outputs)
-    return Program(spread, (backend, _identity(job)), devices, backend.compiler_options(devices))
+    options = backend.compiler_options(devices)
+    return Program(spread, lambda: (backend, _identity(job)), devices, options)
 
 
-def measure_program(job: Job, fingerprint: str, tiling: MetricTiling, devices: Devices) -> Program:
+def measure_program(
+    job: Job, fingerprint: Callable[[], str], tiling: MetricTiling, devices: Devices
+) -> Program:
     """`measure_group` or `measure_in_place`, as `tiling` says, on the leaves of snapshots."""
     shapes = Snapshot(job.shapes.params, job.shapes.model_state)
     function: Any = measure_group if tiling.group else measure_in_place
@@ -137,7 +145,7 @@ def measure_program(job: Job, fingerprint: str, tiling: MetricTiling, devices: D
         return function(problem, metrics, _tree(shapes, snapshots), *count, tiling)
 
     options = devices.compiler_options(tiling.is_serial, tiling.skipped_passes)
-    return Program(measure, (tiling, fingerprint), devices, options)
+    return Program(measure, lambda: (tiling, fingerprint()), devices, options)
 
 
 def _identity(job: Job) -> Hashable:

@@ -125,5 +125,5 @@ def test_only_programs_that_could_deadlock_a_cpu_run_alone(function, runs_alone)
         return jax.lax.fori_loop(0, 2, lambda _, x: jax.vmap(function)(x), x)
 
     with jax.default_device(jax.devices("cpu")[0]):
-        program = programs.Program(in_a_loop, function, Devices.current())
+        program = programs.Program(in_a_loop, lambda: function, Devices.current())
         assert program.compile(jnp.ones((2, 3, 3))).runs_alone == runs_alone
