@@ -123,9 +123,10 @@ def _choices(
     """A backend for each job, with those jobs stacked that are faster in one loop."""
     choices: list[_Choice] = []
     for one in sorted(results, key=lambda one: one.job.factory.sampler.capacity):
-        seeds = math.ceil(len(one.job.seeds) / (jax.process_count() * devices.count))
-        workload = Workload.of(problem, one.job, seeds).within(devices.budget)
-        offers = (kind.choose(problem, one.job, workload, devices) for kind in backends)
+        job = one.job.template or one.job
+        seeds = math.ceil(len(job.seeds) / (jax.process_count() * devices.count))
+        workload = Workload.of(problem, job, seeds).within(devices.budget)
+        offers = (kind.choose(problem, job, workload, devices) for kind in backends)
         backend = next(filter(None, offers))
         for index, other in enumerate(choices):
             steps = max(workload.steps, other.workload.steps)
@@ -146,6 +147,9 @@ def _choices(
 def _are_alike(first: JobResults, second: JobResults) -> bool:
     """Whether two jobs differ only in the values of their arrays, once their batches are padded."""
     factories = [first.job.factory, second.job.factory]
+    # A stack has its own shape, which is what a template is there to avoid.
+    if first.job.template or second.job.template:
+        return False
     if not all(factory.sampler.can_pad for factory in factories):
         return False
     one, other = (

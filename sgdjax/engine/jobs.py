@@ -32,6 +32,8 @@ class Job:
         stops: The step of each record, from 0 and never decreasing.
         shapes: The shapes and types of one run's carry.
         fingerprint: A hash of what the method computes, whatever the values in its arrays.
+        template: A job of the same method whose tile shapes this one takes, so that the rounds of
+            a search share one compiled loop whatever their seeds, points and lengths.
     """
 
     factory: MethodFactory
@@ -40,6 +42,7 @@ class Job:
     stops: np.ndarray
     shapes: Carry
     fingerprint: str
+    template: "Job | None" = None
 
     @property
     def point_count(self) -> int:

@@ -7,7 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import optax
@@ -26,6 +26,7 @@ from sgdjax.sweeping.checkpoints import CheckpointError
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.running import Progress
 
+_Checked = TypeVar("_Checked")
 _LONGEST_FOLDER_NAME = 255
 _LENGTHS = {"epochs", "steps", "passes"}
 _PARTS = {"optimizer", "sampler", "estimator", "schedule"}
@@ -141,14 +142,7 @@ def compare(
         >>> results["Adam"]["loss"].dims
         ('learning_rate', 'seed', 'record')
     """
-    if not isinstance(methods, Mapping) or not methods:
-        raise ValueError("methods must be a dict such as {'Adam': dict(optimizer=sj.optim.adam)}.")
-    sweeps = {}
-    for name, own in methods.items():
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError(f"A method's name must be text that is not blank, but got {name!r}.")
-        with running.naming_the_method(name):
-            sweeps[name] = checked_sweep(problem, **_arguments_of(name, own, shared))
+    sweeps = by_method(methods, shared, lambda _, arguments: checked_sweep(problem, **arguments))
     _refuse_other_kind(shared.get("checkpoint"), is_comparison=True)
     with running.reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
         return as_tree(running.run(sweeps, report))
@@ -180,12 +174,27 @@ def checked_sweep(problem: Problem, **arguments: Any) -> Sweep:
     return Sweep.of(**bound.arguments)
 
 
+def by_method(
+    methods: Any, shared: dict[str, Any], check: Callable[[Any, dict[str, Any]], _Checked]
+) -> dict[str, _Checked]:
+    """What `check` makes of each method, given its own arguments and all that apply to it."""
+    if not isinstance(methods, Mapping) or not methods:
+        raise ValueError("methods must be a dict such as {'Adam': dict(optimizer=sj.optim.adam)}.")
+    checked = {}
+    for name, own in methods.items():
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"A method's name must be text that is not blank, but got {name!r}.")
+        with running.naming_the_method(name):
+            checked[name] = check(own, _arguments_of(name, own, shared))
+    return checked
+
+
 def _arguments_of(name: str, own: Any, shared: dict[str, Any]) -> dict[str, Any]:
     """A method's own arguments, and the shared ones that apply to it."""
     if not isinstance(own, Mapping):
         raise ValueError(f"Its settings must be a dict of sj.sweep's arguments, not {own!r}.")
     if "seeds" in own:
-        raise ValueError("All methods run on the same seeds, so pass seeds= to sj.compare itself.")
+        raise ValueError("All methods run on the same seeds, so pass seeds= once, for them all.")
     # `sj.best` knows a part only by its name, which could stand for any function.
     named = {key for key in _PARTS & own.keys() if isinstance(own[key], str)}
     for key in sorted(named - shared.keys()):

@@ -252,7 +252,7 @@ class Sweep:
                 factory = MethodFactory(
                     sampler, self.estimator, sizes.schedule, self.optimizer, fixed
                 )
-                _check_values(factory, points)
+                check_values(factory, points)
                 parts.append((factory, points, stops))
         try:
             jobs = jobs_for(self.problem, self.seeds, parts)
@@ -347,7 +347,8 @@ def _check_optimizer(optimizer: Any, hyperparameters: list[Axis]) -> None:
         )
 
 
-def _check_values(factory: MethodFactory, points: dict[str, np.ndarray]) -> None:
+def check_values(factory: MethodFactory, points: dict[str, np.ndarray]) -> None:
+    """Lets the factory refuse any value of a setting."""
     firsts = (np.unique(values, return_index=True)[1] for values in points.values())
     for index in sorted({0, *itertools.chain(*firsts)}):
         # Inside the program the factory sees tracers, whose values it cannot check.

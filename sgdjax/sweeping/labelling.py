@@ -21,7 +21,7 @@ from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum, Request, least_loss_near
 
 # Rounding the data, the predictions and their mean each costs up to about one ulp of the loss.
-_FLOOR_IN_ULPS = 4
+FLOOR_IN_ULPS = 4
 _WORK = "gradient_evaluations"
 
 
@@ -143,7 +143,7 @@ def rounding_floor(runs: Runs) -> float:
     """The least suboptimality that the runs' float can tell from zero."""
     limits, start = np.finfo(runs.sweep.dtype), runs.values["loss"][..., 0]
     epsilon, scale = float(limits.eps), np.abs(start[np.isfinite(start)]).max(initial=0)
-    of_the_loss = _FLOOR_IN_ULPS * epsilon * abs(runs.optimum.loss)
+    of_the_loss = FLOOR_IN_ULPS * epsilon * abs(runs.optimum.loss)
     # Where the optimal loss is 0, what is left is the square of the predictions' rounding.
     return float(max(of_the_loss, epsilon**2 * scale, limits.tiny))
 

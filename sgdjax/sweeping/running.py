@@ -46,14 +46,14 @@ def run(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[st
         finished = _run_each(sweeps, report)
         is_coarse = any(map(needs_float64, finished.values()))
     if is_coarse:
-        wider = {name: _in_float64(sweep) for name, sweep in sweeps.items()}
+        wider = {name: in_float64(sweep) for name, sweep in sweeps.items()}
         left = {name: one or sweeps[name] for name, one in wider.items() if one or not finished}
         finished |= _run_each(left, report)
         for name, runs in finished.items():
-            runs.notes += _notes_on_precision(runs, sweeps[name])
+            runs.notes += notes_on_precision(runs, sweeps[name])
     report(1.0)
     measure_from_best_known(list(finished.values()))
-    return {name: _result(runs) for name, runs in finished.items()}
+    return {name: result_of(runs) for name, runs in finished.items()}
 
 
 @contextlib.contextmanager
@@ -163,7 +163,7 @@ def _spend_budget(runs: Runs) -> Generator[float, None, None]:
     budget = runs.sweep.horizon.length * runs.sweep.problem.n
     while True:
         for results in runs.results:
-            results.end[:] = _next_ends(results, budget)
+            results.end[:] = next_ends(results, budget)
         if all((results.end == results.step).all() for results in runs.results):
             return
         spent = float(np.mean([np.minimum(results.work / budget, 1) for results in runs.results]))
@@ -172,7 +172,7 @@ def _spend_budget(runs: Runs) -> Generator[float, None, None]:
             yield from (spent for _ in fractions)
 
 
-def _next_ends(results: JobResults, budget: float) -> np.ndarray:
+def next_ends(results: JobResults, budget: float) -> np.ndarray:
     """For each run with budget left, a later stop that it is unlikely to overspend by reaching."""
     stops, step, work = results.job.distinct_stops, results.step, results.work
     is_going = (step < stops[-1]) & ((work < budget) | ~np.isin(step, stops))
@@ -183,7 +183,8 @@ def _next_ends(results: JobResults, budget: float) -> np.ndarray:
     return np.where(is_going, stops[np.maximum(shared, following)], step)
 
 
-def _result(runs: Runs) -> xr.Dataset:
+def result_of(runs: Runs) -> xr.Dataset:
+    """The labelled result of finished runs, with its provenance."""
     with runs.sweep.in_its_float():
         result = labelled(runs)
         notes = result.attrs["notes"].splitlines()
@@ -210,7 +211,7 @@ def _has_moved_to_float64(sweep: Sweep) -> bool:
     return folder is not None and folder.is_dir()
 
 
-def _in_float64(sweep: Sweep) -> Sweep | None:
+def in_float64(sweep: Sweep) -> Sweep | None:
     """The sweep in float64, or None if its float cannot be changed."""
     if (
         sweep.dtype == "float64"
@@ -225,7 +226,8 @@ def _in_float64(sweep: Sweep) -> Sweep | None:
         return None
 
 
-def _notes_on_precision(runs: Runs, asked: Sweep) -> list[str]:
+def notes_on_precision(runs: Runs, asked: Sweep) -> list[str]:
+    """What to tell a user who `asked` for a sweep whose float may have been too coarse."""
     if runs.sweep.dtype != asked.dtype:
         return ["These runs are in float64, since rounding in float32 could change the answer."]
     if not needs_float64(runs):
