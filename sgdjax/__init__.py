@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         results,
         samplers,
         theory,
+        tuning,
     )
     from sgdjax._pytree import pytree, static
     from sgdjax.engine import method
@@ -31,9 +32,11 @@ if TYPE_CHECKING:
     from sgdjax.results import best, summary
     from sgdjax.solving import solve
     from sgdjax.sweeping import compare, restore_params, sweep
+    from sgdjax.tuning import between, tune
 
 __all__ = [
     "best",
+    "between",
     "checks",
     "compare",
     "datasets",
@@ -57,10 +60,13 @@ __all__ = [
     "summary",
     "sweep",
     "theory",
+    "tune",
+    "tuning",
 ]
 
 _HOME_OF_FUNCTION = {
     "best": "results",
+    "between": "tuning",
     "compare": "sweeping",
     "method": "engine",
     "plan": "planning",
@@ -71,6 +77,7 @@ _HOME_OF_FUNCTION = {
     "static": "_pytree",
     "summary": "results",
     "sweep": "sweeping",
+    "tune": "tuning",
 }
 
 

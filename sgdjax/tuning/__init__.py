@@ -1,0 +1,7 @@
+"""Tuning: the best settings of each method at each batch size, without a grid."""
+
+from sgdjax.tuning.api import tune
+from sgdjax.tuning.labelling import trials
+from sgdjax.tuning.ranges import Range, between
+
+__all__ = ["Range", "between", "trials", "tune"]

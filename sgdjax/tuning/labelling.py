@@ -1,0 +1,232 @@
+"""Turns finished tuners into a result: the winners' runs, how each search ended, and the trials."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sgdjax._text import in_words, shown
+from sgdjax.engine.jobs import JobResults
+from sgdjax.results.comparisons import HELD_OUT, Results, named_results
+from sgdjax.sweeping import running
+from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.labelling import Runs
+from sgdjax.sweeping.measuring import Optimum
+from sgdjax.tuning.races import Tuner
+from sgdjax.tuning.search import Trial
+
+#: What a result says of each outcome but "tuned" and "fixed".
+_NOTES = {
+    "diverged": "runs diverged at every setting that was tried.",
+    "no_progress": "no setting that was tried lowered the training loss.",
+    "unreached": "the target was not reached within the cap of {cap}. The settings are those that "
+    "came closest. Raise the cap, or choose an easier target.",
+    "range_end": "a best setting is at an end of its range, so a wider range may do better.",
+    "flat": "the {metric} hardly depends on the settings near the best, so others do as well.",
+}
+# A response is flat if no gap between candidates a half decade apart is this many standard errors.
+_STANDARD_ERRORS = 2
+
+
+def trials(results: Results) -> pd.DataFrame:
+    """All that `sj.tune` tried: a row for each candidate in each race, in order.
+
+    Args:
+        results: What `sj.tune` returned, or a dict of such results by data set.
+
+    Returns:
+        The `method`, the `batch_size` and the searched settings; the `stage`, which is "scout",
+        "race", "rejected" or "confirm"; the `seeds`, the `steps` and the `gradient_evaluations` of
+        all those seeds; the metric's mean `value` at the end and whether a run `diverged`; and,
+        with a target, the `steps_to_target`.
+    """
+    tables = []
+    for data, method, result in named_results(results):
+        if "trials" not in result.attrs:
+            raise ValueError(f"The result of {method!r} has no trials: it is not from sj.tune.")
+        table = pd.DataFrame(json.loads(result.attrs["trials"]))
+        table = table[table["batch_size"].isin(np.atleast_1d(result["batch_size"]))]
+        names = {"data": data, "method": method} if data else {"method": method}
+        tables.append(table.assign(**names)[[*names, *table]])
+    return pd.concat(tables, ignore_index=True)
+
+
+def winning_runs(sweep: Sweep, optimum: Optimum, tuners: Sequence[Tuner]) -> Runs:
+    """The winners' confirming runs, as if `sweep` had made them."""
+    results = [tuner.winner.results for tuner in tuners]
+    if tuners[0].goal.target is not None:
+        count = max(one.job.stops.searchsorted(one.step.max()) for one in results) + 1
+        results = [_cut(one, count) for one in results]
+        sweep = dataclasses.replace(sweep, is_metered=False)
+    step_sizes = [
+        dataclasses.replace(sizes, rates=tuple(one.job.points.get("learning_rate", ())))
+        for sizes, one in zip(sweep.step_sizes, results, strict=True)
+    ]
+    sweep = dataclasses.replace(sweep, jobs=[one.job for one in results], step_sizes=step_sizes)
+    stops = (
+        np.stack([one.job.stops for one in results])
+        if tuners[0].goal.target is not None
+        else sweep.stops()
+    )
+    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results, lambda: iter(()))
+
+
+def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) -> xr.Dataset:
+    """One method's result. The `discarded` tuners ran in too coarse a float; their work counts."""
+    goal, ranges, sweep = tuners[0].goal, tuners[0].ranges, runs.sweep
+    outcomes = [_outcome(tuner) for tuner in tuners]
+    runs.notes += _notes(tuners, outcomes)
+    result = running.result_of(runs)
+
+    def by_size(values: Any, *dims: str) -> xr.Variable:
+        variable = xr.Variable(("batch_size", *dims), np.array(values))
+        return variable if sweep.batch_sizes.is_dimension else variable.squeeze("batch_size")
+
+    points = np.transpose([tuner.winner.trial.point for tuner in tuners])
+    result = result.assign_coords(dict(zip(ranges, map(by_size, points), strict=True)))
+    searched = [
+        sum(_work(other) for other in (tuner, *discarded) if other.batch_size == tuner.batch_size)
+        - tuner.winner.results.work.sum()
+        for tuner in tuners
+    ]
+    result["search_gradient_evaluations"] = by_size(searched)
+    result["outcome"] = by_size(outcomes)
+    if goal.target is not None:
+        steps, work = np.stack([tuner.winner.crossings for tuner in tuners], axis=1)
+        result["steps_to_target"] = by_size(steps, "seed")
+        result["gradients_to_target"] = by_size(work, "seed")
+        result.attrs |= {"target": goal.target, "cap": _length(sweep)}
+
+    settings = json.loads(result.attrs["settings"])
+    settings["hyperparameters"] = [x for x in settings["hyperparameters"] if x[0] not in ranges]
+    settings |= {name: dataclasses.astuple(one) for name, one in ranges.items()}
+    rows = pd.DataFrame([row for tuner in tuners for row in _rows(tuner, runs.optimum)])
+    return result.assign_attrs(
+        settings=json.dumps(settings),
+        tuned=json.dumps(list(ranges)),
+        tuned_metric=goal.metric,
+        maximize=int(goal.sign < 0),
+        budget=tuners[0].budget,
+        trials=json.dumps(rows.to_dict("list")),
+    )
+
+
+def waste(tuners: Sequence[Tuner]) -> float:
+    """The work of the last batch size, over the least in which any gets as far.
+
+    At `k` times the critical batch size this is about `1 + k`.
+    """
+    curves = []
+    for tuner in tuners:
+        results = tuner.winner.results
+        count = results.job.stops.searchsorted(results.step.min()) + 1
+        own = tuner.goal.curves(results, tuner.metrics, count)
+        curves.append((own.scores[:, 0].mean(0), own.work[:, 0].mean(0)))
+
+    def work_to(level: float) -> np.ndarray:
+        return np.array([work[mean <= level].min(initial=math.inf) for mean, work in curves])
+
+    needed = work_to(tuners[0].goal.threshold)
+    if np.isinf(needed).all():
+        needed = work_to(curves[-1][0].min())
+    return needed[-1] / needed.min() if needed.min() > 0 else math.inf
+
+
+def _cut(results: JobResults, count: int) -> JobResults:
+    """`count` records, of which those past the runs' end repeat the last one."""
+    stops = results.job.stops
+    records = np.minimum(np.arange(count), stops.searchsorted(results.step.max()))
+    job = dataclasses.replace(results.job, stops=stops[records])
+    return dataclasses.replace(results, job=job, values=results.values[:, :, records])
+
+
+def _work(tuner: Tuner) -> float:
+    return sum(trial.work for trial in (*tuner.search.trials, *tuner.rejected, tuner.winner.trial))
+
+
+def _outcome(tuner: Tuner) -> str:
+    trial, ranges = tuner.winner.trial, tuner.ranges.values()
+    if trial.has_diverged:
+        return "diverged"
+    if trial.gain <= 0 and not trial.has_reached:
+        return "no_progress"
+    if tuner.goal.target is not None and not trial.has_reached:
+        return "unreached"
+    if not ranges:
+        return "fixed"
+    if _is_flat(tuner):
+        return "flat"
+    is_at_end = any(x in (one.low, one.high) for x, one in zip(trial.point, ranges, strict=True))
+    return "range_end" if is_at_end else "tuned"
+
+
+def _is_flat(tuner: Tuner) -> bool:
+    """Whether the races on several seeds showed no difference beyond noise and rounding."""
+    raced = [trial for trial in tuner.search.trials if len(trial.scores) > 1]
+    if not raced or any(trial.has_reached or trial.score == math.inf for trial in raced):
+        return False
+    noise = tuner.winner.trial.scores.std()
+    best = min(trial.score for trial in raced)
+    return all(
+        trial.score - best
+        <= noise * _STANDARD_ERRORS / math.sqrt(len(trial.scores)) + trial.epsilon * abs(best)
+        for trial in raced
+    )
+
+
+def _notes(tuners: Sequence[Tuner], outcomes: list[str]) -> list[str]:
+    goal, sweep = tuners[0].goal, tuners[0].sweep
+
+    def at(is_concerned: list[bool], note: str) -> list[str]:
+        sizes = [shown(one.batch_size) for one, x in zip(tuners, is_concerned, strict=True) if x]
+        return [f"At batch size {', '.join(sizes)} {note}"] if sizes else []
+
+    notes = []
+    for outcome, note in _NOTES.items():
+        text = note.format(cap=_length(sweep), metric=in_words(goal.metric))
+        notes += at([one == outcome for one in outcomes], text)
+    notes += at(
+        [any(x.point > one.winner.trial.point for x in one.rejected) for one in tuners],
+        "the search's winner failed on some fresh seeds, so a smaller step size took its place.",
+    )
+    if goal.metric in HELD_OUT and tuners[0].ranges:
+        notes.append(
+            f"The settings were tuned on {in_words(goal.metric)}, so it overstates how they will "
+            "do on new data. Report it on data that had no part in the tuning."
+        )
+    return notes
+
+
+def _length(sweep: Sweep) -> str:
+    return f"{sweep.horizon.length:g} {sweep.horizon.unit}"
+
+
+def _rows(tuner: Tuner, optimum: Optimum) -> list[dict[str, Any]]:
+    goal = tuner.goal
+    if goal.metric == "suboptimality":
+        goal = dataclasses.replace(goal, offset=optimum.loss)
+
+    def row(trial: Trial, stage: str) -> dict[str, Any]:
+        crossing = {"steps_to_target": trial.steps if trial.has_reached else math.inf}
+        return {
+            "batch_size": tuner.batch_size,
+            **dict(zip(tuner.ranges, trial.point, strict=True)),
+            "stage": stage,
+            "seeds": len(trial.scores),
+            "steps": trial.steps,
+            "gradient_evaluations": trial.work,
+            "value": goal.value(trial.score),
+            "diverged": bool(trial.has_diverged),
+            **(crossing if goal.target is not None else {}),
+        }
+
+    return [
+        *(row(trial, trial.stage) for trial in tuner.search.trials),
+        *(row(trial, "rejected") for trial in tuner.rejected),
+        row(tuner.winner.trial, "confirm"),
+    ]

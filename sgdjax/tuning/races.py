@@ -1,0 +1,337 @@
+"""One method at one batch size on the engine: its races, and then the winner's confirming runs.
+
+Like the search, these are generators. Each yields the `JobResults` that it needs advanced.
+"""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sgdjax.engine.jobs import Job, JobResults
+from sgdjax.engine.metrics import Metrics
+from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.labelling import FLOOR_IN_ULPS
+from sgdjax.sweeping.running import next_ends
+from sgdjax.tuning.goals import Curves, Goal
+from sgdjax.tuning.ranges import Range
+from sgdjax.tuning.scheduler import Request, Store
+from sgdjax.tuning.search import WIDTH, Pending, Point, Round, Search, Trial, best_of
+
+#: The confirming runs are measured each time that their step has grown by this factor.
+RESOLUTION = 1.05
+# The search's seeds begin here, far from those that people pick.
+_FIRST_SEED = 3_000_000_000
+# The number of seeds that the search's loop is shaped for.
+_TYPICAL_SEEDS = 8
+# A score is the mean over these shares of a run. That removes much noise, and adds little bias.
+_TAIL = np.linspace(0.94, 1, 5)
+# One dip below the target may be luck. The mean must also be there until this factor later.
+_HOLD = 1.15
+# As multiples of the steps that the mean took to the target: how long all confirming runs wait
+# for the last seeds, and how long those then go on alone.
+_TOGETHER, _ALONE = 1.25, 8
+# How far to lower the step size, in decades, each time that the confirming runs fail.
+_RETREATS = 0.1, 0.2, 0.4
+
+
+class Confirmed(NamedTuple):
+    """A candidate's runs on the user's seeds.
+
+    Attributes:
+        trial: Their scores.
+        results: The runs, whose records are good up to the step that they stand at.
+        crossings: For each seed, its step and its work when first at the target; else `inf`.
+    """
+
+    trial: Trial
+    results: JobResults
+    crossings: np.ndarray
+
+
+@dataclasses.dataclass(eq=False)
+class Tuner:
+    """Tunes one job of a sweep.
+
+    Attributes:
+        sweep: The method, with stand-ins for the settings that are searched.
+        job: That of one batch size.
+        ranges: The searched settings, by name.
+        goal: What they are tuned for.
+        budget: As in `Search`.
+        metrics: What the confirming runs record.
+        store: Gives runs, as far as a checkpoint has them.
+        winner: Set by `run`.
+        rejected: The trials of candidates whose confirming runs failed.
+    """
+
+    sweep: Sweep
+    job: Job
+    ranges: dict[str, Range]
+    goal: Goal
+    budget: float
+    metrics: Metrics
+    store: Store
+    winner: Confirmed = dataclasses.field(init=False)
+    rejected: list[Trial] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def search(self) -> Search:
+        has_target = self.goal.target is not None
+        return Search([*self.ranges.values()], self._race, self.steps, self.budget, has_target)
+
+    @property
+    def batch_size(self) -> float:
+        return np.asarray(self.job.factory.sampler.batch_size).item()
+
+    @functools.cached_property
+    def steps(self) -> int:
+        """The length of a run. For a budget of work, it is as if a step cost only its batch."""
+        horizon, n = self.sweep.horizon, self.sweep.problem.n
+        return horizon.steps(n, self.batch_size) if self._is_by_work else int(self.job.stops[-1])
+
+    @property
+    def fraction_done(self) -> float:
+        """Roughly, by the runs that have been raced."""
+        if hasattr(self, "winner"):
+            return 1.0
+        raced = sum(len(trial.scores) for trial in self.search.trials if trial.stage == "race")
+        confirmed = len(self.job.seeds)
+        return min(raced, self.budget) / (self.budget + confirmed)
+
+    @property
+    def _is_by_work(self) -> bool:
+        return self.sweep.is_metered
+
+    def run(self) -> Pending[None]:
+        """Searches, and confirms. A winner that fails on fresh seeds gives way to a smaller step."""
+        best = (yield from self.search.run()) if self.ranges else None
+        attempts = [(yield from self._confirm(best))]
+        if best and best.gain > 0 and "learning_rate" in self.ranges:
+            rates = self.ranges["learning_rate"]
+            for retreat in _RETREATS:
+                rate, *others = attempts[-1].trial.point
+                if not _has_failed(attempts[-1].trial, best) or rate == rates.low:
+                    break
+                point = rates.value(rates.position(rate) - retreat), *others
+                attempts.append((yield from self._confirm(dataclasses.replace(best, point=point))))
+                if best_of([one.trial for one in attempts]) is not attempts[-1].trial and not (
+                    attempts[-1].trial.has_diverged
+                ):
+                    break
+        kept = best_of([attempt.trial for attempt in attempts])
+        self.winner = next(attempt for attempt in attempts if attempt.trial is kept)
+        self.rejected = [attempt.trial for attempt in attempts if attempt.trial is not kept]
+
+    def _race(self, points: list[Point], terms: Round) -> Pending[list[Trial]]:
+        """The `Race` of the search."""
+        free = np.setdiff1d(_FIRST_SEED + np.arange(terms.seeds.stop + 1000), self.job.seeds)
+        seeds, has_target = free[terms.seeds].astype(np.uint32), self.goal.target is not None
+        if has_target:
+            ratio = 1 + min(terms.spacing, 1) / 2
+            first = terms.expected / (1 if terms.stage == "scout" else 1.5)
+            stops = geometric_steps(first, min(terms.steps * ratio * _HOLD, self.steps), ratio)
+        elif self._is_by_work:
+            stops = geometric_steps(terms.steps / 256, terms.steps, RESOLUTION)
+        else:
+            # A schedule can change the noise up to the very end.
+            is_steady = terms.stage == "race" and self.job.factory.schedule is None
+            shares = [0, 0.25, *_TAIL] if is_steady else [0, 1]
+            stops = np.unique(np.ceil(np.multiply(shares, terms.steps)).astype(np.int64))
+        job = dataclasses.replace(self._job_at(points), seeds=seeds, stops=stops)
+        job = dataclasses.replace(job, template=self._template)
+        metrics = self._search_metrics
+        results = self.store.runs(job, metrics, keep_carry=has_target or self._is_by_work)
+        limit = terms.steps * self.batch_size if self._is_by_work else math.inf
+
+        def is_over(curves: Curves) -> bool:
+            is_there = curves.scores.mean(0) <= self.goal.threshold
+            is_late = curves.steps > terms.steps
+            # Past its length, a race only waits to see whether those at the target stay there.
+            is_waiting = is_there[:, np.maximum(curves.steps, 1) * _HOLD > curves.steps[-1]].any()
+            is_spent = (curves.work[..., -1].mean(0) >= limit).all()
+            is_won = any(self._crossing(curves, index) for index in range(len(points)))
+            return (
+                is_won
+                or is_spent
+                or (is_late[-1] and not is_waiting)
+                or not (np.isfinite(curves.losses[..., -1].mean(0)).any())
+            )
+
+        is_staged = has_target or self._is_by_work
+        first_end = 0.8 * terms.expected if has_target else 1 if is_staged else terms.steps
+        curves = yield from self._advance(results, metrics, first_end, is_over)
+        self.store.finish(results)
+        return [
+            self._trial(point, terms.stage, curves, index, limit)
+            for index, point in enumerate(points)
+        ]
+
+    def _confirm(self, best: Trial | None) -> Pending[Confirmed]:
+        point, threshold = best.point if best else (), self.goal.threshold
+        job = self._job_at([point])
+        if self.goal.target is not None:
+            # The template keeps the job out of a stack, whose shape would change as runs end.
+            stops = geometric_steps(1, self.steps, RESOLUTION)
+            job = dataclasses.replace(job, stops=stops, template=job)
+        keep_carry = self.sweep.keeps_carry or self.goal.target is not None
+        results = self.store.runs(job, self.metrics, self.sweep.keeps_params, keep_carry)
+        if self.goal.target is None:
+            yield from self._to_the_end(results)
+            curves = self.goal.curves(results, self.metrics, len(job.stops))
+            ends = job.stops.searchsorted(results.step)[..., None]
+            ends = np.concatenate([0 * ends, ends // 2, ends], axis=-1)
+            curves = Curves(
+                job.stops[ends[0, 0]], *(np.take_along_axis(x, ends, -1) for x in curves[1:])
+            )
+            self.store.finish(results)
+            return Confirmed(self._trial(point, "confirm", curves, 0), results, np.empty(0))
+
+        patience = 2 * best.steps if best and best.has_reached else math.inf
+        limit = self.steps * self.batch_size if self._is_by_work else math.inf
+
+        def is_over(curves: Curves) -> bool:
+            now, is_there = curves.steps[-1], curves.scores[:, 0].mean(0) <= threshold
+            if curves.work[..., -1].mean() >= limit or np.isinf(curves.losses[..., -1]).any():
+                return True
+            if not is_there.any():
+                return now >= patience
+            have_all = (curves.scores <= threshold).any(-1).all()
+            return have_all or now * RESOLUTION > _TOGETHER * curves.steps[is_there.argmax()]
+
+        first_end = 0.7 * best.steps if best and best.has_reached else self.steps if best else 1
+        curves = yield from self._advance(results, self.metrics, first_end, is_over)
+        trial = self._trial(point, "confirm", curves, 0)
+        crossings, extra = yield from self._crossings(results, trial)
+        return Confirmed(dataclasses.replace(trial, work=trial.work + extra), results, crossings)
+
+    def _crossings(self, results: JobResults, trial: Trial) -> Pending[tuple[np.ndarray, float]]:
+        """Each seed's step and work to the target, and the work spent on seeds that were late."""
+        stops, before = results.job.stops, results.work.sum()
+        arrays = ("step", "end", "values", "work", "params", "carry")
+        late = dataclasses.replace(
+            results, **{x: copy.deepcopy(getattr(results, x)) for x in arrays}
+        )
+        last = stops.searchsorted(min(_ALONE * trial.steps, stops[-1])) if trial.has_reached else 0
+        record = stops.searchsorted(results.step.max())
+        while True:
+            curves = self.goal.curves(late, self.metrics, len(stops))
+            is_there = (curves.scores[:, 0] <= self.goal.threshold) & (stops <= late.step)
+            if record >= last or is_there.any(-1).all():
+                break
+            record = min(record + 4, last)
+            late.end[~is_there.any(-1)] = stops[record]
+            yield Request(late, self.metrics)
+        first = is_there.argmax(-1)
+        found = np.stack([stops[first], curves.work[np.arange(len(first)), 0, first]])
+        return np.where(is_there.any(-1), found, np.inf), late.work.sum() - before
+
+    def _to_the_end(self, results: JobResults) -> Pending[None]:
+        if not self._is_by_work:
+            yield Request(results, self.metrics)
+            return
+        while True:
+            results.end[:] = next_ends(results, self.sweep.horizon.length * self.sweep.problem.n)
+            if (results.end == results.step).all():
+                return
+            yield Request(results, self.metrics)
+
+    def _advance(
+        self, results: JobResults, metrics: Metrics, first: float, is_over: Callable[[Curves], bool]
+    ) -> Pending[Curves]:
+        """Takes runs to the step `first`, and then from record to record until they are over."""
+        stops = results.job.stops
+        record = min(max(stops.searchsorted(first), 1), len(stops) - 1)
+        while True:
+            results.end[:] = stops[record]
+            yield Request(results, metrics)
+            curves = self.goal.curves(results, metrics, record + 1)
+            if (
+                curves.scores[..., 0].mean() <= self.goal.threshold
+            ) and self.goal.target is not None:
+                start = self.goal.value(curves.scores[..., 0].mean())
+                raise ValueError(
+                    f"The runs start at {self.goal.metric} {start:.4g}, which already meets the "
+                    f"target of {self.goal.target:g}. Choose a harder one."
+                )
+            if record == len(stops) - 1 or is_over(curves):
+                return curves
+            record += 1
+
+    def _crossing(self, curves: Curves, index: int, hold: float = _HOLD) -> int:
+        """The first record from which a point's mean is at the target to stay, or 0."""
+        steps, mean = curves.steps, curves.scores[:, index].mean(0)
+        for record in np.flatnonzero(mean <= self.goal.threshold):
+            last = steps.searchsorted(min(steps[record] * hold, self.steps))
+            if last < len(steps) and mean[record : last + 1].mean() <= self.goal.threshold:
+                return int(record)
+        return 0
+
+    def _trial(
+        self, point: Point, stage: str, curves: Curves, index: int, limit: float = math.inf
+    ) -> Trial:
+        """A point's trial. Its runs count up to the target, or up to a `limit` of work."""
+        work, losses = curves.work[:, index].mean(0), curves.losses[:, index].mean(0)
+        crossed = self._crossing(curves, index, 1 if stage == "confirm" else _HOLD)
+        end = crossed or min(int(work.searchsorted(limit)), len(work) - 1)
+        is_steady = stage == "race" and not crossed
+        first = curves.steps.searchsorted(_TAIL[0] * curves.steps[end]) if is_steady else end
+        tail = slice(first, end + 1)
+        has_diverged = losses[-1] == np.inf
+        return Trial(
+            point,
+            stage,
+            int(curves.steps[end]),
+            work=float(curves.work[:, index, -1].sum()),
+            scores=curves.scores[:, index, tail].mean(-1),
+            losses=(
+                losses[0],
+                losses[1 : end + 1].mean(),
+                np.inf if has_diverged else losses[tail].mean(),
+            ),
+            crossing=work[crossed] if crossed and not has_diverged else math.inf,
+            epsilon=FLOOR_IN_ULPS * float(np.finfo(self.sweep.dtype).eps),
+        )
+
+    def _job_at(self, points: list[Point]) -> Job:
+        fixed = {name: values.repeat(len(points)) for name, values in self.job.points.items()}
+        searched = dict(zip(self.ranges, np.transpose(points), strict=True))
+        return dataclasses.replace(self.job, points=fixed | searched)
+
+    @functools.cached_property
+    def _template(self) -> Job:
+        return dataclasses.replace(
+            self._job_at([tuple(one.low for one in self.ranges.values())] * WIDTH),
+            seeds=np.arange(_TYPICAL_SEEDS, dtype=np.uint32),
+            stops=np.linspace(0, self.steps, 5).astype(np.int64),
+        )
+
+    @functools.cached_property
+    def _search_metrics(self) -> Metrics:
+        """The training loss and the tuned metric alone."""
+        wanted = "loss", self.goal.engine_name
+        return dataclasses.replace(
+            self.metrics,
+            names=tuple(name for name in self.metrics.names if name in wanted),
+            functions=tuple(pair for pair in self.metrics.functions if pair[0] in wanted),
+        )
+
+
+def geometric_steps(first: float, last: float, ratio: float) -> np.ndarray:
+    """Step 0, and then steps from `first` to `last` that grow by `ratio` at most, or else by 1."""
+    steps = [0, max(int(min(first, last)), 1)]
+    while steps[-1] < int(last):
+        steps.append(min(max(int(steps[-1] * ratio), steps[-1] + 1), int(last)))
+    return np.array(steps)
+
+
+def _has_failed(confirmed: Trial, searched: Trial) -> bool:
+    """Whether fresh seeds show a step size to be unsafe: a few runs spoil the mean of all."""
+    if confirmed.has_diverged or searched.has_reached:
+        return not confirmed.has_reached
+    low, high = np.quantile(confirmed.scores, [0.25, 0.75], method="nearest")
+    return bool(confirmed.score > high + 2 * (high - low) + confirmed.epsilon * abs(high))
