@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,6 @@ import optax
 import xarray as xr
 
 from sgdjax._arguments import number
-from sgdjax._fingerprint import fingerprint
 from sgdjax.optim import rate_argument, sgd
 from sgdjax.optim.factories import as_transform
 from sgdjax.problems import Problem
@@ -108,7 +108,7 @@ def tune(
     found = {"": checked({}, shared)} if methods is None else by_method(methods, shared, checked)
     sweep = next(iter(found.values())).sweep
     optimum = solve_for(problem) if sweep.request.needs_optimum else Optimum()
-    goal = _goal(sweep.request, optimum, metric, maximize, target)
+    goal = _goal(sweep, optimum, metric, maximize, target)
     if budget is None:
         further = max(max(len(method.ranges) for method in found.values()) - 1, 0)
         budget = (
@@ -146,12 +146,13 @@ class _Method:
         for name, one in given.items():
             if isinstance(one, Range) and name != "learning_rate":
                 raise ValueError(
-                    f"{name} cannot be a range. sj.between is for learning_rate, and for the floats "
-                    "in hyperparameters={...}."
+                    f"{name} cannot be a range. sj.between is for learning_rate, and for the "
+                    "floats in hyperparameters={...}."
                 )
         if has_target and given.keys() & {"records", "spacing"}:
             raise ValueError(
-                "With a target, runs are recorded every 5% of their steps. Leave out records and spacing."
+                "With a target, runs are recorded every 5% of their steps. "
+                "Leave out records and spacing."
             )
         if all(given.get(unit) is None for unit in ("epochs", "steps", "passes")):
             # A schedule needs its number of steps, which a budget of work may leave open.
@@ -191,18 +192,24 @@ class _Tuning:
     _fraction: float = 0.0
 
     def results(self) -> dict[str, xr.Dataset]:
-        """If float32 turns out too coarse for one winner, all are tuned again in float64."""
+        """If float32 is too coarse for the target or for one winner, all are tuned in float64."""
         sweeps = {name: method.sweep for name, method in self.methods.items()}
-        spent: dict[str, list[Tuner]] = {name: [] for name in sweeps}
-        tuners, runs = self._tuned(sweeps)
-        if any(map(needs_float64, runs.values())):
+
+        @functools.cache
+        def in_float64() -> dict[str, Any]:
             wider = {name: running.in_float64(sweep) for name, sweep in sweeps.items()}
-            if all(wider.values()):
-                spent, (tuners, runs) = tuners, self._tuned(wider)
+            return wider if all(wider.values()) else {}
+
+        discarded: dict[str, list[Tuner]] = {name: [] for name in sweeps}
+        tuners, runs = self._tuned((self.goal.needs_float64 and in_float64()) or sweeps)
+        is_coarse = any(map(needs_float64, runs.values()))
+        if is_coarse and in_float64():
+            discarded, (tuners, runs) = tuners, self._tuned(in_float64())
+        if is_coarse or self.goal.needs_float64:
             for name, own in runs.items():
                 own.notes += running.notes_on_precision(own, sweeps[name])
         measure_from_best_known(list(runs.values()))
-        return {name: labelling.labelled(runs[name], tuners[name], spent[name]) for name in runs}
+        return {x: labelling.labelled(runs[x], tuners[x], discarded[x]) for x in runs}
 
     def _tuned(self, sweeps: dict[str, Any]) -> tuple[dict[str, list[Tuner]], dict[str, Runs]]:
         """Each method's tuners, one for each batch size, and its winners' runs."""
@@ -229,21 +236,13 @@ class _Tuning:
 
     def _tuners(self, name: str, sweep: Sweep) -> list[Tuner]:
         metrics = sweep.request.given(self.optimum).for_engine(sweep.problem, self.optimum)
-        identities: list[Any] = [None] * len(sweep.jobs)
-        if self.checkpoint is not None:
-            # The searched settings and the goal decide how far a race goes.
-            terms = (
-                self.goal.metric,
-                self.goal.sign,
-                self.goal.target,
-                sweep.horizon.unit,
-                sweep.horizon.length,
-            )
-            identities = [(one, terms) for one in provenance.identities(sweep)]
-        stores = [Store(self.checkpoint, fingerprint(identity)) for identity in identities]
-        ranges = self.methods[name].ranges
+        goal, ranges = dataclasses.replace(self.goal, dtype=sweep.dtype), self.methods[name].ranges
+        # The goal and the length decide how far a race goes.
+        terms = goal.metric, goal.sign, goal.target, sweep.horizon.unit, sweep.horizon.length
+        identities = provenance.identities(sweep) if self.checkpoint else sweep.jobs
+        stores = [Store(self.checkpoint, (identity, terms)) for identity in identities]
         return [
-            Tuner(sweep, job, ranges, self.goal, self.budget, metrics, store)
+            Tuner(sweep, job, ranges, goal, self.budget, metrics, store)
             for job, store in zip(sweep.jobs, stores, strict=True)
         ]
 
@@ -291,16 +290,16 @@ def _with_metric(problem: Problem, metric: Any, shared: dict[str, Any]) -> Any:
 
 
 def _goal(
-    request: Request, optimum: Optimum, metric: Any, maximize: bool | None, target: float | None
+    sweep: Sweep, optimum: Optimum, metric: Any, maximize: bool | None, target: float | None
 ) -> Goal:
-    names = request.given(optimum).names
+    names = sweep.request.given(optimum).names
     if metric is None:
         metric = "suboptimality" if "suboptimality" in names else "loss"
     elif not isinstance(metric, str):
         found = list(metric) if isinstance(metric, Mapping) else [getattr(metric, "__name__", "")]
         metric = found[0] if len(found) == 1 else None
-    if metric not in (*names, *request.functions):
+    if metric not in (*names, *sweep.request.functions):
         raise ValueError(optimum.note or "metric must be one name, or {'name': function}.")
     sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
     offset = optimum.loss if metric == "suboptimality" else 0.0
-    return Goal(metric, sign, None if target is None else float(target), offset)
+    return Goal(metric, sign, None if target is None else float(target), offset, sweep.dtype)

@@ -6,8 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdjax._text import in_words
 from sgdjax.engine.jobs import JobResults
 from sgdjax.engine.metrics import Metrics
+from sgdjax.sweeping.labelling import FLOOR_IN_ULPS
+
+# A target this many times the rounding floor is blurred by 5%.
+_FLOORS_TO_TARGET = 20
 
 
 class Curves(NamedTuple):
@@ -35,25 +40,53 @@ class Goal:
         sign: 1 if less of it is better, and -1 if more is.
         target: The value to reach, or None.
         offset: What the metric is measured from: the optimal loss for suboptimality, and else 0.
+        dtype: The float of the runs.
     """
 
     metric: str
     sign: int
     target: float | None
-    offset: float = 0.0
+    offset: float
+    dtype: str
 
     @property
     def engine_name(self) -> str:
         return "loss" if self.metric == "suboptimality" else self.metric
 
     @property
+    def epsilon(self) -> float:
+        """The relative rounding error of a score."""
+        return FLOOR_IN_ULPS * float(np.finfo(self.dtype).eps)
+
+    @property
+    def floor(self) -> float:
+        """The least value that the metric can show."""
+        return self.epsilon * abs(self.offset) if self.metric == "suboptimality" else -math.inf
+
+    @property
     def threshold(self) -> float:
-        """The target as a score."""
-        return -math.inf if self.target is None else self.sign * (self.target + self.offset)
+        """The target as a score. One below the floor could be met by rounding alone."""
+        if self.target is None or self.target < self.floor:
+            return -math.inf
+        return self.sign * (self.target + self.offset)
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether rounding in float32 would blur the target, and in float64 would not."""
+        narrow, wide = (dataclasses.replace(self, dtype=x).floor for x in ("float32", "float64"))
+        return self.target is not None and wide <= self.target < _FLOORS_TO_TARGET * narrow
 
     def value(self, score: float) -> float:
         """A score as a value of the metric."""
-        return self.sign * score - self.offset
+        return max(self.sign * score - self.offset, self.floor)
+
+    def require_unmet(self, start: float) -> None:
+        """Refuses a target that the score at the start already meets."""
+        if start <= self.threshold:
+            raise ValueError(
+                f"The runs start at {in_words(self.metric)} {self.value(start):.4g}, which already "
+                f"meets the target of {self.target:g}. Choose a harder one."
+            )
 
     def curves(self, results: JobResults, metrics: Metrics, count: int) -> Curves:
         """The first `count` records of runs that were measured by `metrics`."""

@@ -15,14 +15,13 @@ import numpy as np
 from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.labelling import FLOOR_IN_ULPS
 from sgdjax.sweeping.running import next_ends
 from sgdjax.tuning.goals import Curves, Goal
 from sgdjax.tuning.ranges import Range
 from sgdjax.tuning.scheduler import Request, Store
 from sgdjax.tuning.search import WIDTH, Pending, Point, Round, Search, Trial, best_of
 
-#: The confirming runs are measured each time that their step has grown by this factor.
+#: With a target, confirming runs are measured each time that their step grows by this factor.
 RESOLUTION = 1.05
 # The search's seeds begin here, far from those that people pick.
 _FIRST_SEED = 3_000_000_000
@@ -35,8 +34,8 @@ _HOLD = 1.15
 # As multiples of the steps that the mean took to the target: how long all confirming runs wait
 # for the last seeds, and how long those then go on alone.
 _TOGETHER, _ALONE = 1.25, 8
-# How far to lower the step size, in decades, each time that the confirming runs fail.
-_RETREATS = 0.1, 0.2, 0.4
+# The decades below the search's winner to fall back to, if the confirming runs fail.
+_RETREATS = 0.1, 0.3, 0.7
 
 
 class Confirmed(NamedTuple):
@@ -92,7 +91,9 @@ class Tuner:
     def steps(self) -> int:
         """The length of a run. For a budget of work, it is as if a step cost only its batch."""
         horizon, n = self.sweep.horizon, self.sweep.problem.n
-        return horizon.steps(n, self.batch_size) if self._is_by_work else int(self.job.stops[-1])
+        return (
+            horizon.steps(n, self.batch_size) if self.sweep.is_metered else int(self.job.stops[-1])
+        )
 
     @property
     def fraction_done(self) -> float:
@@ -100,111 +101,121 @@ class Tuner:
         if hasattr(self, "winner"):
             return 1.0
         raced = sum(len(trial.scores) for trial in self.search.trials if trial.stage == "race")
-        confirmed = len(self.job.seeds)
-        return min(raced, self.budget) / (self.budget + confirmed)
-
-    @property
-    def _is_by_work(self) -> bool:
-        return self.sweep.is_metered
+        return min(raced, self.budget) / (self.budget + len(self.job.seeds))
 
     def run(self) -> Pending[None]:
-        """Searches, and confirms. A winner that fails on fresh seeds gives way to a smaller step."""
+        """Searches and confirms. A winner that fails on fresh seeds gives way to a smaller step."""
         best = (yield from self.search.run()) if self.ranges else None
-        attempts = [(yield from self._confirm(best))]
-        if best and best.gain > 0 and "learning_rate" in self.ranges:
-            rates = self.ranges["learning_rate"]
-            for retreat in _RETREATS:
-                rate, *others = attempts[-1].trial.point
-                if not _has_failed(attempts[-1].trial, best) or rate == rates.low:
-                    break
-                point = rates.value(rates.position(rate) - retreat), *others
-                attempts.append((yield from self._confirm(dataclasses.replace(best, point=point))))
-                if best_of([one.trial for one in attempts]) is not attempts[-1].trial and not (
-                    attempts[-1].trial.has_diverged
-                ):
-                    break
+        points, attempts = [best.point if best else ()], []
+        if best and best.gain > 0 and (rates := self.ranges.get("learning_rate")):
+            lower = (rates.value(rates.position(best.point[0]) - drop) for drop in _RETREATS)
+            points = [*dict.fromkeys([*points, *((rate, *best.point[1:]) for rate in lower)])]
+        for point in points:
+            if self.goal.target is None:
+                attempts.append((yield from self._confirm(point)))
+            else:
+                expected, patience = best.steps if best else 1, math.inf
+                if best and best.has_reached and point != points[-1]:
+                    patience = 2 * expected * best.point[0] / point[0]
+                attempts.append((yield from self._confirm_target(point, expected, patience)))
+            trial = attempts[-1].trial
+            if best and best.has_reached:
+                has_failed = not trial.has_reached
+            else:
+                has_failed = trial.has_diverged or (len(attempts) == 1 and _has_outliers(trial))
+            if not has_failed:
+                break
         kept = best_of([attempt.trial for attempt in attempts])
         self.winner = next(attempt for attempt in attempts if attempt.trial is kept)
         self.rejected = [attempt.trial for attempt in attempts if attempt.trial is not kept]
 
     def _race(self, points: list[Point], terms: Round) -> Pending[list[Trial]]:
         """The `Race` of the search."""
-        free = np.setdiff1d(_FIRST_SEED + np.arange(terms.seeds.stop + 1000), self.job.seeds)
-        seeds, has_target = free[terms.seeds].astype(np.uint32), self.goal.target is not None
-        if has_target:
-            ratio = 1 + min(terms.spacing, 1) / 2
-            first = terms.expected / (1 if terms.stage == "scout" else 1.5)
-            stops = geometric_steps(first, min(terms.steps * ratio * _HOLD, self.steps), ratio)
-        elif self._is_by_work:
-            stops = geometric_steps(terms.steps / 256, terms.steps, RESOLUTION)
-        else:
-            # A schedule can change the noise up to the very end.
-            is_steady = terms.stage == "race" and self.job.factory.schedule is None
-            shares = [0, 0.25, *_TAIL] if is_steady else [0, 1]
-            stops = np.unique(np.ceil(np.multiply(shares, terms.steps)).astype(np.int64))
-        job = dataclasses.replace(self._job_at(points), seeds=seeds, stops=stops)
-        job = dataclasses.replace(job, template=self._template)
-        metrics = self._search_metrics
-        results = self.store.runs(job, metrics, keep_carry=has_target or self._is_by_work)
-        limit = terms.steps * self.batch_size if self._is_by_work else math.inf
+        has_target, metrics = self.goal.target is not None, self._search_metrics
+        free = np.setdiff1d(
+            np.arange(terms.seeds.stop + len(self.job.seeds)) + _FIRST_SEED, self.job.seeds
+        )
+        job = dataclasses.replace(
+            self._job_at(points),
+            seeds=free[terms.seeds].astype(np.uint32),
+            stops=self._stops(terms),
+            template=self._template,
+        )
+        is_staged = has_target or self.sweep.is_metered
+        results = self.store.runs(job, metrics, repr(terms), keep_carry=is_staged)
+        limit = self._work_limit(self.steps if has_target else terms.steps)
 
         def is_over(curves: Curves) -> bool:
-            is_there = curves.scores.mean(0) <= self.goal.threshold
-            is_late = curves.steps > terms.steps
+            if any(self._crossing(curves, index) for index in range(len(points))):
+                return True
+            is_going = (curves.work[..., -1].mean(0) < limit) & (
+                curves.losses[..., -1].max(0) < np.inf
+            )
             # Past its length, a race only waits to see whether those at the target stay there.
-            is_waiting = is_there[:, np.maximum(curves.steps, 1) * _HOLD > curves.steps[-1]].any()
-            is_spent = (curves.work[..., -1].mean(0) >= limit).all()
-            is_won = any(self._crossing(curves, index) for index in range(len(points)))
-            return (
-                is_won
-                or is_spent
-                or (is_late[-1] and not is_waiting)
-                or not (np.isfinite(curves.losses[..., -1].mean(0)).any())
-            )
+            recent = curves.scores[..., curves.steps * _HOLD > curves.steps[-1]]
+            is_held = (recent.mean(0) <= self.goal.threshold).any()
+            return not is_going.any() or (curves.steps[-1] >= terms.steps and not is_held)
 
-        is_staged = has_target or self._is_by_work
-        first_end = 0.8 * terms.expected if has_target else 1 if is_staged else terms.steps
-        curves = yield from self._advance(results, metrics, first_end, is_over)
+        first = 0.8 * terms.expected if has_target else 1 if is_staged else terms.steps
+        curves = yield from self._advance(results, metrics, first, is_over)
         self.store.finish(results)
-        return [
-            self._trial(point, terms.stage, curves, index, limit)
-            for index, point in enumerate(points)
-        ]
+        return [self._trial(x, terms.stage, curves, index, limit) for index, x in enumerate(points)]
 
-    def _confirm(self, best: Trial | None) -> Pending[Confirmed]:
-        point, threshold = best.point if best else (), self.goal.threshold
-        job = self._job_at([point])
+    def _stops(self, terms: Round) -> np.ndarray:
+        """The records of a race. They are few, since each is a pass over the data."""
         if self.goal.target is not None:
-            # The template keeps the job out of a stack, whose shape would change as runs end.
-            stops = geometric_steps(1, self.steps, RESOLUTION)
-            job = dataclasses.replace(job, stops=stops, template=job)
-        keep_carry = self.sweep.keeps_carry or self.goal.target is not None
-        results = self.store.runs(job, self.metrics, self.sweep.keeps_params, keep_carry)
-        if self.goal.target is None:
-            yield from self._to_the_end(results)
-            curves = self.goal.curves(results, self.metrics, len(job.stops))
-            ends = job.stops.searchsorted(results.step)[..., None]
-            ends = np.concatenate([0 * ends, ends // 2, ends], axis=-1)
-            curves = Curves(
-                job.stops[ends[0, 0]], *(np.take_along_axis(x, ends, -1) for x in curves[1:])
-            )
-            self.store.finish(results)
-            return Confirmed(self._trial(point, "confirm", curves, 0), results, np.empty(0))
+            ratio = 1 + min(terms.spacing, 1) / 2
+            first = terms.expected / (1 if terms.stage == "scout" else 1.5)
+            return geometric_steps(first, min(terms.steps * ratio * _HOLD, self.steps), ratio)
+        if self.sweep.is_metered:
+            return geometric_steps(terms.steps / 256, terms.steps, RESOLUTION)
+        # A schedule can change the noise up to the very end, so then there is no tail to average.
+        tail = _TAIL if self.job.factory.schedule is None else [1]
+        shares = [0, 1] if terms.stage == "scout" else [0, 0.25, *tail]
+        return np.unique(np.ceil(np.multiply(shares, terms.steps)).astype(np.int64))
 
-        patience = 2 * best.steps if best and best.has_reached else math.inf
-        limit = self.steps * self.batch_size if self._is_by_work else math.inf
+    def _confirm(self, point: Point) -> Pending[Confirmed]:
+        """The runs that a sweep would make at `point`."""
+        sweep, job = self.sweep, self._job_at([point])
+        results = self.store.runs(job, self.metrics, None, sweep.keeps_params, sweep.keeps_carry)
+        while True:
+            if sweep.is_metered:
+                results.end[:] = next_ends(results, sweep.horizon.length * sweep.problem.n)
+            if (results.end == results.step).all():
+                break
+            yield Request(results, self.metrics)
+        self.store.finish(results)
+        # Metered runs each have their own end.
+        records = job.stops.searchsorted(results.step)[..., None] * np.arange(3) // 2
+        _, *arrays = self.goal.curves(results, self.metrics, len(job.stops))
+        curves = Curves(
+            job.stops[records[0, 0]], *(np.take_along_axis(x, records, -1) for x in arrays)
+        )
+        return Confirmed(self._trial(point, "confirm", curves, 0), results, np.empty(0))
+
+    def _confirm_target(self, point: Point, expected: int, patience: float) -> Pending[Confirmed]:
+        """Runs until the mean is at the target, or for at most `patience` steps."""
+        job, threshold = self._job_at([point]), self.goal.threshold
+        # The template keeps the job out of a stack, whose shape would change as its jobs end.
+        job = dataclasses.replace(
+            job, stops=geometric_steps(1, self.steps, RESOLUTION), template=job
+        )
+        terms = expected, patience
+        results = self.store.runs(
+            job, self.metrics, terms, self.sweep.keeps_params, keep_carry=True
+        )
 
         def is_over(curves: Curves) -> bool:
             now, is_there = curves.steps[-1], curves.scores[:, 0].mean(0) <= threshold
-            if curves.work[..., -1].mean() >= limit or np.isinf(curves.losses[..., -1]).any():
+            if curves.work[..., -1].mean() >= self._work_limit(self.steps):
                 return True
             if not is_there.any():
-                return now >= patience
+                return now >= patience or curves.losses[..., -1].max() == np.inf
             have_all = (curves.scores <= threshold).any(-1).all()
             return have_all or now * RESOLUTION > _TOGETHER * curves.steps[is_there.argmax()]
 
-        first_end = 0.7 * best.steps if best and best.has_reached else self.steps if best else 1
-        curves = yield from self._advance(results, self.metrics, first_end, is_over)
+        curves = yield from self._advance(results, self.metrics, 0.7 * expected, is_over)
+        self.store.finish(results)
         trial = self._trial(point, "confirm", curves, 0)
         crossings, extra = yield from self._crossings(results, trial)
         return Confirmed(dataclasses.replace(trial, work=trial.work + extra), results, crossings)
@@ -250,14 +261,7 @@ class Tuner:
             results.end[:] = stops[record]
             yield Request(results, metrics)
             curves = self.goal.curves(results, metrics, record + 1)
-            if (
-                curves.scores[..., 0].mean() <= self.goal.threshold
-            ) and self.goal.target is not None:
-                start = self.goal.value(curves.scores[..., 0].mean())
-                raise ValueError(
-                    f"The runs start at {self.goal.metric} {start:.4g}, which already meets the "
-                    f"target of {self.goal.target:g}. Choose a harder one."
-                )
+            self.goal.require_unmet(curves.scores[..., 0].mean())
             if record == len(stops) - 1 or is_over(curves):
                 return curves
             record += 1
@@ -294,8 +298,12 @@ class Tuner:
                 np.inf if has_diverged else losses[tail].mean(),
             ),
             crossing=work[crossed] if crossed and not has_diverged else math.inf,
-            epsilon=FLOOR_IN_ULPS * float(np.finfo(self.sweep.dtype).eps),
+            epsilon=self.goal.epsilon,
         )
+
+    def _work_limit(self, steps: int) -> float:
+        """The work at which a run of nominally so many steps ends early."""
+        return steps * self.batch_size if self.sweep.is_metered else math.inf
 
     def _job_at(self, points: list[Point]) -> Job:
         fixed = {name: values.repeat(len(points)) for name, values in self.job.points.items()}
@@ -329,9 +337,9 @@ def geometric_steps(first: float, last: float, ratio: float) -> np.ndarray:
     return np.array(steps)
 
 
-def _has_failed(confirmed: Trial, searched: Trial) -> bool:
-    """Whether fresh seeds show a step size to be unsafe: a few runs spoil the mean of all."""
-    if confirmed.has_diverged or searched.has_reached:
-        return not confirmed.has_reached
-    low, high = np.quantile(confirmed.scores, [0.25, 0.75], method="nearest")
-    return bool(confirmed.score > high + 2 * (high - low) + confirmed.epsilon * abs(high))
+def _has_outliers(trial: Trial) -> bool:
+    """Whether a few runs spoil the mean of all, as they do close to divergence."""
+    low, high = np.quantile(trial.scores, [0.25, 0.75], method="nearest")
+    return bool(
+        high < math.inf and trial.score > high + 2 * (high - low) + trial.epsilon * abs(high)
+    )

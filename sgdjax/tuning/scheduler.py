@@ -5,9 +5,9 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -40,23 +40,28 @@ class Store:
 
     Attributes:
         folder: The checkpoint, or None.
-        identity: A hash of the problem, the method and the goal.
+        identity: Plain values that stand for the problem, the method and the goal.
     """
 
     folder: str | os.PathLike[str] | None
-    identity: str
+    identity: Any
     _open: dict[JobResults, tuple[Path, int]] = dataclasses.field(default_factory=dict)
 
     def runs(
-        self, job: Job, metrics: Metrics, keep_params: bool = False, keep_carry: bool = False
+        self,
+        job: Job,
+        metrics: Metrics,
+        terms: Any,
+        keep_params: bool = False,
+        keep_carry: bool = False,
     ) -> JobResults:
-        """A job's runs: new, or as far as they are stored."""
+        """A job's runs: new, or as far as they are stored. `terms` decide where they will end."""
         keep_carry = keep_carry or self.folder is not None
         count = len(metrics.all_names)
         results = JobResults.blank(job, count, keep_params=keep_params, keep_carry=keep_carry)
         if self.folder is None:
             return results
-        key = fingerprint([self.identity, job.points, job.seeds, job.stops, keep_params])
+        key = fingerprint([self.identity, job.points, job.seeds, job.stops, terms, keep_params])
         path = Path(self.folder, f"tune{_FORMAT_VERSION}-{key}.npz")
         if path.exists():
             with reading(path) as file:

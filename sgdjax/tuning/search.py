@@ -155,11 +155,6 @@ class Search:
             directions.append(ridge)
         return (yield from self._close_in(best, directions))
 
-    def runs_spent(self, best: Trial) -> float:
-        """The work so far, in runs like those of `best`."""
-        one_run = best.crossing if best.has_reached else best.work / len(best.scores)
-        return sum(trial.work for trial in self.trials) / max(one_run, 1)
-
     def _scout(self) -> Pending[Trial]:
         """A ladder of very short runs, then a few candidates at each of several lengths."""
         lengths, growth = [self.steps], 4 if self.has_target else 8
@@ -184,60 +179,66 @@ class Search:
         """Moves one setting. Good values often lie on a ridge, as `rate / (1 - momentum)` does.
 
         Returns:
-            The best trial, and the direction of the ridge there.
+            The best trial, and a stride along the ridge there.
         """
         low, high = self.ranges[index].ends
-        stride, seeds = (high - low) / 4, self._new_seeds(1)
-        found: dict[float, Trial] = {}
+        places, seeds = np.linspace(low, high, 5), self._new_seeds(1)
+        found: dict[int, Trial] = {}
 
-        def ridge_near(place: float) -> tuple[np.ndarray, np.ndarray]:
-            """A point on the ridge, and its direction, from the two nearest that are known."""
+        def ridge_near(place: int) -> tuple[np.ndarray, np.ndarray]:
+            """A point on the ridge and its direction, from the two nearest that are known."""
             nearest = sorted(found, key=lambda other: abs(other - place))[:2]
             known = [self._position(found[other]) for other in nearest] or [self._position(best)]
             direction = np.eye(len(self.ranges))[index]
-            if len(known) == 2 and (run := known[1][index] - known[0][index]):
-                direction[0] = (known[1][0] - known[0][0]) / run
+            if len(known) == 2:
+                direction[0] = (known[1][0] - known[0][0]) / -np.subtract(*places[nearest])
             elif self.ranges[index].scale == "complement":
+                # Halfway between what a momentum needs, and what a decay such as Adam's does.
                 direction[0] = -0.5
-            return known[0] + (place - known[0][index]) * direction, direction
+            return known[0] + (places[place] - known[0][index]) * direction, direction
 
-        def probe(place: float) -> Pending[None]:
-            if (
-                low - 1e-9 <= place <= high + 1e-9
-                and np.abs(np.subtract([*found], place)).min(initial=1) > 1e-9
-            ):
-                leader = best_of([*found.values()] or [best])
-                terms = self._round(leader, seeds, _COARSE / 2)
-                found[place] = yield from self._line(ridge_near(place)[0], terms)
-
-        def leading() -> float:
-            leader = best_of([*found.values()])
-            return next(place for place, trial in found.items() if trial is leader)
-
-        yield from probe(self._position(best)[index])
-        for step in (stride, stride):
-            place = leading()
-            yield from probe(place - step)
-            yield from probe(place + step)
-        place = leading()
-        return found[place], ridge_near(place)[1] * stride / _COARSE
+        # From the middle of the range, outwards for as long as that helps.
+        leader = 2
+        while untried := {leader - 1, leader, leader + 1}.intersection(range(5)) - found.keys():
+            place = leader if leader in untried else min(untried)
+            terms = self._round(found.get(leader, best), seeds, _COARSE / 2)
+            found[place] = yield from self._line(ridge_near(place)[0], terms)
+            leader = {trial: key for key, trial in found.items()}[best_of([*found.values()])]
+        return found[leader], ridge_near(leader)[1] * (places[1] - places[0]) / _COARSE
 
     def _close_in(self, best: Trial, directions: list[np.ndarray]) -> Pending[Trial]:
         """Finer races on more seeds. The last gets all of the budget that is left."""
         for direction in directions[::-1]:
-            terms, count = self._round(best, self._new_seeds(2), _FINE), len(self.trials)
-            best = yield from self._line(self._position(best), terms, direction)
+            count = len(self.trials)
+            best = yield from self._around(best, 2, _FINE, direction)
         spacing = _FINE / 2
         # Where the gaps dwarf the noise, a further halving is worth more than further seeds.
         others = [trial.score for trial in self.trials[count:] if trial is not best]
-        if not best.has_reached and min(others, default=0) - best.score > 4 * np.ptp(best.scores):
-            terms, spacing = self._round(best, self._new_seeds(2), spacing), spacing / 2
-            best = yield from self._line(self._position(best), terms)
+        gap = min(others, default=math.inf) - best.score
+        if not best.has_reached and math.isfinite(gap) and gap > 4 * np.ptp(best.scores):
+            best, spacing = (yield from self._around(best, 2, spacing)), spacing / 2
         # A race for a target goes on for a while after its winner is there.
-        cost = WIDTH * (1.25 if best.has_reached else 1)
-        seeds = self._new_seeds(max(int((self.budget - self.runs_spent(best)) / cost), 2))
-        terms = self._round(best, seeds, spacing)
-        return (yield from self._line(self._position(best), terms, extends=False))
+        one_run = 1.25 * best.crossing if best.has_reached else best.work / len(best.scores)
+        unit = best.crossing if best.has_reached else one_run
+        left = self.budget * unit - sum(trial.work for trial in self.trials)
+        seeds = max(int(left / (WIDTH * one_run)), 2)
+        return (yield from self._around(best, seeds, spacing, extends=False))
+
+    def _around(
+        self,
+        best: Trial,
+        seeds: int,
+        spacing: float,
+        direction: np.ndarray | None = None,
+        extends: bool = True,
+    ) -> Pending[Trial]:
+        """A race around `best` on new seeds. If a target proves further off, it is run longer."""
+        terms = self._round(best, self._new_seeds(seeds), spacing)
+        while True:
+            best = yield from self._line(self._position(best), terms, direction, extends=extends)
+            if best.has_reached or terms.steps == self.steps:
+                return best
+            terms = terms._replace(steps=min(4 * terms.steps, self.steps), expected=best.steps)
 
     def _line(
         self,
@@ -251,25 +252,29 @@ class Search:
         direction = np.eye(len(centre))[0] if direction is None else direction
         low, high = self.ranges[0].ends
         stride = min(terms.spacing, (high - low) / (count - 1)) * direction
-        offsets, tried, jump = np.arange(count) - (count - 1) / 2, {}, 1
+        offsets, jump = np.arange(count) - (count - 1) / 2, 1
+        tried: dict[Trial, float] = {}
         while True:
             points = {self._point(centre + offset * stride): offset for offset in offsets}
             new = [point for point in points if point not in {trial.point for trial in tried}]
             trials = (yield from self.race(new, terms)) if new else []
             self.trials += trials
             tried |= {trial: points[trial.point] for trial in trials}
-            best = best_of([*tried])
-            side = int(tried[best] == max(tried.values())) - int(tried[best] == min(tried.values()))
+            best, line = best_of([*tried]), sorted(tried, key=tried.__getitem__)
+            side = (best is line[-1]) - (best is line[0])
+            if count > WIDTH and best.gain == line[-1].gain == 0:
+                side = 1  # Even the ladder's largest step changes nothing.
             if not (new and side and extends):
                 return best
-            # Where every run fails, the right scale may be far away.
-            jump = 2 * jump if best.gain < 0 else 1
-            offsets = tried[best] + side * jump * np.arange(1, 2 + (len(terms.seeds) == 1))
+            # Where no run makes progress, the right scale may be far away.
+            jump = 2 * jump if best.gain <= 0 else 1
+            further = np.array([1, 2] if len(terms.seeds) == 1 else [1])
+            offsets = tried[line[-1 if side > 0 else 0]] + side * jump * further
             if best.has_reached:
                 terms = terms._replace(steps=best.steps, expected=best.steps)
 
     def _round(self, best: Trial, seeds: range, spacing: float) -> Round:
-        steps = min(_PATIENCE * best.steps, self.steps) if self.has_target else self.steps
+        steps = min(_PATIENCE * best.steps, self.steps) if best.has_reached else self.steps
         return Round("race", seeds, steps, best.steps, spacing)
 
     def _new_seeds(self, count: int) -> range:
