@@ -73,7 +73,8 @@ def jobs_for(
 
     def trace(function: Any, factory: MethodFactory, *rest: Any) -> tuple[str, Any]:
         own = factory.sampler, factory.estimator, factory.schedule, factory.optimizer
-        key = function, *map(id, (*own, *dict(factory.fixed).values())), types_of(rest)
+        parts = *own, factory.builders, *dict(factory.fixed).values()
+        key = function, *map(id, parts), types_of(rest)
         if key not in traces:
             traces[key] = traced(function, problem, factory, *rest)
         return traces[key]

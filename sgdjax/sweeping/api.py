@@ -74,7 +74,8 @@ def sweep(
         batch_size: Numbers, or "optimal" for the theory's best at `tolerance`.
         learning_rate: Numbers, one schedule, "theory" or "switching". The default is "theory",
             or the factory's own default if it has one.
-        hyperparameters: The factory's other arguments. Floats are vmapped, the rest looped over.
+        hyperparameters: Other arguments of the optimizer, the estimator or the schedule, whichever
+            takes the name. Floats are vmapped, and the rest looped over.
         schedule: Maps a run's number of steps to a schedule that multiplies each learning rate.
         tolerance: The mean squared distance to reach, relative to the start's, for "theory" and
             "optimal".

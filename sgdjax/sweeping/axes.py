@@ -87,7 +87,7 @@ def name_of(part: Any) -> str:
 
 
 def hyperparameter_axes(hyperparameters: Mapping[str, Any] | None) -> list[Axis]:
-    """One axis for each of the optimizer's other arguments."""
+    """One axis for each other argument of the optimizer, the estimator or the schedule."""
     if not isinstance(hyperparameters, Mapping | None):
         raise ValueError(
             f"hyperparameters must be a dict such as {{'b1': [0.5, 0.9]}}, not {hyperparameters!r}."
@@ -95,6 +95,25 @@ def hyperparameter_axes(hyperparameters: Mapping[str, Any] | None) -> list[Axis]
     for name in TAKEN_NAMES.intersection(hyperparameters or ()):
         raise ValueError(f"{name!r} cannot be a hyperparameter: the sweep itself uses that name.")
     return [Axis.of(name, given) for name, given in (hyperparameters or {}).items()]
+
+
+def owned_axes(axes: list[Axis], optimizer: Any, **parts: Any) -> dict[str, list[Axis]]:
+    """The axes by the part whose signature names them. The optimizer gets all the rest."""
+    parts = {"optimizer": optimizer, **parts}
+    owned: dict[str, list[Axis]] = {part: [] for part in parts}
+    for axis in axes:
+        owners = [part for part, function in parts.items() if _names(function, axis.name)]
+        if len(owners) > 1:
+            raise ValueError(
+                f"The {' and the '.join(owners)} both take {axis.name!r}, so it is not clear whose "
+                "it is. Wrap one of them in a function that calls it something else."
+            )
+        owned[owners[0] if owners else "optimizer"].append(axis)
+    return owned
+
+
+def _names(function: Any, argument: str) -> bool:
+    return callable(function) and argument in inspect.signature(function).parameters
 
 
 def seed_list(seeds: Any) -> np.ndarray:

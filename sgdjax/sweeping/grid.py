@@ -19,7 +19,7 @@ from sgdjax._fingerprint import is_library_code
 from sgdjax._machine import host_memory, readable_bytes
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
-from sgdjax.engine.factory import MethodFactory
+from sgdjax.engine.factory import Builder, MethodFactory
 from sgdjax.engine.jobs import Job, jobs_for
 from sgdjax.engine.step import built_estimator, check_optimizer_state
 from sgdjax.estimators import Estimator, Minibatch
@@ -32,6 +32,7 @@ from sgdjax.sweeping.axes import (
     Axis,
     Horizon,
     hyperparameter_axes,
+    owned_axes,
     samplers_for,
     seed_list,
 )
@@ -56,6 +57,7 @@ class Sweep:
         request: What to record.
         samplers: One for each of `batch_sizes`.
         step_sizes: One for each of `batch_sizes`, chosen by `rule`.
+        owned: The `hyperparameters`, by the part that takes them.
         constants: Gives the theory's constants, which are worked out on first use.
         jobs: One for each combination of values on the `looped` axes.
         is_metered: Whether the length is a budget of work, and the cost of a step is known only
@@ -73,6 +75,7 @@ class Sweep:
     rule: StepSizeRule
     step_sizes: list[StepSizes]
     hyperparameters: list[Axis]
+    owned: dict[str, list[Axis]]
     seeds: np.ndarray
     horizon: Horizon
     tolerance: float | None
@@ -187,13 +190,15 @@ class Sweep:
             passes=given.passes,
         )
         seeds = seed_list(given.seeds)
-        optimizer, estimator = as_transform(given.optimizer), built_estimator(given.estimator)
-        axes = hyperparameter_axes(given.hyperparameters)
+        optimizer, axes = as_transform(given.optimizer), hyperparameter_axes(given.hyperparameters)
+        owned = owned_axes(axes, optimizer, estimator=given.estimator, schedule=given.schedule)
+        estimator = built_estimator(_at_first_values(given.estimator, owned["estimator"]))
         for name in {*request.names, *request.functions} & {axis.name for axis in axes}:
             raise ValueError(f"{name!r} names both a metric and a hyperparameter. Rename one.")
-        _check_optimizer(optimizer, axes)
+        _check_optimizer(optimizer, owned["optimizer"])
+        shape = _at_first_values(given.schedule, owned["schedule"])
         is_sgd = is_plain_sgd(optimizer, axes)
-        rule = StepSizeRule.of(given.learning_rate, given.schedule, optimizer, is_sgd)
+        rule = StepSizeRule.of(given.learning_rate, shape, optimizer, is_sgd)
         # Lazy and shared, since they can cost a solve and an eigenvalue problem.
         constants = functools.cache(lambda: given.constants or sgdjax.theory.constants(problem))
         optimal = functools.partial(_optimal_batch_size, constants, estimator, tolerance)
@@ -214,6 +219,7 @@ class Sweep:
             rule=rule,
             step_sizes=rates,
             hyperparameters=axes,
+            owned=owned,
             seeds=seeds,
             horizon=horizon,
             tolerance=tolerance,
@@ -248,9 +254,14 @@ class Sweep:
             axes = {"learning_rate": sizes.rates, **floats} if sizes.rates else floats
             mesh = np.meshgrid(*axes.values(), indexing="ij")
             points = {name: x.ravel().astype(float) for name, x in zip(axes, mesh, strict=True)}
+            builders = tuple(
+                Builder(part, getattr(self.given, part), tuple(axis.name for axis in own), first)
+                for part, first in {"estimator": (), "schedule": (int(stops[-1]),)}.items()
+                if (own := self.owned[part])
+            )
             for fixed in itertools.product(*others):
                 factory = MethodFactory(
-                    sampler, self.estimator, sizes.schedule, self.optimizer, fixed
+                    sampler, self.estimator, sizes.schedule, self.optimizer, fixed, builders
                 )
                 check_values(factory, points)
                 parts.append((factory, points, stops))
@@ -290,6 +301,12 @@ def _check_options(problem: Problem, given: SimpleNamespace) -> None:
         number("memory", given.memory)
 
 
+def _at_first_values(function: Any, axes: list[Axis]) -> Any:
+    """A part's factory with the first value of each of its own axes."""
+    firsts = {axis.name: axis.values[0] for axis in axes}
+    return functools.partial(function, **firsts) if firsts else function
+
+
 def _float_name(dtype: Any) -> str:
     if dtype is None:
         return jax.dtypes.canonicalize_dtype(float).name
@@ -307,6 +324,8 @@ def _bytes(shapes: Any) -> int:
 def _has_known_cost(job: Job) -> bool:
     """Whether `Estimator.step_costs` tells all the work that a step does."""
     estimator = job.factory.estimator
+    if any(builder.part == "estimator" for builder in job.factory.builders):
+        return False
     if type(estimator).step_costs is Estimator.step_costs and not is_library_code(estimator):
         return False
 

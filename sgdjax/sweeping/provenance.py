@@ -135,7 +135,9 @@ def renaming(stored: Identity, wanted: Identity) -> str:
 
 def _method_traces(job: Job, is_from_theory: bool) -> dict[str, str]:
     """The last entry covers the whole method. Those before it narrow a difference down."""
-    factory, step = job.factory, np.int32(0)
+    # A part that is built at each point is covered by the last entry alone.
+    built: dict[str, Any] = {builder.part: None for builder in job.factory.builders}
+    factory, step = dataclasses.replace(job.factory, **built), np.int32(0)
     sampler, schedule = factory.sampler, factory.schedule
     draws = trace_fingerprint(type(sampler).draw, sampler, key_of(0), step)
     if is_from_theory:
