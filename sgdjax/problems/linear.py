@@ -219,6 +219,8 @@ def ridge(X: Any, y: Any, **options: Unpack[Options]) -> LinearProblem:
     Args:
         X: A row for each example: an array, a DataFrame or a SciPy sparse matrix. It is copied.
         y: A target for each row.
+
+    Keyword Args:
         l2: Adds `l2/2 |w|^2`. The default is 1/n, or 1/sum(sample_weight).
         l1: Adds `l1 |w|_1`. For the lasso, also set `l2=0`.
         nonconvex: Adds this weight times `sum(w^2 / (1 + w^2))`, which is smooth but not convex.
