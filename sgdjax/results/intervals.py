@@ -74,45 +74,49 @@ def paired_difference(curve: Curve, baseline: Curve) -> Interval:
 def work_to_target(crossing: Crossing, target: float, unit: str) -> Interval:
     """The work until the mean is at the target, with an interval from resampling the seeds.
 
-    It is open if too many of the resampled means never get there.
+    It reaches back at least to the record before, since the mean may have crossed at any time
+    since. It is open if too many of the resampled means never get there.
     """
     work, (logs, misses) = crossing.cost(unit), _resampled_work(crossing, target, unit)
-    factor = math.exp(_bootstrap_margin(logs, len(crossing.curve.seeds)))
-    is_open = misses > (1 - CONFIDENCE) / 2
-    return Interval(work, work / factor, math.inf if is_open else work * factor)
+    low, high = work * np.exp(_bootstrap_margins(logs, len(crossing.curve.seeds)) * (-1, 1))
+    low = np.minimum(low, crossing.earliest_cost(unit))
+    return Interval(work, float(low), math.inf if misses > (1 - CONFIDENCE) / 2 else float(high))
 
 
 def work_ratio(crossing: Crossing, baseline: Crossing, target: float, unit: str) -> Interval:
     """The work to the target over the baseline's, paired if both ran on the same seeds."""
-    both, ratio = (crossing, baseline), crossing.cost(unit) / baseline.cost(unit)
-    logs = [_resampled_work(one, target, unit)[0] for one in both]
-    counts = [len(one.curve.seeds) for one in both]
-    if set(crossing.curve.seeds) == set(baseline.curve.seeds):
-        half = _bootstrap_margin(logs[0] - logs[1], counts[0])
-    else:
-        half = math.hypot(*np.nan_to_num([*map(_bootstrap_margin, logs, counts)]))
-    return Interval(ratio, ratio / math.exp(half), ratio * math.exp(half))
+    ours, theirs = (_resampled_work(one, target, unit)[0] for one in (crossing, baseline))
+    margins = _bootstrap_margins(ours - theirs, count := len(crossing.curve.seeds))
+    if set(crossing.curve.seeds) != set(baseline.curve.seeds):
+        other = _bootstrap_margins(-theirs, len(baseline.curve.seeds))
+        margins = np.hypot(*np.nan_to_num([_bootstrap_margins(ours, count), other]))
+    ratio = crossing.cost(unit) / baseline.cost(unit)
+    return Interval(ratio, *(ratio * np.exp(margins * (-1, 1))).tolist())
 
 
 def _resampled_work(crossing: Crossing, target: float, unit: str) -> tuple[np.ndarray, float]:
-    """The log of each resample's work, at most the whole run, and the share that need more.
+    """The log of each resample's work over the crossing's, and the share that never get there.
 
-    Curves on the same seeds get the same resamples.
+    Those count as the whole run. Curves on the same seeds get the same resamples.
     """
     seeds = crossing.curve.seeds
     shares = np.full(len(seeds), 1 / len(seeds))
     counts = np.random.default_rng(0).multinomial(len(seeds), shares, _RESAMPLES)
     costs = crossing.resampled_costs(unit, target, counts[:, seeds.argsort().argsort()] * shares)
     whole_run = getattr(crossing.curve, unit)[-1]
-    return np.log(np.minimum(costs, whole_run)), float(np.isinf(costs).mean())
+    return np.log(np.minimum(costs, whole_run) / crossing.cost(unit)), float(np.isinf(costs).mean())
 
 
-def _bootstrap_margin(resampled: np.ndarray, count: int) -> float:
-    """Half of Student's interval for a statistic of `count` seeds, from its bootstrap spread."""
+def _bootstrap_margins(changes: np.ndarray, count: int) -> np.ndarray:
+    """Student's margins below and above a statistic, from how resampling `count` seeds moves it.
+
+    Each side has its own spread, since near a noise floor a crossing can come far later, but not
+    far sooner.
+    """
     if count < 2:
-        return math.nan
-    error = np.std(resampled - resampled[0]) * math.sqrt(count / (count - 1))
-    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
+        return np.full(2, math.nan)
+    variances = 2 * np.mean(np.maximum([-changes, changes], 0) ** 2, axis=1)
+    return stdtrit(count - 1, (1 + CONFIDENCE) / 2) * np.sqrt(variances * count / (count - 1))
 
 
 def _opened(interval: Interval, side: int) -> Interval:

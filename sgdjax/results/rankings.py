@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sgdjax._text import in_words, printable
+from sgdjax._text import printable
 from sgdjax.results import ties
 from sgdjax.results.comparisons import Results, checked_metric, named_results, notes, tuned_for
 from sgdjax.results.curves import (
@@ -205,10 +205,6 @@ def _row(
 
 
 def _remarks(table: pd.DataFrame, found: list[Curve]) -> list[str]:
-    def rows(where: pd.Series) -> str:
-        names = table.loc[where, ["method", "data"]].values
-        return ", ".join(" on ".join(filter(None, name)) for name in names)
-
     remarks = [held_out_note(tuning_groups(found, by=()))]
     for members in by_data_set(found).values():
         seeds = [set(group[0].seeds) for group in tuning_groups(members, by=())]
@@ -217,15 +213,17 @@ def _remarks(table: pd.DataFrame, found: list[Curve]) -> list[str]:
                 "Methods that share fewer than two seeds are not paired, and a single seed is "
                 "taken to have no noise. Run all on the same seeds to judge ties."
             )
-    if at_edge := rows(table["at_edge"] != ""):
-        remarks.append(f"A wider grid may do better where a setting is at its edge: {at_edge}.")
+    if count := (table["at_edge"] != "").sum():
+        remarks.append(
+            f"In {count} of {len(table)} entries a best setting is at the edge of its grid, so a "
+            "wider grid may do better."
+        )
     if np.isinf(table[["low", "high"]]).any(axis=None):
         remarks.append("An interval is left open where the seeds cannot bound it.")
     if "tuned_on" in table:
         if table["at_floor"].any():
             remarks.append("A value marked ≤ is as small as this precision can show.")
-        if worse := rows(table["ends_worse"]):
-            remarks.append(
-                f"The final {in_words(table['metric'][0])} is worse than the first: {worse}."
-            )
+        if worse := table.loc[table["ends_worse"], ["method", "data"]].values.tolist():
+            names = "; ".join(" on ".join(filter(None, name)) for name in worse)
+            remarks.append(f"These ended worse than they began: {names}.")
     return [remark for remark in dict.fromkeys(remarks) if remark]

@@ -1,26 +1,127 @@
-"""A summary as text: for people, for papers and for spreadsheets."""
+"""A summary or a ranking as text: for people, for papers and for spreadsheets."""
 
-import math
 import re
 from typing import Any
 
 import pandas as pd
 
-from sgdjax._text import counted, in_words, measured, printable, shown
+from sgdjax._text import counted, in_full, in_words, measured, printable, shown
+from sgdjax.results import markup, ranking_tables
 from sgdjax.results.comparisons import HELD_OUT
 from sgdjax.results.curves import WORK_TOLERANCE
 from sgdjax.results.intervals import CONFIDENCE
+from sgdjax.results.ranking_tables import Cell
+from sgdjax.results.rankings import is_ranking
 
 _COSTS = ("steps", "epochs", "passes", "seconds")
-# Other brackets stay bare: notebooks would typeset an escaped pair as mathematics.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|$&~]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])")
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
-# pandas does not escape these, and LaTeX's default font misprints or rejects them.
-_LATEX_SYMBOLS = str.maketrans({"<": "$<$", ">": "$>$", "|": "$|$", "≤": r"$\le$"})
 
 
-def readable(table: pd.DataFrame) -> pd.DataFrame:
-    """The main columns of `sj.summary`'s table as rounded, flagged text, less the empty ones."""
+def readable(table: pd.DataFrame, *, transpose: bool = False) -> pd.DataFrame:
+    """A table as rounded, flagged text.
+
+    Of `sj.summary`'s table it has the main columns, less the empty ones. A ranking becomes methods
+    by data sets, or the reverse with `transpose`, and a star marks the best and its ties.
+    """
+    if is_ranking(table):
+        head, rows = ranking_tables.cells(table, transpose)
+        return pd.DataFrame([[name, *map(_starred, row)] for name, row in rows], columns=head)
+    if transpose:
+        raise ValueError("Only the table of sj.results.ranking(results) can be transposed.")
+    return _readable_summary(table)
+
+
+def caption(table: pd.DataFrame, mark: str = "Starred") -> list[str]:
+    """Sentences that say how to read the table, and then its notes."""
+    is_summary = not is_ranking(table)
+    sentences = _summary_caption(table) if is_summary else ranking_tables.caption(table, mark)
+    return [printable(sentence) for sentence in sentences + table.attrs.get("notes", [])]
+
+
+def to_markdown(table: pd.DataFrame, *, math: bool = False, transpose: bool = False) -> str:
+    """A table in Markdown, with its caption and notes below it.
+
+    Args:
+        table: From `sj.summary`, or from `sj.results.ranking`. A ranking becomes methods by data
+            sets, with the best and its ties in bold.
+        math: Whether what lies between dollar signs in a name is mathematics.
+        transpose: Whether a ranking has a row for each data set, rather than for each method.
+    """
+
+    def escaped(text: str) -> str:
+        return markup.markdown(text, math)
+
+    if is_ranking(table):
+        head, rows = ranking_tables.cells(table, transpose)
+        lines = [[escaped(name), *map(_in_markdown, row)] for name, row in rows]
+        cells = pd.DataFrame(lines, columns=head)
+    else:
+        cells = readable(table, transpose=transpose).map(escaped)
+    body = cells.rename(columns=escaped).to_markdown(index=False, disable_numparse=True)
+    return f"{body}\n\n{' '.join(map(escaped, caption(table, 'Bold')))}\n"
+
+
+def to_latex(table: pd.DataFrame, *, math: bool = False, transpose: bool = False) -> str:
+    """A table as a `tabular` for the booktabs package, with its caption and notes in comments.
+
+    The arguments are those of `to_markdown`. A ranking has each interval below its mean.
+    """
+
+    def escaped(text: str) -> str:
+        return markup.latex(text, math)
+
+    if is_ranking(table):
+        head, rows = ranking_tables.cells(table, transpose)
+        lines = [line for name, row in rows for line in _in_latex(escaped(name), row)]
+        sentences = caption(table, "Bold")
+        if any(cell.interval and "e" in cell.text for _, row in rows for cell in row):
+            sentences.insert(1, "An interval has the power of ten of its mean.")
+        # Without LaTeX's usual space between columns, three data sets fit a column of text.
+        columns = "@{}l" + r"@{\hspace{0.8em}}c" * (len(head) - 1) + "@{}"
+    else:
+        cells = readable(table, transpose=transpose)
+        head, lines = list(cells), cells.map(escaped).values.tolist()
+        sentences, columns = caption(table), "l" * len(head)
+    heading, *body = (" & ".join(line) + r" \\" for line in [list(map(escaped, head)), *lines])
+    comments = [f"% {escaped(sentence)}" for sentence in sentences]
+    start = [f"\\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule"]
+    return "\n".join([*comments, *start, *body, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """All of a summary or a ranking, unrounded.
+
+    Text that looks like a formula gets a leading ', and control characters are spelled out.
+    """
+
+    def inert(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        return "'" * bool(_FORMULA_START.match(cell)) + printable(cell)
+
+    return table.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
+
+
+def _starred(cell: Cell) -> str:
+    return f"{cell.text}{'*' * cell.is_bold} {cell.interval}".strip()
+
+
+def _in_markdown(cell: Cell) -> str:
+    bold = "**" * cell.is_bold
+    return f"{bold}{cell.text}{bold} {cell.interval}".strip()
+
+
+def _in_latex(name: str, row: list[Cell]) -> list[list[str]]:
+    """A line of means, and one of their intervals if there are any."""
+    means, intervals = [name], [""]
+    for cell in row:
+        mean, interval = markup.latex_number(cell.text, cell.low, cell.high)
+        means.append(f"\\textbf{{\\boldmath{mean}}}" if cell.is_bold else mean)
+        intervals.append(interval and f"\\raisebox{{0.4ex}}{{\\scriptsize{interval}}}")
+    return [means, intervals] if any(intervals) else [means]
+
+
+def _readable_summary(table: pd.DataFrame) -> pd.DataFrame:
     _require_summary(table)
     rows = table.to_dict("records")
     names = list(table.columns)
@@ -43,8 +144,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     return text.loc[:, (text != "").any()].map(printable).rename(columns=printable)
 
 
-def caption(table: pd.DataFrame) -> list[str]:
-    """Sentences that say how to read the table, and then its notes."""
+def _summary_caption(table: pd.DataFrame) -> list[str]:
     metric, targets = in_words(table["metric"].iloc[0]), table["target"].dropna().unique()
     seeds = " or ".join(map(str, table["seeds"].unique()))
     sentences = [
@@ -54,7 +154,7 @@ def caption(table: pd.DataFrame) -> list[str]:
     ]
     sentences += _on_work(table)
     if len(targets):
-        target = f"of {_in_full(targets[0])}" if len(targets) == 1 else "shown"
+        target = f"of {in_full(targets[0])}" if len(targets) == 1 else "shown"
         sentences.append(
             f"Work is counted until the mean first reaches the target {metric} {target}, "
             "at the settings that are fastest for that."
@@ -65,51 +165,14 @@ def caption(table: pd.DataFrame) -> list[str]:
         sentences.append(
             f"Differences from the baseline method are paired by seed{_shared(table)}."
         )
-    return [printable(sentence) for sentence in sentences + table.attrs.get("notes", [])]
-
-
-def to_markdown(table: pd.DataFrame) -> str:
-    """`sj.summary`'s table in Markdown, with its caption and notes below it."""
-
-    def escaped(text: str) -> str:
-        return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text)
-
-    cells = readable(table).map(escaped).rename(columns=escaped)
-    body = cells.to_markdown(index=False, disable_numparse=True)
-    return f"{body}\n\n{escaped(' '.join(caption(table)))}\n"
-
-
-def to_latex(table: pd.DataFrame) -> str:
-    """`sj.summary`'s table as a `tabular` for the booktabs package, its caption in comments."""
-
-    def finished(escaped: str) -> str:
-        # After a line break, a leading bracket or star would be read as an argument.
-        return re.sub(r"^[\[*]", r"{\g<0>}", escaped.translate(_LATEX_SYMBOLS))
-
-    style = readable(table).style.hide(axis="index").format(finished, escape="latex")
-    body = style.format_index(finished, axis="columns", escape="latex").to_latex(hrules=True)
-    return "".join(f"% {sentence}\n" for sentence in caption(table)) + body
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    """All of `sj.summary`'s table, unrounded.
-
-    Text that looks like a formula gets a leading ', and control characters are spelled out.
-    """
-
-    def inert(cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell
-        return "'" * bool(_FORMULA_START.match(cell)) + printable(cell)
-
-    return table.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
+    return sentences
 
 
 def _require_summary(table: Any) -> None:
     if not isinstance(table, pd.DataFrame) or table.empty or {"method", "runs"} - set(table):
         raise ValueError(
-            "Expected the table of sj.summary(results), with all its columns and at least one "
-            f"row, but got a {type(table).__name__} that is not."
+            "Expected the table of sj.summary(results) or of sj.results.ranking(results), with all "
+            f"its columns and at least one row, but got a {type(table).__name__} that is not."
         )
 
 
@@ -139,11 +202,6 @@ def _shared(table: pd.DataFrame) -> str:
     return f", over the {' or '.join(map(shown, counts.unique()))} seeds that both ran"
 
 
-def _in_full(target: float) -> str:
-    """Unrounded, since a curve may only just reach it."""
-    return "" if math.isnan(target) else repr(float(target)).removesuffix(".0")
-
-
 def _setting(row: dict, name: str, prefix: str) -> str:
     is_edge = name in row[f"{prefix}at_edge"].split(", ")
     return shown(row[prefix + name]) + (" (edge)" if is_edge else "")
@@ -166,7 +224,7 @@ def _final_cells(row: dict) -> dict[str, str]:
 
 
 def _target_cells(row: dict, settings: list[str]) -> dict[str, str]:
-    cells = {"target": _in_full(row["target"])}
+    cells = {"target": in_full(row["target"])}
     for name in settings:
         if f"fastest_{name}" in row:
             cells[f"fastest {in_words(name)}"] = _setting(row, name, "fastest_")

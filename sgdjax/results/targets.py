@@ -26,6 +26,15 @@ class Crossing(NamedTuple):
         """The work until then. `unit` names one of the curve's arrays, such as `epoch`."""
         return getattr(self.curve, unit)[self.record].item()
 
+    def order(self, unit: str) -> tuple[float, float]:
+        """A key that sorts the least work first, and then the furthest past the target."""
+        work, value = self.cost(unit), self.curve.sign * self.curve.mean[self.record]
+        return self.cost("epoch") if math.isnan(work) else work, value
+
+    def earliest_cost(self, unit: str) -> float:
+        """The work at the record before, just after which the mean may have crossed."""
+        return self._replace(record=max(self.record - 1, 0)).cost(unit)
+
     def costs_by_seed(self, unit: str, target: float) -> np.ndarray:
         """The work until each run itself is at `target`; all of its work if it never is."""
         reached = self.curve.sign * self.curve.values <= self.curve.sign * target
@@ -104,10 +113,4 @@ def fastest(
         if not curve.diverged.any()
         and (reached := curve.sign * curve.mean <= curve.sign * target).any()
     ]
-
-    def rank(crossing: Crossing) -> tuple[float, float]:
-        curve, record = crossing
-        work = crossing.cost(unit)
-        return crossing.cost("epoch") if math.isnan(work) else work, curve.sign * curve.mean[record]
-
-    return min(crossings, key=rank, default=None)
+    return min(crossings, key=lambda crossing: crossing.order(unit), default=None)

@@ -68,11 +68,10 @@ def by_work(groups: Sequence[list[Curve]], target: float, unit: str = "passes") 
         raise ValueError(f"The runs meet the target {target:g} at their start. Tighten it.")
 
     def first(some: list[Crossing]) -> Crossing | None:
-        return min(some, key=lambda crossing: crossing.cost(unit), default=None)
+        return min(some, key=lambda crossing: crossing.order(unit), default=None)
 
     def arrives_alike(ours: Crossing, best: Crossing) -> bool:
-        # The crossing may have come at any time since the record before it.
-        is_unresolved = ours._replace(record=ours.record - 1).cost(unit) < best.cost(unit)
+        is_unresolved = ours.earliest_cost(unit) < best.cost(unit)
         return is_unresolved or work_ratio(ours, best, target, unit).low <= 1
 
     places = _places(arrived, len(groups), first, arrives_alike)

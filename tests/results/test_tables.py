@@ -1,5 +1,7 @@
 import csv
 import io
+import shutil
+import subprocess
 
 import pytest
 
@@ -65,7 +67,7 @@ def test_names_stay_text_in_markdown():
 
 def test_names_stay_text_in_latex():
     text = to_latex(named("a&b_c", "[red] 5%", "$x$<1", "\\input{x}"))
-    for cell in (r"a\&b\_c", r"{[}red] 5\%", r"\$x\$$<$1", r"\textbackslash input\{x\}"):
+    for cell in (r"a\&b\_c", r"{[}red] 5\%", r"\$x\$$<$1", r"\textbackslash{}input\{x\}"):
         assert f"\n{cell} &" in text
     assert to_latex(sj.summary(from_values([[8, 1, 1]]))).isascii()
 
@@ -83,3 +85,70 @@ def test_escape_codes_are_spelled_out(form):
     result = from_values([[9, 1]], metric=code, attrs={"notes": code}, **{f"rho{code}": code})
     text = form(sj.summary({code: comparison(**{code: result, "b": result}), "c": result}))
     assert "x1b" in text and not set("\x1b\x9b\u202e") & set(text)
+
+
+def ending_at(*finals, **others):
+    return from_values([[9, final] for final in finals], **others)
+
+
+@pytest.fixture(scope="module")
+def ranked():
+    low, high = ending_at(1e-5, 1.2e-5, 1.4e-5), ending_at(2, 2.2, 2.4)
+    floor = ending_at(1e-7, 1e-7, 1e-7, attrs={"rounding_floor": 1e-7})
+    return sj.results.ranking(
+        {
+            "a_1": {"SGD": high, "$1/k$": low, "η": low},
+            "b": {"SGD": floor, "$1/k$": high, "η": ending_at(1, 1, float("inf"))},
+        }
+    )
+
+
+def test_a_ranking_is_methods_by_data_sets_with_the_best_and_its_ties_in_bold(ranked):
+    lines = to_markdown(ranked).splitlines()
+    head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines[:5])
+    assert head == ["method", "a_1", "b", "rank"]
+    assert rows == [
+        ["SGD", "2.20 [1.70, 2.70]", "**≤ 1.0e-07**", "2.00"],
+        [r"\$1/k\$", "**1.20e-05** [7.03e-06, 1.70e-05]", "2.20 [1.70, 2.70]", "1.75"],
+        ["η", "**1.20e-05** [7.03e-06, 1.70e-05]", "diverged", "2.25"],
+    ]
+    assert "after 1 pass over the data" in lines[-1] and "mean over 3 seeds" in lines[-1]
+    assert readable(ranked, transpose=True)["SGD"].tolist() == [
+        "2.20 [1.70, 2.70]",
+        "≤ 1.0e-07*",
+        "2.00",
+    ]
+
+
+def test_a_ranking_in_latex(ranked):
+    text = to_latex(ranked, math=True)
+    assert r"$1/k$ & \textbf{\boldmath$1.20{\cdot}10^{-5}$} & $2.20$ & $1.75$ \\" in text
+    assert r"$[0.70, 1.70]$" in text and r"a\_1" in text
+    assert text.count(r"\textbf") == 3 and text.isascii()
+    assert r"\$1/k\$ &" in to_latex(ranked) and "| $1/k$ " in to_markdown(ranked, math=True)
+
+
+@pytest.mark.parametrize("measure", ["final", "passes"])
+@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "one record selected"])
+def test_every_ranking_has_every_form(shape, measure):
+    table = sj.results.ranking(SHAPES[shape](), measure=measure)
+    for text in (readable(table).to_string(), to_markdown(table), to_latex(table, transpose=True)):
+        assert "nan" not in text.lower()
+    assert len(list(csv.DictReader(io.StringIO(to_csv(table))))) == len(table)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_latex_compiles(ranked, tmp_path):
+    odd = sj.results.ranking({name: lifelike() for name in ("a&b_c 5% #", "[x]~^\\", "*{", "λ<1")})
+    tables = [to_latex(ranked, math=True), to_latex(odd, transpose=True), to_latex(named("$", "_"))]
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+        + "\n".join(["", *tables, r"\end{document}"])
+    )
+    run = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper.tex"],
+        cwd=tmp_path,
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+    )
+    assert run.returncode == 0, run.stdout
