@@ -1,7 +1,7 @@
 """Work to reach a target, against batch size."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,9 +9,10 @@ from matplotlib.lines import Line2D
 
 from sgdjax._text import in_words, shown
 from sgdjax.plots import style
+from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
-from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
-from sgdjax.results.targets import Crossing, checked_target, fastest
+from sgdjax.results.curves import WORK_UNITS, Curve, curves, grouped, require_work
+from sgdjax.results.targets import Crossing, Target, fastest, targets_by_data_set
 
 _MOST_TICKS = 13
 _MARGIN, _SIDE_BY_SIDE = 1.4, 1.3
@@ -22,11 +23,12 @@ def batch_size(
     results: Results,
     metric: str | None = None,
     *,
-    ax: Axes | None = None,
-    target: float | None = None,
+    ax: Panels = None,
+    target: Target = None,
     y: str = "gradient_evaluations",
     optimal: int | None = None,
     maximize: bool | None = None,
+    **options: Unpack[FigureOptions],
 ) -> Axes:
     """Draws the work until the mean over seeds reaches a target, at the fastest settings.
 
@@ -35,39 +37,60 @@ def batch_size(
 
     Args:
         results: A sweep, a comparison, or a dict of them.
-        metric: By default `suboptimality`, or else `loss`.
-        ax: The axes to draw on.
-        target: By default, that of `sj.summary`.
+        metric: By default that of `sj.summary`.
+        ax: The axes to draw on, or a list with axes for each data set.
+        target: A value, or a dict of them by data set. By default, that of `sj.summary`.
         y: `gradient_evaluations`, `step`, `epoch`, `passes` or `seconds`.
         optimal: A predicted best batch size, to mark.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
+        **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
+
+    Returns:
+        The axes. Several data sets get a panel each, and then the first panel is returned.
     """
     found = curves(results, metric, maximize)
-    y_label = style.work_label("y", y, found)
+    require_work("y", y, found)
     if any("batch_size" not in curve.settings for curve in found):
         raise ValueError("The result has no batch_size. Select one rather than reduce over it.")
-    targets = {
-        data: checked_target(tuning_groups(members), target)
-        for data, members in grouped(found, lambda curve: curve.sweep.data).items()
-    }
-    looks = style.method_styles(curve.sweep.method for curve in found)
+    targets = targets_by_data_set(found, target)
+    metric = in_words(found[0].metric)
+    with Canvas(targets, ax, **options) as canvas:
+        canvas.looks(curve.sweep.method for curve in found)
+        for panel, members in canvas.split(found).items():
+            _draw_panel(canvas, panel, members, targets, y, optimal)
+            own = {targets[curve.sweep.data] for curve in members}
+            value = f"{max(own):.7g}" if len(own) == 1 and not math.isnan(max(own)) else ""
+            goal = f"to reach {metric} {value}" if value else f"to reach the target {metric}"
+            if canvas.is_split:
+                goal = f"to target {metric}"
+                panel.set_title(value and f"target {value}")
+            panel.set(xlabel="batch size", ylabel=f"{WORK_UNITS[y]}\n{canvas.text(goal, 1.8)}")
+    return canvas.ax
 
-    ax = style.axes(ax)
-    methods = grouped(found, style.method_label)
+
+def _draw_panel(
+    canvas: Canvas,
+    ax: Axes,
+    found: list[Curve],
+    targets: dict[str, float],
+    y: str,
+    optimal: int | None,
+) -> None:
+    methods = grouped(found, canvas.name)
+    looks = canvas.looks(curve.sweep.method for curve in found)
     sizes = {curve.settings["batch_size"] for curve in found}
     # At a single batch size, methods would hide one another.
     spread = _SIDE_BY_SIDE if len(sizes) == 1 and optimal is None else 1
     shifts = np.geomspace(1 / spread, spread, len(methods) + 2)[1:-1]
     marks = []
-    for index, (members, shift) in enumerate(zip(methods.values(), shifts, strict=True)):
+    for (name, members), shift in zip(methods.items(), shifts, strict=True):
         data, method, _ = members[0].sweep
-        look = {
-            "marker": style.cycled(style.MARKERS, index),
-            "linestyle": style.cycled(style.DASHES, list(targets).index(data)),
-        } | looks[method]
+        look = {"marker": "o", "label": canvas.text(name)} | looks[method]
+        if len(targets) > 1 and not canvas.is_split:
+            look["linestyle"] = style.cycled(style.DASHES, list(targets).index(data))
         crossings = _draw(ax, members, targets[data], y, look, shift)
         marks += [(size, crossing, look["color"]) for size, crossing in crossings.items()]
-    style.band_key(ax, found)
+    style.band_key(ax, found, brief=bool(canvas.panel_width))
     for size, crossing, color in marks:
         if crossing is None:
             style.mark_top(ax, size, color, "target not reached")
@@ -78,17 +101,9 @@ def batch_size(
         sizes.add(optimal)
         ax.axvline(optimal, color=style.KEY_COLOR, linestyle=":", label=f"predicted: {optimal:,}")
 
-    _scale_sizes(ax, sorted(sizes))
+    _scale_sizes(ax, sorted(sizes), min(_MOST_TICKS, 3 * (canvas.panel_width or math.inf)))
     _scale_work(ax)
-    goal = in_words(found[0].metric)
-    if len(targets) == 1 and not math.isnan(only := next(iter(targets.values()))):
-        goal += f" {only:.7g}"
-    else:
-        goal = f"the target {goal}"
-    ax.set(xlabel="batch size", ylabel=f"{y_label}\nto reach {style.literal(goal)}")
     ax.grid(alpha=0.25, linewidth=0.5)
-    style.legend(ax)
-    return ax
 
 
 def _draw(
@@ -99,7 +114,7 @@ def _draw(
     sizes = sorted(by_size)
     crossings = {size: fastest(by_size[size], target) for size in sizes}
     mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
-    ax.plot(sizes, mean, markersize=5, label=style.literal(style.method_label(members[0])), **look)
+    ax.plot(sizes, mean, markersize=5, **look)
     if len(members[0].seeds) > 1:
         span, width = (ax.fill_between, 0) if len(sizes) > 1 else (ax.vlines, 7)
         span(sizes, low, high, linewidth=width, color=look["color"], alpha=0.2)
@@ -114,11 +129,11 @@ def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, 
     return crossing.cost(unit), low, high
 
 
-def _scale_sizes(ax: Axes, sizes: list[float]) -> None:
+def _scale_sizes(ax: Axes, sizes: list[float], most_ticks: float) -> None:
     """Ticks the batch sizes themselves, unless their labels would collide."""
     ax.set_xscale("log")
     ax.set_xlim(sizes[0] / _MARGIN, sizes[-1] * _MARGIN)
-    if (np.diff(np.log(sizes)) > np.log(sizes[-1] / sizes[0]) / _MOST_TICKS).all():
+    if (np.diff(np.log(sizes)) > np.log(sizes[-1] / sizes[0]) / most_ticks).all():
         ax.set_xticks(sizes, [shown(size) for size in sizes])
         ax.set_xticks([], minor=True)
 

@@ -1,14 +1,16 @@
 """A metric over the course of the runs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from sgdjax._text import in_words
 from sgdjax.plots import style
+from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results, metric_names, named_results
-from sgdjax.results.curves import Curve, tuning_groups
+from sgdjax.results.curves import WORK_UNITS, Curve, require_work, tuning_groups
 from sgdjax.results.equal_work import is_off_budget, tuned_and_shown
 from sgdjax.results.selection import best_curve, stated_settings
 
@@ -17,6 +19,8 @@ _MOST_LABELS = 12
 _MOST_IN_ONE_SCALE = 10
 #: Values this many times above the start and the best end leave the plot, to keep the rest legible.
 _HEADROOM = 30
+#: As a share of the axes' diagonal.
+_MARKER_GAP = 0.25
 _THIN_BOUND = {"linewidth": 0.8, "marker": "v", "markersize": 3, "markevery": 0.12}
 
 
@@ -31,25 +35,27 @@ def convergence(
     results: Results,
     metric: str | None = None,
     *,
-    ax: Axes | None = None,
+    ax: Panels = None,
     x: str | None = None,
     others: bool | None = None,
     bounds: bool = True,
     maximize: bool | None = None,
     tune_on: str | None = None,
     equal_work: bool = True,
+    **options: Unpack[FigureOptions],
 ) -> Axes:
     """Draws the mean over seeds, in a band from the 10th to the 90th percentile of the seeds.
 
     With several methods or batch sizes, each is drawn and labelled at its best settings. With one,
     as in `result.sel(batch_size=64)`, every setting is. If methods and batch sizes come to more
     than twelve, only each method's best batch size is labelled. Crosses show where runs diverged.
+    On several data sets, each of several methods is drawn once, at its best batch size.
 
     Args:
         results: A sweep, a comparison, or a dict of them.
         metric: By default `squared_distance` if there is a bound to draw over it, or else
-            `suboptimality` or `loss`.
-        ax: The axes to draw on.
+            that of `sj.summary`.
+        ax: The axes to draw on, or a list with axes for each data set.
         x: `epoch`, `step`, `passes`, `gradient_evaluations` or `seconds`. By default epochs, or
             passes over the data if some method does more than one gradient of each batch.
         others: Whether to draw, faintly, the settings that did not win. By default, unless
@@ -59,46 +65,37 @@ def convergence(
         tune_on: The metric that chooses the best settings. By default that of `sj.summary`'s
             default table, whichever metric is drawn.
         equal_work: Whether settings are judged at the work that all have done, as in `sj.summary`.
+        **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
+
+    Returns:
+        The axes. Several data sets get a panel each, and then the first panel is returned.
     """
     if metric is None and bounds and has_bound(results):
         metric = "squared_distance"
-    shown = tuned_and_shown(results, metric, tune_on, maximize, equal_work)
-    found = list(shown.values())
-    x = x or ("passes" if any(curve.does_extra_work for curve in found) else "epoch")
-    x_label = style.work_label("x", x, found)
-    groups = tuning_groups(list(shown))
-    lines = _every_setting(groups[0]) if len(groups) == 1 else _best_settings(groups)
-    lines = [line._replace(curve=shown[line.curve]) for line in lines]
-    if others is None:
-        others = len({style.method_label(curve) for curve in found}) == 1
-    labelled = [line for line in lines if line.label]
-    drawn = [line for line in lines if others or line.label or line.is_best]
-    bounded = [line for line in labelled if bounds and _shows_bound(line.curve)]
-
-    ax = style.axes(ax)
-    bottom, top = _scale(ax, [line.curve for line in labelled], [line.curve for line in bounded])
-    banded = labelled if len(labelled) <= _MOST_BANDS else [ln for ln in labelled if ln.is_best]
-    for line in drawn:
-        _draw(ax, line, getattr(line.curve, x), top + 1e6 * (top - bottom))
-    for curve, look, *_ in banded:
-        _draw_band(ax, curve, getattr(curve, x), look["color"], faint=len(banded) > _MOST_BANDS)
-    style.band_key(ax, [ln.curve for ln in labelled])
-    if len(labelled) < len(drawn):
-        ax.plot([], [], color=style.KEY_COLOR, linewidth=0.7, alpha=0.5, label="other settings")
-    _draw_bounds(ax, bounded, x)
-    if floors := [line.curve.floor for line in labelled if line.curve.at_floor]:
-        ax.axhline(max(floors), color="0.6", linestyle="--", linewidth=1, label="rounding floor")
-    _mark_equal_work(ax, [line.curve for line in labelled], x)
-    if groups[0][0].metric != found[0].metric and len(groups) < len(found):
-        ax.plot([], [], " ", label=style.literal(f"tuned on {in_words(groups[0][0].metric)}"))
-    for line in lines:
-        _mark_divergence(ax, line, getattr(line.curve, x))
-
-    ax.set(xlabel=x_label, ylabel=style.metric_label(found[0].metric))
-    _scale_work(ax, [getattr(line.curve, x) for line in labelled])
-    ax.grid(alpha=0.25, linewidth=0.5)
-    style.legend(ax)
-    return ax
+    sweeps = named_results(results)
+    with Canvas((sweep.data for sweep in sweeps), ax, **options) as canvas:
+        has_methods = len({sweep.method for sweep in sweeps}) > 1
+        by = () if canvas.is_split and has_methods else ("batch_size",)
+        shown = tuned_and_shown(results, metric, tune_on, maximize, equal_work, by)
+        tuned, found = list(shown), list(shown.values())
+        x = x or ("passes" if any(curve.does_extra_work for curve in found) else "epoch")
+        require_work("x", x, found)
+        if others is None:
+            others = len(set(map(canvas.name, found))) == 1
+        groups = tuning_groups(tuned, by)
+        is_single = len(groups) == len(canvas.split(tuned)) and not has_methods
+        every = _every_setting(canvas, groups) if is_single else _best_settings(canvas, groups)
+        for panel in canvas.split(found):
+            lines = [
+                line._replace(curve=shown[line.curve])
+                for line in every
+                if canvas.panels[line.curve.sweep.data] is panel
+            ]
+            _draw_panel(canvas, panel, lines, x, others, bounds)
+        if tuned[0].metric != found[0].metric and len(groups) < len(found):
+            label = canvas.text(f"tuned on {in_words(tuned[0].metric)}")
+            canvas.key(Line2D([], [], linestyle="none", label=label))
+    return canvas.ax
 
 
 def has_bound(results: Results) -> bool:
@@ -113,18 +110,49 @@ def _shows_bound(curve: Curve) -> bool:
     return curve.metric == "squared_distance" and bool(np.isfinite(curve.bound).any())
 
 
-def _every_setting(group: list[Curve]) -> list[_Line]:
-    """Colours the values of the first setting, and dashes those of the rest."""
-    swept = [name for name in group[0].swept if len({c.settings[name] for c in group}) > 1]
+def _draw_panel(
+    canvas: Canvas, ax: Axes, lines: list[_Line], x: str, others: bool, bounds: bool
+) -> None:
+    labelled = [line for line in lines if line.label]
+    curves = [line.curve for line in labelled]
+    drawn = [line for line in lines if others or line.label or line.is_best]
+    bounded = [line for line in labelled if bounds and _shows_bound(line.curve)]
+    is_small = bool(canvas.panel_width or canvas.is_split)
+
+    bottom, top = _scale(ax, curves, [line.curve for line in bounded])
+    for index, line in enumerate(drawn):
+        _draw(ax, line, getattr(line.curve, x), top + 1e6 * (top - bottom), index / len(drawn))
+    banded = labelled if len(labelled) <= _MOST_BANDS else [ln for ln in labelled if ln.is_best]
+    for curve, look, *_ in banded:
+        _draw_band(ax, curve, getattr(curve, x), look["color"], faint=len(banded) > _MOST_BANDS)
+    style.band_key(ax, curves, brief=is_small)
+    if len(labelled) < len(drawn):
+        ax.plot([], [], color=style.KEY_COLOR, linewidth=0.7, alpha=0.5, label="other settings")
+    _draw_bounds(ax, bounded, x)
+    if floors := [curve.floor for curve in curves if curve.at_floor]:
+        ax.axhline(max(floors), color="0.6", linestyle="--", linewidth=1, label="rounding floor")
+    _mark_equal_work(ax, curves, x, "equal work" if is_small else "compared here, at equal work")
+    for line in drawn if is_small else lines:
+        _mark_divergence(ax, line, getattr(line.curve, x))
+
+    ax.set(xlabel=WORK_UNITS[x], ylabel=canvas.metric_label(curves[0].metric))
+    _scale_work(ax, [getattr(curve, x) for curve in curves])
+    ax.grid(alpha=0.25, linewidth=0.5)
+
+
+def _every_setting(canvas: Canvas, groups: list[list[Curve]]) -> list[_Line]:
+    """For one group on each panel: colours the first setting's values, and dashes the rest's."""
+    found = [curve for group in groups for curve in group]
+    varied = (n for g in groups for n in g[0].swept if len({c.settings[n] for c in g}) > 1)
+    swept = [name for name in dict.fromkeys(varied) if all(name in c.settings for c in found)]
     if not swept:
-        look = style.method_styles([group[0].sweep.method])[group[0].sweep.method]
-        return [_Line(group[0], look, _label(group[0], [], named=True), True)]
-    firsts = sorted({curve.settings[swept[0]] for curve in group})
+        return _best_settings(canvas, groups)
+    firsts = sorted({curve.settings[swept[0]] for curve in found})
     colors = dict(zip(firsts, style.ordered_colors(len(firsts)), strict=True))
-    rests = [tuple(curve.settings[name] for name in swept[1:]) for curve in group]
-    kinds, best = list(dict.fromkeys(rests)), best_curve(group)
+    rests = [tuple(curve.settings[name] for name in swept[1:]) for curve in found]
+    kinds, winners = list(dict.fromkeys(rests)), list(map(best_curve, groups))
     lines = []
-    for curve, rest in zip(group, rests, strict=True):
+    for curve, rest in zip(found, rests, strict=True):
         first = curve.settings[swept[0]]
         # Neighbours in a long scale of colours are too alike without dashes.
         is_crowded = len(kinds) == 1 and len(firsts) > _MOST_IN_ONE_SCALE
@@ -132,28 +160,31 @@ def _every_setting(group: list[Curve]) -> list[_Line]:
         look = {"color": colors[first], "linestyle": style.cycled(style.DASHES, kind)}
         if len(kinds) > len(style.DASHES) and kind >= len(style.DASHES):
             look["marker"] = style.cycled(style.MARKERS, kind // len(style.DASHES))
-        lines.append(_Line(curve, look, _label(curve, swept, named=False), curve is best))
+        lines.append(_Line(curve, look, _label(canvas, curve, swept), curve in winners))
     return lines
 
 
-def _best_settings(groups: list[list[Curve]]) -> list[_Line]:
+def _best_settings(canvas: Canvas, groups: list[list[Curve]]) -> list[_Line]:
     """Colours methods and dashes their batch sizes; with one method, colours its batch sizes."""
-    methods = style.method_styles(group[0].sweep.method for group in groups)
-    is_named = len({style.method_label(group[0]) for group in groups}) > 1
-    colors = style.ordered_colors(len(groups))
-    has_sizes = len({group[0].settings.get("batch_size") for group in groups}) > 1
+    methods = canvas.looks(group[0].sweep.method for group in groups)
+    sizes = list(dict.fromkeys(group[0].settings.get("batch_size") for group in groups))
+    colors = dict(zip(sizes, style.ordered_colors(len(sizes)), strict=True))
+    is_named = len({canvas.name(group[0]) for group in groups}) > 1
+    is_named |= len(groups) == len(canvas.panels)
+    # Panels share a legend, so it leaves out the settings, which differ from one to the next.
+    has_sizes = len(sizes) > 1 and not (canvas.is_split and is_named)
     lines = []
     for index, group in enumerate(groups):
-        method = group[0].sweep.method
+        method, best = group[0].sweep.method, _best_or_longest(group)
+        look = methods[method] if is_named else {"color": colors[best.settings.get("batch_size")]}
         earlier = sum(other[0].sweep.method == method for other in groups[:index])
-        look = {"color": colors[index]}
-        if is_named:
-            look = methods[method] | {"linestyle": style.cycled(style.DASHES, earlier)}
-        best = _best_or_longest(group)
-        names = ["batch_size"] * has_sizes + [n for n in best.swept if n != "batch_size"]
-        label = _label(best, names, named=is_named)
+        if is_named and not canvas.is_split and len(groups) > len(methods):
+            look = look | {"linestyle": style.cycled(style.DASHES, earlier)}
+        tuned = [n for n in best.swept if n != "batch_size" and len(groups) > 1]
+        names = ["batch_size"] * has_sizes + ([] if canvas.is_split else tuned)
+        label = _label(canvas, best, names, named=is_named)
         lines += [_Line(c, look, label if c is best else "", c is best) for c in group]
-    if is_named and len(groups) > _MOST_LABELS:
+    if is_named and len(groups) > _MOST_LABELS and not canvas.is_split:
         leaders = list(map(_best_or_longest, tuning_groups([line.curve for line in lines], by=())))
         return [line if line.curve in leaders else line._replace(label="") for line in lines]
     return lines
@@ -163,10 +194,10 @@ def _best_or_longest(group: list[Curve]) -> Curve:
     return best_curve(group) or max(group, key=lambda curve: (curve.values != curve.worst).sum())
 
 
-def _label(curve: Curve, names: list[str], *, named: bool) -> str:
-    parts = [style.method_label(curve)] * named + style.described(stated_settings(curve), names)
-    lost = f" ({curve.diverged.sum()}/{len(curve.seeds)} diverged)" if curve.diverged.any() else ""
-    return style.literal(", ".join(parts) + lost)
+def _label(canvas: Canvas, curve: Curve, names: list[str], *, named: bool = False) -> str:
+    parts = [canvas.name(curve)] * named + style.described(stated_settings(curve), names)
+    lost = f" ({curve.diverged.sum()}/{len(curve.seeds)} diverged)"
+    return canvas.text(", ".join(parts) + lost * bool(curve.diverged.any() and not canvas.is_split))
 
 
 def _scale(ax: Axes, labelled: list[Curve], bounded: list[Curve]) -> tuple[float, float]:
@@ -205,13 +236,15 @@ def _band(curve: Curve) -> np.ndarray:
     return np.quantile(finite, style.BAND, axis=0)
 
 
-def _draw(ax: Axes, line: _Line, x: np.ndarray, far_above: float) -> None:
+def _draw(ax: Axes, line: _Line, x: np.ndarray, far_above: float, shift: float) -> None:
+    """Draws a mean. `shift`, from 0 to 1, keeps its markers off those of other lines."""
     # Clipped, an infinite mean is drawn leaving through the top rather than just stopping.
     mean = line.curve.mean
     mean = np.minimum(mean, far_above) if line.curve.sign > 0 else mean
     if line.label:
         width = 1.9 if line.is_best else 1.2
-        ax.plot(x, mean, **line.look, linewidth=width, markevery=0.15, ms=4, label=line.label)
+        marks = _MARKER_GAP * shift, _MARKER_GAP
+        ax.plot(x, mean, **line.look, linewidth=width, markevery=marks, ms=5, label=line.label)
     else:
         ax.plot(x, mean, color=line.look["color"], linewidth=0.6, alpha=0.25, zorder=0.5)
 
@@ -230,13 +263,13 @@ def _draw_bounds(ax: Axes, lines: list[_Line], x: str) -> None:
         ax.plot([], [], color=style.KEY_COLOR, label="bound on the mean", **kind)
 
 
-def _mark_equal_work(ax: Axes, drawn: list[Curve], x: str) -> None:
+def _mark_equal_work(ax: Axes, drawn: list[Curve], x: str, label: str) -> None:
     """Puts a ring on each curve at its final value, if some go on past the work that all did."""
     equal = [curve for curve in drawn if not is_off_budget(curve)]
     if any(curve.is_cut_short for curve in equal):
         points = np.array([(getattr(curve, x)[curve.end], curve.final) for curve in equal])
         ring: dict[str, Any] = {"color": style.KEY_COLOR, "fillstyle": "none", "zorder": 4}
-        ax.plot(*points.T, "o", label="compared here, at equal work", **ring)
+        ax.plot(*points.T, "o", label=label, **ring)
 
 
 def _mark_divergence(ax: Axes, line: _Line, x: np.ndarray) -> None:

@@ -1,16 +1,17 @@
 """The final value of a metric over a grid of settings."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch, Rectangle
 
 from sgdjax._text import in_words, shown
 from sgdjax.plots import style
+from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import Curve, grouped, tuning_groups
 from sgdjax.results.equal_work import tuned_and_shown
@@ -18,18 +19,23 @@ from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_NUMBERED_COLUMNS = 14
 _MOST_NUMBERED_ROWS = 32
+#: In print, the inches that a panel needs, that its labels take, and that a number takes.
+_NARROWEST, _MARGINS, _NUMBER = 3.2, 1.2, 0.38
+_BEST: dict[str, Any] = {"fill": False, "edgecolor": "#D55E00", "linewidth": 1.5}
+_FAILED: dict[str, Any] = {"facecolor": "0.92", "edgecolor": "0.7", "hatch": "xx", "linewidth": 0}
 
 
 def heatmap(
     results: Results,
     metric: str | None = None,
     *,
-    ax: Axes | None = None,
+    ax: Panels = None,
     x: str = "learning_rate",
     y: str = "batch_size",
     maximize: bool | None = None,
     tune_on: str | None = None,
     equal_work: bool = True,
+    **options: Unpack[FigureOptions],
 ) -> Axes:
     """Colours the final mean over two settings, with any others at their best.
 
@@ -38,23 +44,42 @@ def heatmap(
 
     Args:
         results: A sweep, a comparison, or a dict of them.
-        metric: By default `suboptimality`, or else `loss`.
-        ax: The axes to draw on.
+        metric: By default that of `sj.summary`.
+        ax: The axes to draw on, or a list with axes for each data set.
         x: The setting along the columns.
         y: The setting along the rows.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         tune_on: The metric that chooses the best settings. By default that of `sj.summary`'s
             default table, whichever metric is drawn.
         equal_work: Whether settings are judged at the work that all have done, as in `sj.summary`.
+        **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
+
+    Returns:
+        The axes. Several data sets get a panel each, and then the first panel is returned.
     """
     in_colour = tuned_and_shown(results, metric, tune_on, maximize, equal_work, [y])
-    tuned, found = list(in_colour), list(in_colour.values())
+    found = list(in_colour.values())
     known = dict.fromkeys(["batch_size", "learning_rate", *(n for c in found for n in c.settings)])
     for argument, name in (("x", x), ("y", y)):
         if name not in known:
             raise ValueError(f"{argument} must be one of {', '.join(known)}, but got {name!r}.")
     if x == y:
         raise ValueError(f"x and y are both {x!r}. Name another setting as y.")
+    options.setdefault("legend", "below")
+    with Canvas((curve.sweep.data for curve in found), ax, _NARROWEST, **options) as canvas:
+        sizes = [
+            _draw_panel(canvas, panel, {curve: in_colour[curve] for curve in tuned}, x, y)
+            for panel, tuned in canvas.split(in_colour).items()
+        ]
+        canvas.resize(*np.minimum(np.max(sizes, axis=0), 20))
+    return canvas.ax
+
+
+def _draw_panel(
+    canvas: Canvas, ax: Axes, in_colour: dict[Curve, Curve], x: str, y: str
+) -> tuple[float, float]:
+    """Draws the cells, and gives the width and the height that they need, in inches."""
+    tuned, found = list(in_colour), list(in_colour.values())
 
     def column(curve: Curve) -> Any:
         return stated_settings(curve).get(x, "its own")
@@ -67,63 +92,60 @@ def heatmap(
             best = best_curve(members)
             values[row, columns.index(value)] = in_colour[best].final if best else math.inf
 
-    ax = style.axes(ax)
+    most_columns = _MOST_NUMBERED_COLUMNS
+    if canvas.panel_width:
+        most_columns = int((canvas.panel_width - _MARGINS) / _NUMBER)
+    is_numbered = len(columns) <= most_columns and len(rows) <= _MOST_NUMBERED_ROWS
+    _draw_cells(canvas, ax, found, values, is_numbered)
+    if np.isinf(values).any():
+        is_undefined = any(curve.undefined.any() for curve in found)
+        canvas.key(Patch(label="a run diverged" + " or has no value" * is_undefined, **_FAILED))
+    criterion = "" if tuned[0].metric == found[0].metric else f" {in_words(tuned[0].metric)}"
+    for row, group in enumerate(rows):
+        if len(columns) > 1 and (best := best_curve(group)):
+            _outline(ax, row, columns.index(column(best)), **_BEST)
+            canvas.key(Patch(label=canvas.text(f"best{criterion} in its row"), **_BEST))
+
+    is_named = len(set(map(canvas.name, found))) > 1
+    parts = [(canvas.name(first) * is_named, shown(first.settings.get(y), 3)) for first, *_ in rows]
+    names = [canvas.text(", ".join(filter(None, part)), 1.1) for part in parts]
+    ax.set_yticks(range(len(rows)), names)
+    labels = [canvas.text(shown(value, 3)) for value in columns]
+    ax.set_xticks(range(len(columns)), labels, rotation=0 if is_numbered else 90)
+    ax.set_xlabel(canvas.text(in_words(x)))
+    ax.set_ylabel("method, " * is_named + canvas.text(in_words(y)))
+    ax.spines[:].set_visible(False)
+    ax.tick_params(length=0)
+    lines = [name.split("\n") for name in names]
+    width = 1.7 + 0.08 * max(len(line) for name in lines for line in name)
+    height = 0.9 + len(rows) * (0.07 + 0.17 * max(map(len, lines)))
+    if canvas.panel_width:
+        height = max(0.62 * height, 1.65)
+    return width + (0.6 if is_numbered else 0.2) * len(columns), height
+
+
+def _draw_cells(
+    canvas: Canvas, ax: Axes, found: list[Curve], values: np.ndarray, is_numbered: bool
+) -> None:
     colors = mpl.colormaps["viridis_r" if found[0].sign > 0 else "viridis"]
     norm, overflows = _norm(found, values[np.isfinite(values)])
     image = ax.imshow(np.ma.masked_invalid(values), cmap=colors, norm=norm, aspect="auto")
     if np.isfinite(values).any():
-        seeds = "mean over seeds" if any(len(c.seeds) > 1 for c in found) else "one seed"
-        label = f"final {style.metric_label(found[0].metric)}, {seeds}"
-        if any(curve.is_cut_short for curve in found):
-            label += "\nat equal work"
-        bar = ax.figure.colorbar(
-            image, ax=ax, label=label, extend="max" if overflows else "neither"
-        )
+        label = f"final {canvas.metric_label(found[0].metric)}"
+        label += "\n" if canvas.panel_width else ", "
+        label += "mean over seeds" if any(len(c.seeds) > 1 for c in found) else "one seed"
+        label += "\nat equal work" * any(curve.is_cut_short for curve in found)
+        extend = "max" if overflows else "neither"
+        bar = ax.figure.colorbar(image, ax=ax, label=label, extend=extend)
         if isinstance(norm, LogNorm):
-            style.plain_ticks(bar.ax)
-    is_numbered = len(columns) <= _MOST_NUMBERED_COLUMNS and len(rows) <= _MOST_NUMBERED_ROWS
+            style.plain_ticks(bar.ax.yaxis)
+    text: dict[str, Any] = {"ha": "center", "va": "center", "size": 6 if canvas.panel_width else 8}
     for (row, place), value in np.ndenumerate(values):
         if math.isinf(value):
-            _outline(ax, row, place, facecolor="0.92", edgecolor="0.7", hatch="xx", linewidth=0)
+            _outline(ax, row, place, **_FAILED)
         elif is_numbered and not math.isnan(value):
             is_dark = np.dot(colors(norm(value))[:3], (0.3, 0.59, 0.11)) < 0.5
-            ink = "white" if is_dark else "black"
-            ax.text(place, row, _brief(value, norm), ha="center", va="center", size=8, color=ink)
-    for row, group in enumerate(rows):
-        if len(columns) > 1 and (best := best_curve(group)):
-            _outline(ax, row, columns.index(column(best)), fill=False, edgecolor="#D55E00", lw=2)
-
-    is_named = len(set(map(style.method_label, found))) > 1
-    names = [
-        ", ".join(
-            filter(None, [style.method_label(first) * is_named, shown(first.settings.get(y), 3)])
-        )
-        for first, *_ in rows
-    ]
-    names = list(map(style.literal, names))
-    ax.set_yticks(range(len(rows)), names)
-    labels = [style.literal(shown(value, 3)) for value in columns]
-    ax.set_xticks(range(len(columns)), labels, rotation=0 if is_numbered else 90)
-    ax.set_xlabel(style.literal(in_words(x)))
-    ax.set_ylabel("method, " * is_named + style.literal(in_words(y)))
-    keys = []
-    if len(columns) > 1 and np.isfinite(values).any():
-        criterion = "" if tuned[0].metric == found[0].metric else f" {in_words(tuned[0].metric)}"
-        keys.append(style.literal(f"outlined: best{criterion} in its row"))
-    if np.isinf(values).any():
-        is_undefined = any(curve.undefined.any() for curve in found)
-        keys.append("hatched: a run diverged" + " or has no value" * is_undefined)
-    ax.set_title("\n".join(keys), loc="left", fontsize="small", color=style.KEY_COLOR)
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
-    width = (
-        1.7
-        + 0.08 * max(map(len, "\n".join(names).split("\n")))
-        + (0.6 if is_numbered else 0.2) * len(columns)
-    )
-    height = 0.9 + len(rows) * (0.24 + 0.17 * max(name.count("\n") for name in names))
-    style.resize(ax, min(width, 20), min(height, 20))
-    return ax
+            ax.text(place, row, _brief(value, norm), color="white" if is_dark else "black", **text)
 
 
 def _norm(found: list[Curve], values: np.ndarray) -> tuple[Normalize, bool]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from sgdjax._arguments import whole_number
 from sgdjax.engine.step import Method, method
 from sgdjax.landscapes import Window
 from sgdjax.plots import style
+from sgdjax.plots.figures import Canvas, FigureOptions
 from sgdjax.problems import Problem
 from sgdjax.results.curves import curves, tuning_groups
 from sgdjax.results.selection import best_curve
@@ -37,6 +38,7 @@ def paths(
     seed: int = 0,
     sampler: samplers.Sampler | None = None,
     window: Window | None = None,
+    **options: Unpack[FigureOptions],
 ) -> Axes:
     """Draws paths on a contour map of a problem with two parameters. Lower ground is darker.
 
@@ -49,6 +51,7 @@ def paths(
         seed: Which noise, batches and start they all get.
         sampler: A built sampler. By default, every step sees all the data.
         window: `((left, right), (bottom, top))`. By default the landscape's, or around the paths.
+        **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
 
     Examples:
         >>> import sgdjax as sj
@@ -67,20 +70,19 @@ def paths(
     drawn = {str(name): _checked_points(name, run) for name, run in {**runs, **ran}.items()}
     window = window or getattr(problem, "window", None) or _around(list(drawn.values()))
 
-    ax = style.axes(ax)
-    _draw_map(ax, problem, window)
-    looks = style.method_styles(drawn)
-    for name, points in drawn.items():
-        _draw_track(ax, name, points, looks[name], window)
     mark: dict[str, Any] = {"linestyle": "none", "color": "black", "markerfacecolor": "white"}
-    starts = np.reshape([points[0] for points in drawn.values()], (-1, 2))
-    ax.plot(*starts.T, marker="s", label="start", **mark)
-    ax.plot([], [], marker="o", linestyle="none", color=style.KEY_COLOR, label="end")
-    if minima := getattr(problem, "minima", ()):
-        ax.plot(*np.transpose(minima), marker="*", ms=15, zorder=1.5, label="minimum", **mark)
-    ax.set(xlim=window[0], ylim=window[1], xlabel="$x_1$", ylabel="$x_2$")
-    ax.spines[:].set_visible(True)
-    style.legend(ax)
+    with Canvas([""], ax, **options) as canvas:
+        ax, looks = canvas.ax, canvas.looks(drawn)
+        _draw_map(ax, problem, window)
+        for name, points in drawn.items():
+            _draw_track(ax, canvas.text(name), points, looks[name], window)
+        starts = np.reshape([points[0] for points in drawn.values()], (-1, 2))
+        ax.plot(*starts.T, marker="s", label="start", **mark)
+        ax.plot([], [], marker="o", linestyle="none", color=style.KEY_COLOR, label="end")
+        if minima := getattr(problem, "minima", ()):
+            ax.plot(*np.transpose(minima), marker="*", ms=15, zorder=1.5, label="minimum", **mark)
+        ax.set(xlim=window[0], ylim=window[1], xlabel="$x_1$", ylabel="$x_2$")
+        ax.spines[:].set_visible(True)
     return ax
 
 
@@ -178,13 +180,13 @@ def _draw_map(ax: Axes, problem: Problem, window: Window) -> None:
         ax.contour(x, y, heights, levels, colors="0.65", linewidths=0.4, linestyles="-", zorder=1)
 
 
-def _draw_track(ax: Axes, name: str, points: np.ndarray, look: dict, window: Window) -> None:
+def _draw_track(ax: Axes, label: str, points: np.ndarray, look: dict, window: Window) -> None:
     low, high = np.transpose(window)
     is_lost = ~(np.abs(points - low) < _STRAY**2 * (high - low)).all(axis=1)
     points = points[: is_lost.argmax()] if is_lost.any() else points
     is_inside = len(points) > 0 and ((low <= points[-1]) & (points[-1] <= high)).all()
     fate = " (diverged)" if is_lost.any() else "" if is_inside else " (ends off the map)"
-    line: dict[str, Any] = {"marker": ".", "markersize": 3, "linewidth": 1.5} | look
-    ax.plot(*points.T, label=style.literal(name) + fate, **line)
+    line = look | {"marker": ".", "markersize": 3, "linewidth": 1.5}
+    ax.plot(*points.T, label=label + fate, **line)
     if not fate:
         ax.plot(*points[-1], "o", color=look["color"], markeredgecolor="white", zorder=3)

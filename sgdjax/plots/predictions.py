@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from sgdjax import exact
 from sgdjax.plots import style
 from sgdjax.plots.convergence import convergence
+from sgdjax.plots.figures import Canvas, FigureOptions
 from sgdjax.problems import Problem
 from sgdjax.sweeping import sweep
 from sgdjax.sweeping.api import checked_sweep
@@ -42,12 +43,16 @@ def prediction(
         ax: The axes to draw on.
         x: `epoch`, `step` or `gradient_evaluations`.
         seeds: A count or a list.
-        **arguments: Those of `sj.sweep`, such as a plan's `arguments`.
+        **arguments: Those of `sj.sweep`, such as a plan's `arguments`, and those of
+            `FigureOptions`.
     """
     if metric not in _METRICS:
         raise ValueError(f"metric must be {' or '.join(_METRICS)}, but got {metric!r}.")
     if x not in ("epoch", "step", "gradient_evaluations"):
         raise ValueError(f"x must be epoch, step or gradient_evaluations, but got {x!r}.")
+    options = {
+        name: arguments.pop(name) for name in FigureOptions.__annotations__ & arguments.keys()
+    }
     arguments |= {"seeds": seeds, "metrics": [metric], "keep_params": False}
     grid = checked_sweep(problem, **arguments)
     if not grid.is_plain_sgd:
@@ -59,11 +64,14 @@ def prediction(
     has_bound = False
     with contextlib.suppress(ValueError):
         has_bound = metric == _METRICS[0] and bound_for(grid, grid.stops(), True) is not None
-    ax = convergence(sweep(problem, **{"bounds": has_bound, **arguments}), metric, ax=ax, x=x)
-    for size, steps, values in curves:
-        per_step = {"step": 1, "epoch": size / problem.n, "gradient_evaluations": size}[x]
-        ax.plot(steps * per_step, values, label="exact mean", **_EXACT_LOOK)
-    style.legend(ax)
+    result = sweep(problem, **{"bounds": has_bound, **arguments})
+    with Canvas([""], ax, **options) as canvas:
+        ax = convergence(
+            result, metric, ax=canvas.ax, x=x, legend=False, colors=options.get("colors")
+        )
+        for size, steps, values in curves:
+            per_step = {"step": 1, "epoch": size / problem.n, "gradient_evaluations": size}[x]
+            ax.plot(steps * per_step, values, label="exact mean", **_EXACT_LOOK)
     return ax
 
 
@@ -73,21 +81,22 @@ def forecasts(
     target: float,
 ) -> Axes:
     """Draws each method's squared distance by gradient evaluations, with what was predicted."""
-    ax = convergence(results, "squared_distance", x="gradient_evaluations", bounds=False)
-    looks = style.method_styles(results)
-    for name, (work, distances) in predicted.items():
-        color = looks[name]["color"]
-        ax.plot(work, distances, color=color, linestyle=":", linewidth=1.2)
-        ax.plot(work[-1], distances[-1], "o", color=color, fillstyle="none", clip_on=False)
-    key: dict[str, Any] = {"linestyle": ":", "marker": "o", "fillstyle": "none"}
-    ax.plot([], [], color=style.KEY_COLOR, label="predicted", **key)
-    ax.axhline(target, color="0.6", linestyle="--", linewidth=1, label="tolerance")
-    means = np.concatenate([one["squared_distance"].values.mean(0) for one in results.values()])
-    style.log_scale(ax, target / 10, 2 * min(means.max(), _HEADROOM * means[0]))
-    ends = [work[-1] for work, _ in predicted.values()]
-    ax.set_xscale("log", nonpositive="mask")
-    ax.set_xlim(max(min(ends) / 100, 1), 1.5 * max(ends))
-    style.legend(ax)
+    with Canvas([""], None) as canvas:
+        ax, x = canvas.ax, "gradient_evaluations"
+        convergence(results, "squared_distance", ax=ax, x=x, bounds=False, legend=False)
+        looks = canvas.looks(results)
+        for name, (work, distances) in predicted.items():
+            color = looks[name]["color"]
+            ax.plot(work, distances, color=color, linestyle=":", linewidth=1.2)
+            ax.plot(work[-1], distances[-1], "o", color=color, fillstyle="none", clip_on=False)
+        key: dict[str, Any] = {"linestyle": ":", "marker": "o", "fillstyle": "none"}
+        ax.plot([], [], color=style.KEY_COLOR, label="predicted", **key)
+        ax.axhline(target, color="0.6", linestyle="--", linewidth=1, label="tolerance")
+        means = np.concatenate([one["squared_distance"].values.mean(0) for one in results.values()])
+        style.log_scale(ax, target / 10, 2 * min(means.max(), _HEADROOM * means[0]))
+        ends = [work[-1] for work, _ in predicted.values()]
+        ax.set_xscale("log", nonpositive="mask")
+        ax.set_xlim(max(min(ends) / 100, 1), 1.5 * max(ends))
     return ax
 
 

@@ -1,97 +1,58 @@
-"""What all plots share: colours, axes, legends and the treatment of users' text."""
+"""What all plots share: the methods' colours, scales, and marks with their keys."""
 
-import itertools
-import math
-import textwrap
 import zlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import matplotlib as mpl
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import to_rgb
 
-from sgdjax._text import in_words, printable, shown
+from sgdjax._text import in_words, shown
 from sgdjax.results.curves import Curve
 
-#: Okabe and Ito's colours less the yellow, then three of Paul Tol's: all made for colour blindness.
+#: Keywords of `Axes.plot`.
+Look: TypeAlias = dict[str, Any]
+
+#: Okabe and Ito's colours less the yellow, then four of Paul Tol's: all made for colour blindness.
 PALETTE = (
     *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#000000", "#56B4E9"),
-    *("#882255", "#999933", "#332288"),
+    *("#882255", "#999933", "#332288", "#117733"),
 )
-_MOST_DISTINCT = 7
+_USUAL_METHODS = (
+    *("sgd", "momentum", "adagrad", "rmsprop", "adam", "newton", "polyak", "bfgs"),
+    *("random search", "lbfgs", "saga", "svrg", "sarah"),
+)
+_USUAL_COLORS = (*PALETTE, "#8A4FD0", "#7A4A12")
+#: For all other names, so that a new method never has the colour of a usual baseline.
+_OTHER_COLORS = (
+    *("#EE3377", "#17BECF", "#7CB518", "#A50F15", "#56626B", "#B08968", "#14284B"),
+    *("#C2A500", "#005F5F", "#F4837D", "#9A9AFF", "#3CCB8E", "#2B3BFF"),
+)
+#: Colours within this distance, in RGB from 0 to 1, are hard to tell apart in a thin line.
+_ALIKE = 0.22
 DASHES = ("-", (0, (5, 1.5)), (0, (4, 1.2, 1, 1.2)), (0, (2.5, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
-MARKERS = "osDP*hp"
+MARKERS = "osDP^*p<>Xdh"
 KEY_COLOR = "0.35"
 #: The quantiles over seeds between which a band is shaded.
 BAND = (0.1, 0.9)
-
-_USUAL_METHODS = (
-    *("sgd", "momentum", "adagrad", "rmsprop", "adam", "newton", "polyak", "bfgs"),
-    *("random search", "lbfgs"),
-)
-_AXIS_LABELS = {
-    "epoch": "epochs",
-    "step": "steps",
-    "passes": "work (passes over the data)",
-    "gradient_evaluations": "gradient evaluations",
-    "seconds": "seconds",
-}
-_METRIC_LABELS = {
+METRIC_LABELS = {
     "suboptimality": r"suboptimality $f(x) - f^*$",
     "squared_distance": r"squared distance $\Vert x - x^* \Vert^2$",
 }
-_OUR_AXES = "sgdjax"
-_PLOT_SIZE = (5.4, 4.0)
-_LEGEND_ROWS = 19
-_LONGEST_LINE = 70
-#: The place in the palette that each of the users' own names has had in this process.
-_given_slots: dict[str, int] = {}
 
 
-def axes(ax: Axes | None) -> Axes:
-    """`ax`, or axes on a new figure."""
-    if ax is None:
-        _, ax = plt.subplots(figsize=_PLOT_SIZE, layout="constrained")
-        ax.set_gid(_OUR_AXES)
-        ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def resize(ax: Axes, width: float, height: float = 0) -> None:
-    """Makes room, in inches, if the figure is ours rather than the user's."""
-    if ax.get_gid() == _OUR_AXES and (figure := ax.get_figure(root=True)):
-        figure.set_size_inches(max(width, _PLOT_SIZE[0]), max(height, _PLOT_SIZE[1]))
-
-
-def legend(ax: Axes) -> None:
-    """Puts the legend beside the axes, where it hides nothing, with each label once."""
-    handles, labels = ax.get_legend_handles_labels()
-    entries = dict(zip(labels, handles, strict=True))
-    if entries:
-        box = ax.legend(
-            entries.values(),
-            entries.keys(),
-            loc="upper left",
-            bbox_to_anchor=(1.02, 1),
-            borderaxespad=0,
-            frameon=False,
-            fontsize="small",
-            handlelength=2.6,
-            ncols=math.ceil(len(entries) / _LEGEND_ROWS),
-        )
-        width, height = np.divide(box.get_window_extent().size, ax.figure.dpi)
-        resize(ax, _PLOT_SIZE[0] + width, height + 0.7)
-
-
-def band_key(ax: Axes, drawn: Iterable[Curve]) -> None:
+def band_key(ax: Axes, drawn: Iterable[Curve], *, brief: bool = False) -> None:
     """Says in the legend what lines and bands mean."""
     counts = sorted({len(curve.seeds) for curve in drawn})
     if counts and counts[-1] > 1:
-        seeds = " or ".join(map(str, counts))
-        label = f"lines: mean of {seeds} seeds\nbands: {BAND[0]:.0%} to {BAND[1]:.0%} of seeds"
+        seeds, low, high = " or ".join(map(str, counts)), *(f"{end:.0%}" for end in BAND)
+        label = f"lines: mean of {seeds} seeds\nbands: {low} to {high} of seeds"
+        if brief:
+            label = f"{low[:-1]}\N{EN DASH}{high} of {seeds} seeds"
         ax.fill_between([], [], color=KEY_COLOR, alpha=0.25, linewidth=0, label=label)
 
 
@@ -109,44 +70,57 @@ def log_scale(ax: Axes, low: float, high: float) -> None:
     """Makes the vertical axis logarithmic."""
     ax.set_ylim(low, high)
     ax.set_yscale("log")
-    plain_ticks(ax)
+    plain_ticks(ax.yaxis)
 
 
-def plain_ticks(ax: Axes) -> None:
-    """Labels a vertical log axis with plain numbers, if it spans few powers of ten."""
-    low, high = ax.get_ylim()
+def plain_ticks(axis: Axis) -> None:
+    """Labels a log axis with plain numbers, if it spans few powers of ten."""
+    low, high = axis.get_view_interval()
     if high < 100 * low:
         ticks = ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.AutoLocator()
-        ax.yaxis.set_major_locator(ticks)
-        ax.yaxis.set_major_formatter(lambda value, _: shown(value, 6 if value < 1000 else 4))
-        ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+        axis.set_major_locator(ticks)
+        axis.set_major_formatter(lambda value, _: shown(value, 6 if value < 1000 else 4))
+        axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def method_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """A colour for each method, which it keeps from plot to plot.
+def method_styles(
+    names: Iterable[str], earlier: Mapping[str, Look] = {}, colors: Mapping[str, Any] = {}
+) -> dict[str, Look]:
+    """How to draw each method, and the `earlier` ones of the same figure.
 
-    The usual optimizers have fixed colours. Another name's follows from its spelling, or is a free
-    one if that is taken. Markers are added once the colours are used up.
+    A colour follows from the name alone, unless `colors` has one, so it is the same in every
+    script. Two names may then have like colours, so they get different dashes. Each of several
+    methods also has a marker of its own.
     """
-    known = {name: _known_slot(name) for name in names}
-    slots: dict[str, int] = {}
-    for name in sorted(known, key=lambda name: (known[name] is None, name in _given_slots, name)):
-        choices = itertools.chain(
-            [known[name], zlib.crc32(name.encode()) % _MOST_DISTINCT], itertools.count()
-        )
-        slots[name] = next(s for s in choices if s is not None and s not in slots.values())
-        if known[name] is None and slots[name] < len(PALETTE):
-            _given_slots[name] = slots[name]
-    return {
-        name: {"color": PALETTE[slot % len(PALETTE)]}
-        | ({"marker": cycled(MARKERS, slot // len(PALETTE))} if slot >= len(PALETTE) else {})
-        for name, slot in slots.items()
-    }
+    looks = dict(earlier)
+    new = sorted({*names} - {*looks}, key=lambda name: (_slot(name) >= len(_USUAL_COLORS), name))
+    is_alone = len(looks) + len(new) == 1
+    for name in new:
+        color = colors.get(name, (*_USUAL_COLORS, *_OTHER_COLORS)[_slot(name)])
+        alike = [look for look in looks.values() if _are_alike(look["color"], color)]
+        markers = [cycled(MARKERS, _slot(name) + shift) for shift in range(len(MARKERS))]
+        marker = _least_used(markers, "marker", alike, looks.values())
+        looks[name] = {"color": color, "linestyle": _least_used(DASHES, "linestyle", alike)}
+        looks[name] |= {} if is_alone else {"marker": marker}
+    return looks | {name: looks[name] | {"color": colors[name]} for name in colors if name in looks}
 
 
-def _known_slot(name: str) -> int | None:
+def _slot(name: str) -> int:
+    """The place of a method's colour among the usual colours and then the others."""
     spelled = name.lower().replace("_", " ").replace("-", "")
-    return _USUAL_METHODS.index(spelled) if spelled in _USUAL_METHODS else _given_slots.get(name)
+    if spelled in _USUAL_METHODS:
+        return _USUAL_METHODS.index(spelled)
+    return len(_USUAL_COLORS) + zlib.crc32(ascii(name).encode()) % len(_OTHER_COLORS)
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    return bool(np.linalg.norm(np.subtract(to_rgb(first), to_rgb(second))) < _ALIKE)
+
+
+def _least_used(choices: Iterable[Any], key: str, *groups: Iterable[Look]) -> Any:
+    """The first choice that the first group of looks has least often, and then the next group."""
+    used = [[look.get(key) for look in group] for group in groups]
+    return min(choices, key=lambda choice: [values.count(choice) for values in used])
 
 
 def ordered_colors(count: int) -> list[Any]:
@@ -156,12 +130,6 @@ def ordered_colors(count: int) -> list[Any]:
 
 def cycled(choices: Any, index: int) -> Any:
     return choices[index % len(choices)]
-
-
-def literal(text: str) -> str:
-    """Users' text, wrapped, and escaped so that `$x$` is not typeset nor `_x` left off a legend."""
-    text = textwrap.fill(printable(text), _LONGEST_LINE).replace("$", r"\$")
-    return f"\N{ZERO WIDTH SPACE}{text}" if text.startswith("_") else text
 
 
 def method_label(curve: Curve) -> str:
@@ -175,22 +143,8 @@ def described(settings: dict[str, Any], names: Iterable[str]) -> list[str]:
     return [f"{in_words(name)} {shown(settings[name], 3)}" for name in names if name in settings]
 
 
-def metric_label(metric: str) -> str:
-    return _METRIC_LABELS.get(metric) or literal(in_words(metric))
-
-
-def work_label(argument: str, unit: str, drawn: Iterable[Curve]) -> str:
-    """The axis label for a unit of work, which the curves must know."""
-    if unit not in _AXIS_LABELS:
-        raise ValueError(f"{argument} must be one of {', '.join(_AXIS_LABELS)}, but got {unit!r}.")
-    if any(np.isnan(getattr(curve, unit)).any() for curve in drawn):
-        fix = "Add the variable seconds_per_step to it." if unit == "seconds" else "Choose another."
-        raise ValueError(f"The result does not hold what {argument}={unit!r} needs. {fix}")
-    return _AXIS_LABELS[unit]
-
-
 def is_logarithmic(curve: Curve, values: np.ndarray) -> bool:
     """Whether a metric suits a log scale: it falls, and by a factor that a linear scale hides."""
-    if curve.metric in _METRIC_LABELS:
+    if curve.metric in METRIC_LABELS:
         return bool((values > 0).any())
     return curve.sign > 0 and 0 < 5 * values.min() < values.max()

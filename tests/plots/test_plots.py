@@ -45,15 +45,14 @@ def test_names_stay_text(plot):
         assert name in drawn
 
 
-def test_a_method_keeps_its_colour_in_every_plot_and_company(monkeypatch):
-    monkeypatch.setattr(style, "_given_slots", {})
-    both = comparison(mine=lifelike(), Adam=lifelike())  # By its spelling, mine would be Adam's.
+def test_a_method_keeps_its_colour_in_every_plot_and_company():
+    both = comparison(mine=lifelike(), Adam=lifelike())
     axes = [sj.plots.convergence(both), sj.plots.batch_size(both)]
     colors = [
         {labelled(ax)[name].get_color() for ax in [*axes, sj.plots.convergence(both[name])]}
         for name in both.children
     ]
-    assert colors == [{"#0072B2"}, {"#D55E00"}]
+    assert colors == [{"#A50F15"}, {"#D55E00"}]
 
 
 def test_thirty_methods_look_different():
@@ -155,7 +154,7 @@ class TestConvergence:
         costly["gradient_evaluations"] = 30 * costly["gradient_evaluations"]
         ax = sj.plots.convergence(comparison(sgd=lifelike(), newton=costly))
         assert labelled(ax)["newton"].get_xdata()[-1] == 300
-        assert (ax.get_xlabel(), ax.get_xscale()) == ("work (passes over the data)", "symlog")
+        assert (ax.get_xlabel(), ax.get_xscale()) == ("passes over the data", "symlog")
 
     @pytest.mark.parametrize("course", [[0, -2, -3], [0, 2, 3]])
     def test_a_metric_that_starts_at_zero_stays_in_view(self, course):
