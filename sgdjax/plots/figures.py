@@ -245,7 +245,8 @@ class Canvas:
         cell = blended_transform_factory(above.transAxes, beside.transAxes)
         anchor = {"bbox_to_anchor": (1, 0.45), "borderaxespad": 0, "bbox_transform": cell}
         legend = self._legend(self._figure, entries, loc="center right", **anchor)
-        room = self.panel_width - 0.25, _size(self._figure)[1] / above.get_gridspec().nrows - 0.1
+        rows = math.ceil(len(self._axes) / self._columns)
+        room = self.panel_width - 0.25, self._figure.get_figheight() / rows - 0.1
         if not (fits := bool((_size(legend) < room).all())):
             legend.remove()
         return fits

@@ -186,7 +186,7 @@ def _draw_track(ax: Axes, label: str, points: np.ndarray, look: dict, window: Wi
     points = points[: is_lost.argmax()] if is_lost.any() else points
     is_inside = len(points) > 0 and ((low <= points[-1]) & (points[-1] <= high)).all()
     fate = " (diverged)" if is_lost.any() else "" if is_inside else " (ends off the map)"
-    line = look | {"marker": ".", "markersize": 3, "linewidth": 1.5}
+    line: style.Look = look | {"marker": ".", "markersize": 3, "linewidth": 1.5}
     ax.plot(*points.T, label=label + fate, **line)
     if not fate:
         ax.plot(*points[-1], "o", color=look["color"], markeredgecolor="white", zorder=3)

@@ -48,7 +48,7 @@ def profile(
         ax, looks = canvas.ax, canvas.looks(shares.columns)
         for index, (name, share) in enumerate(shares.items()):
             marked = factors.searchsorted(places[index :: len(shares.columns)]).tolist()
-            look = looks[name] | {"markevery": marked, "markersize": 5, "linewidth": 1.9}
+            look: Any = looks[name] | {"markevery": marked, "markersize": 5, "linewidth": 1.9}
             ax.step(factors, share, where="post", label=canvas.text(name), **look)
         ax.set(xscale="log", xlim=(1, end), ylim=(-0.03, 1.03))
         style.plain_ticks(ax.xaxis)
