@@ -1,6 +1,7 @@
 """Samplers: pytrees with a pure `draw(key, step)` that gives a fixed-shape `Batch`."""
 
 from sgdjax.samplers.base import Batch, Sampler, SecondMoments
+from sgdjax.samplers.growing import growing
 from sgdjax.samplers.independent import independent
 from sgdjax.samplers.partition import partition, subsets
 from sgdjax.samplers.replacement import replacement, single
@@ -12,6 +13,7 @@ __all__ = [
     "SecondMoments",
     "cyclic",
     "full",
+    "growing",
     "independent",
     "nice",
     "partition",

@@ -54,7 +54,8 @@ class Sampler(abc.ABC):
 
     Attributes:
         n: The number of rows. Static.
-        batch_size: The mean number of rows in a batch. A leaf, so it can be vmapped over.
+        batch_size: The mean number of rows in a batch, or in the first if they grow. A leaf, so it
+            can be vmapped over.
         capacity: The length of a batch's arrays, padding included. Static.
     """
 
@@ -79,6 +80,10 @@ class Sampler(abc.ABC):
     def count(self, batch: Batch) -> ArrayLike:
         """How many gradients the batch costs."""
         return jnp.count_nonzero(batch.weights)
+
+    def rows_in(self, steps: Any) -> np.ndarray:
+        """The mean number of rows in a run's first `steps` batches. This is not for tracing."""
+        return np.asarray(steps) * np.asarray(self.batch_size).item()
 
     def padded(self, capacity: int) -> Self:
         """A sampler that draws the same batches into longer arrays."""

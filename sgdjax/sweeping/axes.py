@@ -16,6 +16,7 @@ from sgdjax._arguments import number, whole_number
 from sgdjax.engine.step import check_sampler
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
+from sgdjax.samplers.growing import Growing
 
 _MOST_SEEDS = 10**8
 _MOST_VALUES = 10**6
@@ -193,12 +194,32 @@ class Horizon:
     ) -> np.ndarray:
         """The step of each record, the start included. The arguments are those of `steps`."""
         steps = self.steps(n, batch_size, costs)
+        return self._spread(1, steps, lambda point: self._steps_to(point, n, batch_size, costs))
+
+    def stops_for(self, sampler: Sampler, size: float, costs: tuple[float, float]) -> np.ndarray:
+        """`stops` for a sampler built with this batch size. If it grows, they go by rows drawn."""
+        n = sampler.n
+        if self.unit == "steps" or not isinstance(sampler, Growing):
+            return self.stops(n, size, costs)
+
+        def rows_to(point: float) -> int:
+            return self._steps_to(point, n, batch_size=1, costs=None)
+
+        if (rows := rows_to(self.length)) > int(sampler.rows_in(MOST_STEPS)):
+            raise ValueError(
+                f"{self.length:g} {self.unit} take more than the limit of {MOST_STEPS:,} steps. "
+                "Use fewer, or larger batches."
+            )
+        return sampler.steps_for(self._spread(min(int(size), rows), rows, rows_to))
+
+    def _spread(self, first: int, last: int, count_to: Callable[[float], int]) -> np.ndarray:
+        """Each record's count of steps or rows, up to `last`. Log spacing starts at `first`."""
         if isinstance(self.records, tuple):
-            return np.array([0, *(self._steps_to(x, n, batch_size, costs) for x in self.records)])
+            return np.array([0, *map(count_to, self.records)])
         if self.spacing == "log":
-            later = np.geomspace(steps, 1, self.records)[::-1]
+            later = np.geomspace(last, first, self.records)[::-1]
             return np.append(0, np.round(later).astype(np.int64))
-        return -(-np.arange(self.records + 1) * steps // self.records)
+        return -(-np.arange(self.records + 1) * last // self.records)
 
     def _steps_to(
         self, point: float, n: int, batch_size: float, costs: tuple[float, float] | None

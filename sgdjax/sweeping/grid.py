@@ -27,6 +27,7 @@ from sgdjax.optim import batch_passes
 from sgdjax.optim.factories import as_transform
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
+from sgdjax.samplers.growing import Growing
 from sgdjax.sweeping.axes import (
     MOST_STEPS,
     Axis,
@@ -143,7 +144,12 @@ class Sweep:
         """Whether the host holds each run's whole state, so that the run can stop and go on."""
         # A model's state reaches the host only as a part of the carry.
         wants_state = self.given.keep_params and self.has_model_state
-        return wants_state or self.is_metered or self.given.checkpoint is not None
+        return wants_state or self.is_metered or self.grows or self.given.checkpoint is not None
+
+    @property
+    def grows(self) -> bool:
+        """Whether the batch size grows during a run."""
+        return any(isinstance(sampler, Growing) for sampler in self.samplers)
 
     @property
     def has_model_state(self) -> bool:
@@ -163,9 +169,10 @@ class Sweep:
         """
         horizon, n, sizes = horizon or self.horizon, self.problem.n, self.batch_sizes.values
         if self.is_metered and horizon.unit == "passes":
-            return _geometric_stops([horizon.steps(n, size) for size in sizes])
+            stops = _geometric_stops([horizon.steps(n, size) for size in sizes])
+            return np.stack([*map(_at_same_rows, self.samplers, stops)])
         costs = map(self.estimator.step_costs, self.samplers)
-        return np.stack([horizon.stops(n, *own) for own in zip(sizes, costs, strict=True)])
+        return np.stack([*map(horizon.stops_for, self.samplers, sizes, costs)])
 
     def jobs_at(self, stops: np.ndarray) -> list[Job]:
         """The jobs, measured at other steps. `stops` has a row for each batch size."""
@@ -205,7 +212,7 @@ class Sweep:
         sizes, samplers = samplers_for(problem, given.sampler, given.batch_size, optimal)
         rates = []
         for sampler, size in zip(samplers, sizes.values, strict=True):
-            steps = horizon.steps(problem.n, size, estimator.step_costs(sampler))
+            steps = int(horizon.stops_for(sampler, size, estimator.step_costs(sampler))[-1])
             rates.append(rule.at(constants, sampler, estimator, steps, tolerance))
         return cls(
             problem=problem,
@@ -236,7 +243,9 @@ class Sweep:
                 # A pass is then an epoch, and a checkpoint of the one continues as the other.
                 horizon = dataclasses.replace(self.horizon, unit="epochs")
                 return dataclasses.replace(sweep, horizon=horizon)
-            return sweep
+            # The costs are those of the first batch size, so they do not tell what growth adds.
+            if not self.grows:
+                return sweep
         if self.rule.shape is not None:
             raise ValueError(
                 "A schedule needs the number of steps, but this method's steps cost more than "
@@ -342,6 +351,11 @@ def _geometric_stops(lengths: list[int]) -> np.ndarray:
     while steps[-1] < max(lengths):
         steps.append(min(max(steps[-1] + 1, int(steps[-1] * _METERED_GROWTH)), MOST_STEPS))
     return np.minimum(steps, np.take(steps, np.searchsorted(steps, lengths))[:, None])
+
+
+def _at_same_rows(sampler: Sampler, steps: np.ndarray) -> np.ndarray:
+    """The steps by which a sampler draws as many rows as its first batch size would in `steps`."""
+    return sampler.steps_for(steps * sampler.batch_size) if isinstance(sampler, Growing) else steps
 
 
 def _optimal_batch_size(

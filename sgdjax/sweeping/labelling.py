@@ -237,13 +237,15 @@ def _coordinates(sweep: Sweep, stops: np.ndarray) -> dict[str, Any]:
     coordinates: dict[str, Any] = {axis.name: axis.labels for axis in sweep.axes}
     if sweep.rule.is_from_theory:
         coordinates["learning_rate"] = ("batch_size", [sizes.first for sizes in sweep.step_sizes])
-    epochs = stops * sweep.batch_sizes.labels[:, None] / sweep.problem.n
+    rows = stops * sweep.batch_sizes.labels[:, None]
+    if sweep.grows:
+        rows = np.stack([one.rows_in(own) for one, own in zip(sweep.samplers, stops, strict=True)])
     return {
         **coordinates,
         "seed": sweep.seeds.astype(np.int64),
         "record": np.arange(stops.shape[1]),
         "step": (("batch_size", "record"), stops),
-        "epoch": (("batch_size", "record"), epochs),
+        "epoch": (("batch_size", "record"), rows / sweep.problem.n),
     }
 
 

@@ -176,9 +176,11 @@ def next_ends(results: JobResults, budget: float) -> np.ndarray:
     """For each run with budget left, a later stop that it is unlikely to overspend by reaching."""
     stops, step, work = results.job.distinct_stops, results.step, results.work
     is_going = (step < stops[-1]) & ((work < budget) | ~np.isin(step, stops))
-    affordable = step + (budget - work) * step / (_COST_MARGIN * np.maximum(work, 1))
+    # In rows drawn and not in steps, since batches can grow.
+    drawn, at_stops = map(results.job.factory.sampler.rows_in, (step, stops))
+    affordable = drawn + (budget - work) * drawn / (_COST_MARGIN * np.maximum(work, 1))
     # Runs that end together share a tile, so all go only as far as the costliest can.
-    shared = stops.searchsorted(affordable[is_going].min(initial=stops[-1]), "right") - 1
+    shared = at_stops.searchsorted(affordable[is_going].min(initial=at_stops[-1]), "right") - 1
     following = stops.searchsorted(step, "right").clip(max=len(stops) - 1)
     return np.where(is_going, stops[np.maximum(shared, following)], step)
 
