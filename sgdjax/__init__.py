@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         problems,
         results,
         samplers,
+        schedules,
         theory,
         tuning,
     )
@@ -55,6 +56,7 @@ __all__ = [
     "restore_params",
     "results",
     "samplers",
+    "schedules",
     "solve",
     "static",
     "summary",

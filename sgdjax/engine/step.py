@@ -156,7 +156,7 @@ class Method:
     def eval_params(self, state: State) -> PyTree:
         """The parameters that a run is scored at, and that a sweep returns.
 
-        They are `state.params`, but for schedule-free rules, lookahead and SAM.
+        They are `state.params`, but for averaged and schedule-free rules, lookahead and SAM.
         """
         return protocols.eval_params(state.optimizer_state, state.params)
 

@@ -3,6 +3,7 @@
 from sgdjax.estimators.base import BatchObjective, Estimate, Estimator, mean_gradient
 from sgdjax.estimators.minibatch import Minibatch, minibatch
 from sgdjax.estimators.saga import Saga, saga
+from sgdjax.estimators.sarah import Sarah, sarah
 from sgdjax.estimators.svrg import Svrg, svrg
 
 __all__ = [
@@ -11,9 +12,11 @@ __all__ = [
     "Estimator",
     "Minibatch",
     "Saga",
+    "Sarah",
     "Svrg",
     "mean_gradient",
     "minibatch",
     "saga",
+    "sarah",
     "svrg",
 ]

@@ -126,6 +126,19 @@ class Estimator(abc.ABC):
 
         return sgdjax.theory.batching.cheapest_size(work, constants.n)
 
+    def _require_fixed_losses(self, problem: Problem) -> None:
+        if problem.mixes_examples:
+            raise ValueError(
+                f"{self._name} needs each example's gradient to depend on the parameters alone, "
+                "but a from_model problem can keep state, use dropout or take batch statistics. "
+                "Use the minibatch estimator, or sj.problems.from_loss if the model does none of "
+                "these."
+            )
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__.upper()
+
     def _lacks(self, method: str, advice: str) -> ValueError:
         return ValueError(f"The estimator {type(self).__name__} gives no {method}(). {advice}")
 

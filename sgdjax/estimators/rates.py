@@ -1,11 +1,12 @@
-"""The step sizes and rates that are proved of SAGA and loopless SVRG, for convex f_i.
+"""The step sizes and rates that are proved of SAGA, SVRG and SARAH.
 
 The notation is that of docs/estimators.md. L_i is the smoothness of example i, mu the strong
 convexity, and ES the expected smoothness of a batch. A sampler enters through its second moments:
 the weights w_i, and the probability pi_i that row i is drawn.
 
-Each proof shows that a Lyapunov function contracts. It is `|x - x*|^2` plus a weighted sum of
-`|J_i - h_i|^2`, where h_i is the gradient of f_i at the optimum and J_i is the remembered one.
+Each proof shows that a Lyapunov function falls. For SAGA and SVRG, which need convex f_i, it is
+`|x - x*|^2` plus a weighted sum of `|J_i - h_i|^2`, where h_i is the gradient of f_i at the optimum
+and J_i is the remembered one. All hold with proximal steps too.
 """
 
 import abc
@@ -17,7 +18,7 @@ import numpy as np
 import sgdjax
 from sgdjax._arguments import number
 from sgdjax.estimators.base import Estimator
-from sgdjax.problems import LinearProblem, Problem
+from sgdjax.problems import LinearProblem
 from sgdjax.samplers import Sampler, SecondMoments
 
 
@@ -40,6 +41,17 @@ def svrg_contraction(constants: Any, sampler: Sampler, probability: float) -> Co
     residual = np.max(_residuals(constants, _convex_moments(constants, sampler)))
     factor = 1 + 4 * step**2 / probability * residual * constants.smoothness
     return Contraction(min(step * constants.strong_convexity, probability / 2), float(factor))
+
+
+def sarah_step_size(constants: Any, sampler: Sampler, probability: float) -> float:
+    """`1 / (L + sqrt((1 - q) V / q))`, with `V = sum_i w_i L_i^2` and q the probability.
+
+    The Lyapunov function is `f(x) + step / (2 q) * |estimate - grad f(x)|^2`.
+    """
+    _, weights, _, groups = _covered_moments(constants, sampler)
+    each = constants.example_smoothness if groups is None else constants.group_smoothness(groups)
+    variance = weights @ np.square(each)
+    return 1 / (constants.smoothness + math.sqrt((1 - probability) * variance / probability))
 
 
 def saga_step_size(constants: Any, sampler: Sampler) -> float:
@@ -114,16 +126,22 @@ def _separate(constants: Any, moments: SecondMoments) -> SecondMoments:
 
 
 def _convex_moments(constants: Any, sampler: Sampler) -> SecondMoments:
-    """The sampler's moments, if the proofs cover the problem."""
-    moments = sgdjax.theory.sampling.checked_moments(constants, sampler)
+    """The sampler's moments, if the proofs of SAGA and SVRG cover the problem."""
+    moments = _covered_moments(constants, sampler)
     if not constants.convex:
         raise ValueError(
             "The step sizes of SAGA and SVRG are proved only where every example's loss is "
             "convex, and here some are not. Use a numeric learning_rate."
         )
+    return moments
+
+
+def _covered_moments(constants: Any, sampler: Sampler) -> SecondMoments:
+    """The sampler's moments, if they and the problem meet what all three proofs need."""
+    moments = sgdjax.theory.sampling.checked_moments(constants, sampler)
     if moments.mean_weight > 1 + 1e-12:
         raise ValueError(
-            "The step sizes of SAGA and SVRG are proved for a sampler whose mean_weight is at "
+            "This estimator's step size is proved for a sampler whose mean_weight is at "
             f"most 1, but this one has {moments.mean_weight:g}. Use a numeric learning_rate."
         )
     if constants.max_smoothness == 0:
@@ -155,16 +173,3 @@ class VarianceReduced(Estimator):
                 "guarantee here. Use noise=0, or the minibatch estimator."
             )
         return max(0.0, math.log(factor / tolerance) / rate)
-
-    def _require_fixed_losses(self, problem: Problem) -> None:
-        if problem.mixes_examples:
-            raise ValueError(
-                f"{self._name} needs each example's gradient to depend on the parameters alone, "
-                "but a from_model problem can keep state, use dropout or take batch statistics. "
-                "Use the minibatch estimator, or sj.problems.from_loss if the model does none of "
-                "these."
-            )
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__.upper()

@@ -5,10 +5,11 @@ A rule's `learning_rate` is a number, a tracer or a schedule. Rules that look at
 take Optax's extra arguments `value`, `grad` and `value_fn`, and every rule ignores the others.
 """
 
+from sgdjax.optim.averaging import averaged
 from sgdjax.optim.factories import by_name, rate_argument
 from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
-from sgdjax.optim.protocols import ExtraPasses, batch_passes
+from sgdjax.optim.protocols import ExtraPasses, batch_passes, eval_params
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
 from sgdjax.optim.second_order import newton, newton_step
 
@@ -16,9 +17,11 @@ __all__ = [
     "ExtraPasses",
     "adagrad",
     "adam",
+    "averaged",
     "batch_passes",
     "bfgs",
     "by_name",
+    "eval_params",
     "lbfgs",
     "momentum",
     "newton",

@@ -40,6 +40,13 @@ def rule(*parts: optax.GradientTransformation) -> Rule:
     return Rule(init, update)
 
 
+def as_transform(optimizer: Any) -> Any:
+    """`optax.MultiSteps` only acts like a transform, so this makes it one. The rest pass as is."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return Rule(optimizer.init, optimizer.update)
+    return optimizer
+
+
 def searching_rule(name: str, *parts: optax.GradientTransformation) -> Rule:
     """Chains parts that evaluate the objective, and hands them `value`, `grad` and `value_fn`.
 
@@ -75,13 +82,15 @@ def in_float32(part: optax.GradientTransformation) -> Rule:
     """
     inner = optax.with_extra_args_support(part)
 
-    def widened(tree: PyTree) -> PyTree:
-        return jax.tree.map(_at_least_float32, tree)
-
     def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extras: Any) -> Any:
         return inner.update(widened(gradient), state, params, **extras)
 
     return Rule(lambda params: inner.init(widened(params)), update)
+
+
+def widened(tree: PyTree) -> PyTree:
+    """`tree` with its half-precision leaves in float32."""
+    return jax.tree.map(_at_least_float32, tree)
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:

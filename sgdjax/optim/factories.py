@@ -12,6 +12,8 @@ import optax
 from sgdjax._pytree import PyTree
 from sgdjax.optim import protocols
 from sgdjax.optim._rules import Rule
+from sgdjax.optim._rules import as_transform as as_transform
+from sgdjax.optim.averaging import averaged
 from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
@@ -53,13 +55,6 @@ def rate_argument(factory: Factory) -> RateArgument:
     default = parameters["learning_rate"].default
     is_number = isinstance(default, int | float)
     return RateArgument(True, default is inspect.Parameter.empty, default if is_number else None)
-
-
-def as_transform(optimizer: Any) -> Any:
-    """`optax.MultiSteps` only acts like a transform, so this makes it one. The rest pass as is."""
-    if isinstance(optimizer, optax.MultiSteps):
-        return Rule(optimizer.init, optimizer.update)
-    return optimizer
 
 
 def build(factory: Factory, settings: Mapping[str, Any]) -> Rule:
@@ -119,9 +114,10 @@ def by_name(name: str) -> Factory:
     """The factory of an optimizer in `sj.optim`, `optax` or `optax.contrib`.
 
     Optax's wrappers `lookahead`, `sam`, `mechanize` and `schedule_free` come wrapped around SGD.
+    With "averaged_" before its name, any optimizer comes wrapped in `averaged`.
 
     Args:
-        name: Such as "adam", "optax.nadam" or "optax.contrib.muon".
+        name: Such as "adam", "optax.nadam", "optax.contrib.muon" or "averaged_sgd".
 
     Example:
         >>> by_name("optax.nadam") is optax.nadam
@@ -130,6 +126,8 @@ def by_name(name: str) -> Factory:
     known = _optimizers()
     if name in known:
         return known[name]
+    if (inner := name.removeprefix("averaged_")) in known:
+        return averaged(known[inner])
     home, _, last = name.rpartition(".")
     if home in _HOMES and hasattr(_HOMES[home], last):
         raise ValueError(
@@ -141,7 +139,8 @@ def by_name(name: str) -> Factory:
     own = ", ".join(factory.__name__ for factory in _OWN)
     raise ValueError(
         f"There is no optimizer {name!r}. Choose from {own}, or name one of Optax's, such as "
-        "optax.adamw or optax.contrib.muon." + (f" Did you mean {close[0]}?" if close else "")
+        "optax.adamw or optax.contrib.muon. Any can be averaged, as in averaged_sgd."
+        + (f" Did you mean {close[0]}?" if close else "")
     )
 
 

@@ -8,6 +8,7 @@ Most optimizers take a gradient and return an update. These ask for more:
 | `lookahead`     | the parameters as a fast-slow pair  | the slow copy               |
 | `sam`           | `grad_fn`, and no other extra       | the point before the ascent |
 | `sophia`        | `obj_fn`                            |                             |
+| `averaged`      |                                     | the mean of the iterates    |
 | `dpsgd`         | a gradient for each example         |                             |
 
 Each is recognised by the class of its state, so it is found inside chains and wrappers too.
@@ -27,7 +28,7 @@ from optax.contrib import DifferentiallyPrivateAggregateState as DpsgdState
 from optax.contrib import SAMState, ScheduleFreeState, SophiaState
 
 from sgdjax._pytree import PyTree
-from sgdjax.optim._rules import Objective
+from sgdjax.optim._rules import Objective, cast_like
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 #: The combinations that Optax itself cannot run, which explain an error in an update.
@@ -52,6 +53,30 @@ class ExtraPasses(NamedTuple):
     def of(cls, passes: ArrayLike) -> "ExtraPasses":
         """Holds `passes` in one dtype, so that the state's type never changes."""
         return cls(jnp.asarray(passes, jnp.int32))
+
+
+class AveragedState(NamedTuple):
+    """The state of `averaged`.
+
+    Attributes:
+        inner_state: The rule's own.
+        mean: Of the iterates before the latest.
+        total: The sum of the iterates' weights. The latest has weight 1.
+        steps: The steps taken.
+    """
+
+    inner_state: optax.OptState
+    mean: PyTree
+    total: jax.Array
+    steps: jax.Array
+
+    def including(self, latest: PyTree) -> PyTree:
+        """The mean with the latest iterate in it."""
+
+        def moved(mean: jax.Array, iterate: jax.Array) -> jax.Array:
+            return mean + (1 / self.total).astype(mean.dtype) * (iterate.astype(mean.dtype) - mean)
+
+        return jax.tree.map(moved, self.mean, latest)
 
 
 class ProtocolState(NamedTuple):
@@ -129,16 +154,25 @@ def update(
 
 
 def eval_params(state: optax.OptState, params: PyTree) -> PyTree:
-    """The parameters to score, where those are not the ones that gradients are taken at."""
-    if isinstance(state, ProtocolState) and state.slow is not None:
-        return state.slow
-    for part in _find(state, SAMState, ScheduleFreeState):
-        if isinstance(part, ScheduleFreeState):
-            whole = part._replace(z=_as_whole(part.z, params))
-            params = optax.contrib.schedule_free_eval_params(whole, params)
-        elif part.cache is not None:
-            is_ascending = part.steps_since_sync > 0
-            params = optax.tree.where(is_ascending, _as_whole(part.cache, params), params)
+    """The parameters to score a run at, given its optimizer's state and its latest parameters.
+
+    They are `params` itself, but for `averaged`, schedule-free rules, lookahead and SAM.
+    """
+    if isinstance(params, optax.LookaheadParams):
+        params = params.slow
+    elif isinstance(state, ProtocolState) and state.slow is not None:
+        params = state.slow
+    else:
+        for part in _find(state, SAMState, ScheduleFreeState):
+            if isinstance(part, ScheduleFreeState):
+                whole = part._replace(z=_as_whole(part.z, params))
+                params = optax.contrib.schedule_free_eval_params(whole, params)
+            elif part.cache is not None:
+                is_ascending = part.steps_since_sync > 0
+                params = optax.tree.where(is_ascending, _as_whole(part.cache, params), params)
+    for part in reversed(_find(state, AveragedState)):
+        whole = part._replace(mean=_as_whole(part.mean, params))
+        params = cast_like(whole.including(params), params)
     return params
 
 

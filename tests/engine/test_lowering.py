@@ -26,7 +26,7 @@ OPTIMIZERS += ["random_search", "newton", "bfgs", "lbfgs"]
 PARTS = {
     **{name: {"sampler": sampler} for name, sampler in SAMPLERS.items()},
     **{name: {"optimizer": getattr(sj.optim, name)} for name in OPTIMIZERS},
-    **{name: {"estimator": getattr(sj.estimators, name)} for name in ("saga", "svrg")},
+    **{name: {"estimator": getattr(sj.estimators, name)} for name in ("saga", "svrg", "sarah")},
 }
 
 

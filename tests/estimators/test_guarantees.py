@@ -152,3 +152,30 @@ def test_what_the_proofs_do_not_cover_is_refused(tall, estimator):
         estimator.optimal_batch_size(tall, sj.samplers.nice(400, 4), 1e-3)
     with pytest.raises(ValueError, match="tolerance"):
         estimator.work(tall, sj.samplers.nice(400, 4), 0)
+
+
+@pytest.mark.parametrize("chance", [None, 0.02, 1.0])
+@pytest.mark.parametrize("name", CASES)
+def test_sarahs_lyapunov_function_falls_though_the_terms_are_not_convex(name, chance):
+    (sampler, (chances, batches)), random = CASES[name], np.random.default_rng(0)
+    hessians = random.normal(size=(N, WIDTH, WIDTH)) * random.lognormal(size=(N, 1, 1))
+    hessians, linear = hessians + hessians.mT, random.normal(size=(N, WIDTH))
+    constants = sj.theory.constants(sj.problems.quadratic(hessians, linear))
+    step = sj.estimators.sarah(chance).step_size(constants, sampler)
+    q, H, b = chance or sampler.batch_size / (N + sampler.batch_size), hessians.mean(0), linear.mean(0)
+    assert not constants.convex
+
+    def lyapunov(x, estimates, l1):
+        errors = np.sum(np.square(estimates - (H @ x + b)), axis=-1)
+        return x @ (H @ x / 2 + b) + l1 * abs(x).sum() + step / (2 * q) * errors
+
+    for l1 in [0, 0.5] * 100:
+        x = random.normal(size=WIDTH)
+        gradient = H @ x + b
+        estimate = gradient + random.normal(size=WIDTH) * random.lognormal(-1, 2)
+        new = x - step * estimate
+        new -= np.clip(new, -step * l1, step * l1)
+        moved = chances @ lyapunov(new, estimate + batches @ (hessians @ (new - x)), l1)
+        after = q * lyapunov(new, H @ new + b, l1) + (1 - q) * moved
+        promised = 0 if l1 else step / 2 * gradient @ gradient
+        assert after <= lyapunov(x, estimate, l1) - promised + 1e-12

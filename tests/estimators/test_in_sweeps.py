@@ -34,8 +34,9 @@ def test_the_defaults_meet_their_tolerance_with_the_predicted_work(estimator, tm
         np.testing.assert_array_equal(resumed[name][:, -1], short[name][:, -1])
 
 
-def test_svrg_gives_each_seed_its_own_refreshes_whatever_runs_beside_it():
-    settings = {"estimator": sj.estimators.svrg, "batch_size": 4, "steps": 60, "records": 60}
+@pytest.mark.parametrize("estimator", [sj.estimators.svrg, sj.estimators.sarah])
+def test_each_seed_has_its_own_refreshes_whatever_runs_beside_it(estimator):
+    settings = {"estimator": estimator, "batch_size": 4, "steps": 60, "records": 60}
     many = sj.sweep(small_problem(), seeds=16, learning_rate=[0.1, 0.3], **settings)
     alone = sj.sweep(small_problem(), seeds=[11], learning_rate=0.3, **settings)
     work = many["gradient_evaluations"].sel(learning_rate=0.3)
@@ -76,7 +77,7 @@ def test_svrgs_intervals_cover_the_mean_over_all_refresh_steps():
     assert np.mean([each.low <= mean <= each.high for each in intervals]) >= 0.9
 
 
-@pytest.mark.parametrize("estimator", [sj.estimators.minibatch, *ESTIMATORS])
+@pytest.mark.parametrize("estimator", [sj.estimators.minibatch, sj.estimators.sarah, *ESTIMATORS])
 def test_step_costs_are_the_mean_work(estimator):
     settings = {"batch_size": 4, "learning_rate": 0.1, "seeds": 16, "steps": 60, "records": 60}
     result = sj.sweep(small_problem(), estimator=estimator, **settings)
@@ -85,7 +86,7 @@ def test_step_costs_are_the_mean_work(estimator):
     assert np.all(costs[:, 0] == first) and costs[:, 1:].mean() == pytest.approx(later, rel=0.1)
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("estimator", [*ESTIMATORS, sj.estimators.sarah])
 def test_a_model_with_state_or_dropout_is_refused(estimator):
     def loss(params, state, batch, key, train):
         return (params - batch) ** 2 * jax.random.bernoulli(key), state

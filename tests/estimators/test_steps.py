@@ -1,4 +1,4 @@
-"""SAGA's and SVRG's steps, against NumPy versions that keep every gradient."""
+"""The estimators' steps, against NumPy versions that keep every gradient."""
 
 import dataclasses
 
@@ -119,6 +119,22 @@ def test_svrg_matches_its_formula_and_counts_every_gradient(case):
         expected = weights @ (now - at_reference)[rows] + at_reference.mean(axis=0)
         np.testing.assert_allclose(estimate, expected, atol=1e-5)
         w = w - RATE * expected
+
+
+@pytest.mark.parametrize("case", [logistic, sparse_softmax, custom_loss])
+def test_sarah_matches_its_formula_and_counts_every_gradient(case):
+    (problem, gradients, l2), batches = case(), awkward_batches(6)
+    estimates, extra, _ = descend(sj.estimators.sarah(), problem, batches)
+    drawn = np.count_nonzero(batches.weights, axis=1)
+    is_fresh = drawn + np.asarray(extra) == N
+    assert is_fresh[0] and 1 < is_fresh.sum() < STEPS / 2
+    np.testing.assert_array_equal(extra[~is_fresh], drawn[~is_fresh])
+    w, expected, before = np.zeros(len(l2)), None, None
+    for rows, weights, estimate, fresh in zip(*batches, estimates, is_fresh, strict=True):
+        now = gradients(w) + l2 * w
+        expected = now.mean(axis=0) if fresh else expected + weights @ (now - before)[rows]
+        np.testing.assert_allclose(estimate, expected, atol=1e-5)
+        w, before = w - RATE * expected, now
 
 
 def test_svrg_refreshes_at_its_rate_even_if_the_runs_stand_at_different_steps():
