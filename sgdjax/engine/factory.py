@@ -71,4 +71,4 @@ class MethodFactory:
     def method(self, problem: Problem, point: Mapping[str, Any]) -> Method:
         """The method with the arguments in `point`."""
         optimizer = optax.with_extra_args_support(self.transform(point))
-        return Method(problem, self.sampler, self.at(point)[0].estimator, optimizer)
+        return Method.of(problem, self.sampler, self.at(point)[0].estimator, optimizer)

@@ -13,13 +13,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from sgdjax._fingerprint import equations_in
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.problems import Problem
+from sgdjax.problems.composite import Wrapped
 
 # Beyond these, the slices take too long to compile, and their copies too much memory.
 _MOST_KERNEL_POSITIONS, _MOST_PATCHES_OF_AN_EXAMPLE = 64, 2**21
 
 
 @pytree
-class Rewritten(Problem):
+class Rewritten(Wrapped):
     """A problem whose losses are computed another way.
 
     Attributes:
@@ -29,29 +30,8 @@ class Rewritten(Problem):
         piece: If not None, the most rows whose activations are held at once.
     """
 
-    problem: Problem
     unfolds: bool = static(default=False)
     piece: int | None = static(default=None)
-
-    @property
-    def mixes_examples(self) -> bool:  # type: ignore[override]
-        return self.problem.mixes_examples
-
-    @property
-    def examples(self) -> PyTree:
-        return self.problem.examples
-
-    def take(self, indices: jax.Array) -> PyTree:
-        return self.problem.take(indices)
-
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        return self.problem.initial(key)
-
-    def regularizer(self, params: PyTree) -> jax.Array:
-        return self.problem.regularizer(params)
-
-    def combine(self, params: PyTree, state: PyTree = None) -> PyTree:
-        return self.problem.combine(params, state)
 
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax._random import is_key, reseeded
 from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch, minibatch
-from sgdjax.optim import batch_passes, protocols
+from sgdjax.optim import batch_passes, protocols, proximal
 from sgdjax.optim.factories import as_transform
-from sgdjax.problems import Problem
+from sgdjax.problems import CompositeProblem, Problem
 from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.base import require_rows
 from sgdjax.samplers.uniform import takes_all
@@ -59,7 +59,7 @@ class Info(NamedTuple):
 
     Attributes:
         value: The batch's objective before the update.
-        grad: The gradient estimate.
+        grad: The gradient estimate. In a proximal step, the penalty has no part in it.
         batch: The rows drawn.
         gradient_evaluations: The step's work, in per-example gradients.
     """
@@ -87,21 +87,55 @@ class _KeyUse(enum.Enum):
 
 @pytree
 class Method:
-    """A stochastic gradient method, as pure functions of a `State`. `sj.method` builds one."""
+    """A stochastic gradient method, as pure functions of a `State`. `sj.method` builds one.
+
+    Attributes:
+        problem: What is minimised.
+        sampler: Draws the batches.
+        estimator: Turns them into gradients.
+        optimizer: Turns those into updates.
+        step_kind: How a step treats the problem's penalty or constraint: "gradient" if there is
+            none, "proximal", "subgradient", or for a constraint "projected".
+    """
 
     problem: Problem
     sampler: Sampler
     estimator: Estimator
     optimizer: optax.GradientTransformationExtraArgs = static()
+    step_kind: str = static(default="gradient")
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        sampler: Sampler,
+        estimator: Estimator,
+        optimizer: optax.GradientTransformationExtraArgs,
+    ) -> Self:
+        """The method with the kind of step that suits its problem and optimizer."""
+        if not problem.has_prox:
+            kind = "gradient"
+        elif isinstance(problem, CompositeProblem) and problem.penalty_fn is None:
+            kind = "projected"
+        else:
+            kind = "proximal" if proximal.scales_gradient(optimizer) else "subgradient"
+        return cls(problem, sampler, estimator, optimizer, kind)
+
+    @property
+    def differentiated(self) -> Problem:
+        """The problem whose gradient is estimated. It lacks what the proximal map takes care of."""
+        is_split = self.step_kind in ("proximal", "projected")
+        return self.problem.smooth_part() if is_split else self.problem
 
     def init(self, key: jax.Array) -> State:
         """The state of a new run. `jax.random.key(s)` gives a sweep's seed `s`."""
         params, model_state = self.problem.initial(_KeyUse.INITIALISATION.of(key))
+        problem = self.differentiated
         return State(
             params,
             model_state,
             reseeded(protocols.init(self.optimizer, params), _KeyUse.OPTIMIZER.of(key)),
-            self.estimator.init(self.problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)),
+            self.estimator.init(problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)),
             key,
             jnp.zeros((), jnp.int32),
         )
@@ -120,11 +154,14 @@ class Method:
             examples: The data at those rows, if it is already gathered.
         """
         estimate = self.gradient(state, batch, examples)
-        state = self.apply(state, estimate)
+        after, value = self.apply(state, estimate), estimate.value
+        if self.step_kind == "proximal":
+            whole, part = (x.regularizer(state.params) for x in (self.problem, self.differentiated))
+            value += jnp.sum(batch.weights) * (whole - part)
         rows = jnp.asarray(self.sampler.count(batch), float)
-        passes = jnp.asarray(batch_passes(state.optimizer_state), float)
+        passes = jnp.asarray(batch_passes(after.optimizer_state), float)
         work = rows * passes + jnp.asarray(estimate.extra_gradients, float)
-        return state, Info(estimate.value, estimate.grad, batch, work)
+        return after, Info(value, estimate.grad, batch, work)
 
     def gradient(self, state: State, batch: Batch, examples: PyTree = None) -> Estimate:
         """The first half of a step: the gradient estimate. A backend may have a faster way."""
@@ -136,7 +173,7 @@ class Method:
         return estimate._replace(objective=objective)
 
     def apply(self, state: State, estimate: Estimate) -> State:
-        """The second half of a step: the optimizer's update. Every backend calls this."""
+        """The second half of a step: the update, then any proximal map. All backends call it."""
         objective: Any = estimate.objective
         with full_precision():
             updates, optimizer_state = protocols.update(
@@ -148,7 +185,12 @@ class Method:
                 value_fn=lambda params: objective(params)[0],
                 example_gradients=lambda: _weighted_gradients(objective, state.params),
             )
-        params = optax.apply_updates(state.params, updates)
+            params = optax.apply_updates(state.params, updates)
+            if self.step_kind == "proximal":
+                size = proximal.step_size_of(self.optimizer, state.optimizer_state, state.params)
+                params = self.problem.prox(params, size)
+            else:
+                params = self.problem.project(params)
         return State(
             params, estimate.model_state, optimizer_state, estimate.state, state.key, state.step + 1
         )
@@ -158,14 +200,16 @@ class Method:
 
         They are `state.params`, but for averaged and schedule-free rules, lookahead and SAM.
         """
-        return protocols.eval_params(state.optimizer_state, state.params)
+        params = protocols.eval_params(state.optimizer_state, state.params)
+        # A rule's own copy of the parameters has not been kept within the constraint.
+        return params if params is state.params else self.problem.project(params)
 
     def objective(self, state: State, batch: Batch, examples: PyTree = None) -> BatchObjective:
         """The batch's objective, as a function of the parameters."""
         examples = self.problem.take(batch.indices) if examples is None else examples
         model_key = jax.random.fold_in(_KeyUse.MODEL.of(state.key), state.step)
         return BatchObjective(
-            self.problem, batch, examples, state.model_state, model_key, state.key
+            self.differentiated, batch, examples, state.model_state, model_key, state.key
         )
 
 
@@ -213,12 +257,12 @@ def method(
     built = built_estimator(estimator)
     state = jax.eval_shape(lambda: protocols.init(optimizer, problem.initial(key_of(0))[0]))
     check_optimizer_state(state, sampler, built)
-    return Method(problem, sampler, built, optax.with_extra_args_support(optimizer))
+    return Method.of(problem, sampler, built, optax.with_extra_args_support(optimizer))
 
 
 def examples_of(method: Method, batch: Batch) -> PyTree:
     """The data in a batch that the method's own sampler drew. The full batch needs no copy."""
-    if takes_all(method.sampler) and type(method.problem).take is Problem.take:
+    if takes_all(method.sampler) and type(method.differentiated).take is Problem.take:
         return jax.tree.map(jnp.asarray, method.problem.examples)
     return method.problem.take(batch.indices)
 

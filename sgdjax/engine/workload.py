@@ -129,7 +129,7 @@ def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
     model = _size((shapes.params, shapes.model_state))
     updated, table = model + _size(shapes.optimizer_state), _size(shapes.estimator_state)
     has_matrices = any(leaf.ndim > 1 for leaf in jax.tree.leaves(shapes.params))
-    is_linear = isinstance(problem, LinearProblem)
+    is_linear = isinstance(problem.smooth_part(), LinearProblem)
     # A rule that never evaluates the objective counts its passes as a Python number.
     passes = jax.eval_shape(lambda state: batch_passes(state), shapes.optimizer_state)
     is_predictable = is_linear and passes.weak_type

@@ -101,7 +101,8 @@ def _saga_smoothness(constants: Any, sampler: Sampler, moments: SecondMoments) -
 
 def _l2_outside(constants: Any) -> np.ndarray:
     """The l2 weights that SAGA keeps out of its table."""
-    return np.asarray(constants.problem.l2 if isinstance(constants.problem, LinearProblem) else 0.0)
+    smooth = constants.problem and constants.problem.smooth_part()
+    return np.asarray(smooth.l2 if isinstance(smooth, LinearProblem) else 0.0)
 
 
 def _residuals(constants: Any, moments: SecondMoments, less: float = 0.0) -> np.ndarray:

@@ -10,6 +10,7 @@ from sgdjax.optim.factories import by_name, rate_argument
 from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
 from sgdjax.optim.protocols import ExtraPasses, batch_passes, eval_params
+from sgdjax.optim.proximal import subgradient
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
 from sgdjax.optim.second_order import newton, newton_step
 
@@ -31,4 +32,5 @@ __all__ = [
     "rate_argument",
     "rmsprop",
     "sgd",
+    "subgradient",
 ]

@@ -16,12 +16,16 @@ from sgdjax.optim._rules import as_transform as as_transform
 from sgdjax.optim.averaging import averaged
 from sgdjax.optim.first_order import adagrad, adam, momentum, polyak, rmsprop, sgd
 from sgdjax.optim.gradient_free import random_search
+from sgdjax.optim.proximal import subgradient
 from sgdjax.optim.quasi_newton import bfgs, lbfgs
 from sgdjax.optim.second_order import newton
 
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
-_OWN = sgd, momentum, adagrad, rmsprop, adam, polyak, random_search, newton, bfgs, lbfgs
+_OWN = (
+    *(sgd, subgradient, momentum, adagrad, rmsprop, adam, polyak),
+    *(random_search, newton, bfgs, lbfgs),
+)
 #: An export with a step size is an optimizer, unless its name begins with one of these.
 _SKIPPED = "scale_by_", "_"
 _HOMES = {"optax": optax, "optax.contrib": optax.contrib}

@@ -24,7 +24,8 @@ from sgdjax.optim._rules import (
 def sgd(learning_rate: optax.ScalarOrSchedule) -> Rule:
     """Stochastic gradient descent (Robbins and Monro, 1951): `w -= learning_rate * g`.
 
-    With the full sampler it is gradient descent.
+    With the full sampler it is gradient descent. On a problem with `l1`, `sj.method` and sweeps
+    follow each update by soft thresholding.
 
     Example:
         >>> optimizer = sgd(0.25)

@@ -16,7 +16,7 @@ from sgdjax.problems import Problem
 from sgdjax.sweeping import sweep
 from sgdjax.sweeping.api import checked_sweep
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.labelling import bound_for
+from sgdjax.sweeping.bounds import bound_for
 
 _METRICS = ("squared_distance", "suboptimality")
 _HEADROOM = 100

@@ -1,6 +1,7 @@
 """Problems: data, a per-example loss, a regulariser and a starting point."""
 
 from sgdjax.problems.base import Problem
+from sgdjax.problems.composite import CompositeProblem, constrained, penalized
 from sgdjax.problems.custom import LossProblem, ModelProblem, from_loss, from_model
 from sgdjax.problems.functions import FunctionProblem, QuadraticProblem, from_function, quadratic
 from sgdjax.problems.labels import LossChoice, loss_for
@@ -11,6 +12,7 @@ from sgdjax.problems.networks import cnn, mlp
 from sgdjax.problems.storage import SparseMatrix
 
 __all__ = [
+    "CompositeProblem",
     "FunctionProblem",
     "LinearProblem",
     "Loss",
@@ -22,6 +24,7 @@ __all__ = [
     "QuadraticProblem",
     "SparseMatrix",
     "cnn",
+    "constrained",
     "from_function",
     "from_loss",
     "from_model",
@@ -30,6 +33,7 @@ __all__ = [
     "logistic",
     "loss_for",
     "mlp",
+    "penalized",
     "poisson",
     "quadratic",
     "ridge",

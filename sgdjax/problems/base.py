@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sgdjax._arguments import is_traced
 from sgdjax._indexing import lookup
@@ -51,6 +52,23 @@ class Problem(abc.ABC):
     def regularizer(self, params: PyTree) -> jax.Array:
         """The part of the objective that needs no data."""
         return jnp.zeros(())
+
+    @property
+    def has_prox(self) -> bool:
+        """Whether the objective has a penalty with a proximal map, or a constraint."""
+        return False
+
+    def smooth_part(self) -> "Problem":
+        """The problem without that penalty or constraint."""
+        return self
+
+    def prox(self, params: PyTree, step_size: ArrayLike) -> PyTree:
+        """The x within the constraint that minimises `step_size * penalty + |x - params|^2 / 2`."""
+        return params
+
+    def project(self, params: PyTree) -> PyTree:
+        """The nearest parameters within the constraint."""
+        return params
 
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         """For each of `examples`, a score whose mean over the data is the accuracy."""

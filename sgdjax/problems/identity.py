@@ -28,4 +28,5 @@ def _start_and_gradient(problem: Problem) -> Any:
         losses, _ = problem.losses(params, state, examples, key, train)
         return losses.sum() + problem.regularizer(params)
 
-    return params, state, jax.value_and_grad(objective)(params, False), objective(params, True)
+    values = jax.value_and_grad(objective)(params, False), objective(params, True)
+    return params, state, *values, problem.prox(params, 1.0)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sgdjax._arguments import number
 from sgdjax._arrays import column_names, frozen, label_vector, one_for_each_row
@@ -103,6 +104,21 @@ class LinearProblem(Problem):
         if self.penalty is not None:
             total += self.penalty(params[:-1] if self.intercept else params)
         return total
+
+    @property
+    def has_prox(self) -> bool:
+        # A subclass's own regulariser may mean something else by `l1`.
+        return self.l1 is not None and type(self).regularizer is LinearProblem.regularizer
+
+    def smooth_part(self) -> Self:
+        return dataclasses.replace(self, l1=None) if self.has_prox else self
+
+    def prox(self, params: PyTree, step_size: ArrayLike) -> PyTree:
+        """Soft thresholding: moves each weight towards 0 by `step_size * l1`, or as far as 0."""
+        if not self.has_prox:
+            return params
+        threshold = step_size * self.l1
+        return params - jnp.minimum(jnp.maximum(params, -threshold), threshold)
 
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         if self.prediction_loss.margins is None:

@@ -218,6 +218,8 @@ def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
         broadcast(name, "seed", "record")
         for name in (metric, "gradient_evaluations", "step", "epoch", "bound")
     )
+    if result.attrs.get("bound_metric", "squared_distance") != metric:
+        bound = np.full_like(bound, math.nan)
     diverged = broadcast("diverged", "seed") if "diverged" in result else np.isinf(runs[..., -1])
     seeds = np.atleast_1d(result["seed"] if "seed" in result.coords else range(runs.shape[-2]))
     seconds = broadcast("seconds_per_step")

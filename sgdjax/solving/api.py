@@ -96,9 +96,11 @@ def _solve(problem: Problem) -> Solution:
             with blas_on_one_thread():
                 return solve_linear(problem, start, progress)
         from sgdjax.solving.local import solve_locally
+        from sgdjax.solving.proximal import solve_proximally
 
+        solver = solve_proximally if problem.has_prox else solve_locally
         with np.errstate(over="ignore", invalid="ignore"):
-            return solve_locally(problem, start, progress)
+            return solver(problem, start, progress)
 
 
 def start_of(problem: Problem) -> PyTree:

@@ -196,9 +196,8 @@ class Checkpoint:
 
     def _claim(self, sweep: Sweep) -> None:
         self._manifest, stored = self._read(sweep)
-        if self._manifest.first_format == 1 and (shared := migration.with_shared_refreshes(sweep)):
-            sweep = dataclasses.replace(sweep, jobs=shared)
-            self.notes.append(migration.SVRG_NOTE)
+        if self._manifest.first_format == 1:
+            sweep, self.notes = migration.as_released(sweep)
         self.stops = self._manifest.note_length(sweep)
         numbers, doubted = self._numbered(provenance.identities(sweep), stored.keys())
         self._manifest.require_finished_runs(self._axes)

@@ -204,8 +204,7 @@ class Sweep:
             raise ValueError(f"{name!r} names both a metric and a hyperparameter. Rename one.")
         _check_optimizer(optimizer, owned["optimizer"])
         shape = _at_first_values(given.schedule, owned["schedule"])
-        is_sgd = is_plain_sgd(optimizer, axes)
-        rule = StepSizeRule.of(given.learning_rate, shape, optimizer, is_sgd)
+        rule = StepSizeRule.of(given.learning_rate, shape, optimizer, axes)
         # Lazy and shared, since they can cost a solve and an eigenvalue problem.
         constants = functools.cache(lambda: given.constants or sgdjax.theory.constants(problem))
         optimal = functools.partial(_optimal_batch_size, constants, estimator, tolerance)

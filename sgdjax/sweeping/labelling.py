@@ -10,19 +10,24 @@ import jax
 import numpy as np
 import xarray as xr
 
-import sgdjax
 from sgdjax._fingerprint import traced
 from sgdjax._pytree import PyTree
 from sgdjax.engine.jobs import JobResults, stacked_shapes
 from sgdjax.engine.metrics import FINITE
 from sgdjax.engine.step import typed_like
 from sgdjax.problems import Problem
+from sgdjax.sweeping.bounds import bound_for, bounded_metric, notes_on_theory
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum, Request, least_loss_near
+from sgdjax.sweeping.step_sizes import step_kinds
 
 # Rounding the data, the predictions and their mean each costs up to about one ulp of the loss.
 FLOOR_IN_ULPS = 4
 _WORK = "gradient_evaluations"
+_SUBGRADIENT_NOTE = (
+    "These runs take subgradient steps on the penalty, not proximal ones, so they do not settle "
+    "at exact zeros."
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,8 +56,13 @@ class Runs:
     def bound(self) -> xr.Variable | None:
         """The theorem's bound at each record, if it is wanted and applies."""
         wanted = self.sweep.given.bounds
-        has_distance = "squared_distance" in self.request.names
-        return bound_for(self.sweep, self.stops, wanted if has_distance else bool(wanted))
+        is_recorded = bounded_metric(self.sweep) in self.request.names
+        return bound_for(self.as_run, self.stops, wanted if is_recorded else bool(wanted))
+
+    @property
+    def as_run(self) -> Sweep:
+        """The sweep with the jobs that really run, which an old checkpoint can have changed."""
+        return dataclasses.replace(self.sweep, jobs=[one.job for one in self.results])
 
     @functools.cached_property
     def values(self) -> dict[str, np.ndarray]:
@@ -132,8 +142,11 @@ def labelled(runs: Runs) -> xr.Dataset:
             states = runs.by_axis([_flat_model_state(one) for one in runs.results])
             variables["model_state"] = (*by_run, "state_entry"), states
     if runs.bound is not None:
-        variables["bound"] = runs.bound
-    notes = [*_notes_on_theory(sweep, runs.steps, runs.bound), runs.optimum.note, *runs.notes]
+        variables["bound"], attributes["bound_metric"] = runs.bound, bounded_metric(sweep)
+    notes = [*notes_on_theory(sweep, runs.steps, runs.bound), runs.optimum.note, *runs.notes]
+    kinds = step_kinds(sweep.problem, runs.as_run.jobs)
+    attributes["step_kind"] = ", ".join(kinds)
+    notes += [_SUBGRADIENT_NOTE] * ("subgradient" in kinds)
     attributes["notes"] = "\n".join(filter(None, notes))
     result = xr.Dataset(variables, _coordinates(sweep, runs.steps), attributes)
     return result.squeeze([axis.name for axis in sweep.axes if not axis.is_dimension])
@@ -247,60 +260,3 @@ def _coordinates(sweep: Sweep, stops: np.ndarray) -> dict[str, Any]:
         "step": (("batch_size", "record"), stops),
         "epoch": (("batch_size", "record"), rows / sweep.problem.n),
     }
-
-
-def bound_for(sweep: Sweep, stops: np.ndarray, wanted: bool | None) -> xr.Variable | None:
-    """The bound on the mean squared distance. With `wanted=None`, only where the theory applies."""
-    if wanted is False or (wanted is None and not sweep.rule.is_from_theory):
-        return None
-    try:
-        return _bound(sweep, stops)
-    except ValueError as error:
-        if wanted:
-            raise ValueError(f"bounds=True does not apply. {error}") from error
-        return None
-
-
-def _notes_on_theory(sweep: Sweep, stops: np.ndarray, bound: xr.Variable | None) -> list[str]:
-    """Where the theory says less than a user would expect."""
-    notes = []
-    sizes = sweep.batch_sizes.labels
-    if bound is not None:
-        by_size = bound.values.reshape(len(sizes), -1, stops.shape[1])
-        is_useless = ~(by_size[..., -1] < sweep.constants().initial_squared_distance).any(axis=1)
-        if is_useless.any():
-            notes.append(
-                f"At batch size {_listed(sizes[is_useless])} the bound ends above the starting "
-                "error, or does not apply, so it promises nothing. A larger l2 tightens it."
-            )
-    if sweep.rule.name == "switching":
-        is_late = np.array([s.schedule.switch_step for s in sweep.step_sizes]) >= stops[:, -1]
-        if is_late.any():
-            notes.append(
-                f"At batch size {_listed(sizes[is_late])} the run ends before the switch, so its "
-                "step size stays constant. More epochs or a larger l2 reach it."
-            )
-    return notes
-
-
-def _bound(sweep: Sweep, stops: np.ndarray) -> xr.Variable:
-    if not sweep.is_plain_sgd or sweep.rule.name == "schedule" or sweep.rule.shape is not None:
-        raise ValueError("The theorems cover plain SGD at a constant or switching step size.")
-    theory, constants = sgdjax.theory, sweep.constants()
-    rows = []
-    for sampler, sizes, steps in zip(sweep.samplers, sweep.step_sizes, stops, strict=True):
-        largest = theory.step_size(constants, sampler)
-        rows.append(
-            [
-                theory.bound(constants, sampler, rate, steps)
-                if callable(rate) or rate <= largest
-                else np.full(len(steps), np.nan)
-                for rate in sizes.rates or [sizes.schedule]
-            ]
-        )
-    bound = xr.Variable(("batch_size", "learning_rate", "record"), np.array(rows))
-    return bound if sweep.rule.axis else bound.squeeze("learning_rate")
-
-
-def _listed(values: np.ndarray) -> str:
-    return ", ".join(f"{value:g}" for value in values)

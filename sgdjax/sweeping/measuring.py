@@ -15,6 +15,7 @@ from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem
+from sgdjax.problems.composite import Wrapped
 from sgdjax.problems.starts import is_function, split
 from sgdjax.sweeping.axes import TAKEN_NAMES
 
@@ -151,27 +152,13 @@ def least_loss_near(problem: Problem, params: PyTree) -> float:
 
 
 @pytree
-class _Restarted(Problem):
+class _Restarted(Wrapped):
     """A problem with another starting point."""
 
-    problem: Problem
     start: PyTree
-
-    @property
-    def examples(self) -> PyTree:
-        return self.problem.examples
-
-    def take(self, indices: jax.Array) -> PyTree:
-        return self.problem.take(indices)
 
     def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         return self.start, self.problem.initial(key)[1]
-
-    def losses(self, *arguments: Any) -> tuple[jax.Array, PyTree]:  # type: ignore[override]
-        return self.problem.losses(*arguments)
-
-    def regularizer(self, params: PyTree) -> jax.Array:
-        return self.problem.regularizer(params)
 
 
 def _defaults(problem: Problem, test: Problem | None) -> tuple[str, ...]:

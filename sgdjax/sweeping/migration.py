@@ -4,22 +4,31 @@ Format 1 holds no traces, so its identities have none, and a replay decides what
 """
 
 import dataclasses
+import functools
 import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optax
 
-from sgdjax.engine.jobs import NOT_STARTED, Job, jobs_for
+from sgdjax.engine.jobs import NOT_STARTED, jobs_for
 from sgdjax.estimators import Svrg
+from sgdjax.optim.factories import build
+from sgdjax.optim.proximal import without_prox
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.manifest import Manifest, axes_of, labels_of, vmapped_in
 from sgdjax.sweeping.provenance import Identity
+from sgdjax.sweeping.step_sizes import step_kinds
 from sgdjax.sweeping.stored_runs import StoredRuns, reading
 
 #: `runs-JOB-HOST.npz`. No file of format 2 matches.
 RUN_FILES = "runs-[0-9]*.npz"
-SVRG_NOTE = (
+_SUBGRADIENT_NOTE = (
+    "The checkpoint began under sgdjax 0.1.0, so its runs go on with subgradient steps, as with "
+    "optimizer=sj.optim.subgradient. In a new folder they take proximal steps."
+)
+_SVRG_NOTE = (
     "The checkpoint began under sgdjax 0.1.0, so all seeds share their refresh steps, as with "
     "svrg(seed=0), and intervals leave out that source of noise. In a new folder each seed has "
     "its own."
@@ -50,16 +59,26 @@ def read(
     return manifest, runs
 
 
-def with_shared_refreshes(sweep: Sweep) -> list[Job] | None:
-    """The jobs of an SVRG sweep as 0.1.0 ran them, or None if the sweep's own are the same."""
-    if not (isinstance(sweep.estimator, Svrg) and sweep.estimator.seed is None):
-        return None
-    estimator = dataclasses.replace(sweep.estimator, seed=np.uint32(0))
-    parts = [
-        (dataclasses.replace(job.factory, estimator=estimator), job.points, job.stops)
-        for job in sweep.jobs
-    ]
-    return jobs_for(sweep.problem, sweep.seeds, parts)
+def as_released(sweep: Sweep) -> tuple[Sweep, list[str]]:
+    """The sweep with the defaults of 0.1.0, and a note on each of those that makes a difference."""
+    changes: dict[str, Any] = {}
+    notes = []
+    if isinstance(sweep.estimator, Svrg) and sweep.estimator.seed is None:
+        changes["estimator"] = dataclasses.replace(sweep.estimator, seed=np.uint32(0))
+        notes.append(_SVRG_NOTE)
+    if "proximal" in step_kinds(sweep.problem, sweep.jobs):
+        changes["optimizer"] = _with_subgradients(sweep.optimizer)
+        notes.append(_SUBGRADIENT_NOTE)
+    if not changes:
+        return sweep, notes
+    parts = [(dataclasses.replace(x.factory, **changes), x.points, x.stops) for x in sweep.jobs]
+    return dataclasses.replace(sweep, jobs=jobs_for(sweep.problem, sweep.seeds, parts)), notes
+
+
+def _with_subgradients(optimizer: Any) -> Any:
+    if isinstance(optimizer, optax.GradientTransformation):
+        return without_prox(optimizer)
+    return functools.wraps(optimizer)(lambda **own: without_prox(build(optimizer, own)))
 
 
 def _axes(settings: dict[str, Any], wanted: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -12,8 +12,10 @@ import optax
 
 import sgdjax
 from sgdjax._arguments import number
+from sgdjax.engine.jobs import Job
 from sgdjax.estimators import Estimator, Minibatch
-from sgdjax.optim import momentum, rate_argument, sgd
+from sgdjax.optim import momentum, rate_argument, sgd, subgradient
+from sgdjax.optim.averaging import Averaged
 from sgdjax.problems import LinearProblem, Problem
 from sgdjax.samplers import Sampler
 from sgdjax.sweeping.axes import Axis
@@ -48,15 +50,18 @@ class StepSizeRule:
         axis: The numbers that the user gave, if any.
         given_schedule: The schedule that the user gave as the learning rate, if any.
         shape: Maps a run's number of steps to a schedule that multiplies the rates.
+        is_averaged: Whether "theory" is asked of averaged SGD.
     """
 
     name: str
     axis: Axis | None = None
     given_schedule: Any = None
     shape: Callable[[int], optax.Schedule] | None = None
+    is_averaged: bool = False
 
     @classmethod
-    def of(cls, learning_rate: Any, schedule: Any, optimizer: Any, is_sgd: bool) -> "StepSizeRule":
+    def of(cls, learning_rate: Any, schedule: Any, optimizer: Any, axes: list[Axis]) -> "StepSizeRule":
+        """For the arguments of `sj.sweep`. `axes` are its hyperparameters."""
         if isinstance(optimizer, optax.GradientTransformation):
             if learning_rate is not None or schedule is not None:
                 raise ValueError(
@@ -83,13 +88,15 @@ class StepSizeRule:
             raise ValueError("learning_rate is itself a schedule, so leave schedule= out.")
         if callable(learning_rate):
             return cls("schedule", given_schedule=_as_pytree(learning_rate))
-        if is_named and not is_sgd:
+        is_averaged = is_averaged_sgd(optimizer, axes)
+        if is_named and not (is_averaged or is_plain_sgd(optimizer, axes)):
             raise ValueError(
-                "The theory gives step sizes for plain SGD only. For this optimizer, give "
-                "the learning rate as a number or a list, such as 0.001, 0.01 and 0.1."
+                "The theory gives step sizes for plain SGD only, averaged or not, with no other "
+                "hyperparameters. Give the learning rate as a number or a list, such as 0.001, "
+                "0.01 and 0.1."
             )
         if is_named:
-            return cls(learning_rate, shape=schedule)
+            return cls(learning_rate, shape=schedule, is_averaged=is_averaged)
         return cls("schedule" if schedule else "constant", _numbers(learning_rate), shape=schedule)
 
     @property
@@ -109,6 +116,13 @@ class StepSizeRule:
         if not self.is_from_theory:
             return StepSizes(self.axis.values if self.axis else (), shape or self.given_schedule)
         try:
+            if self.name == "theory" and self.is_averaged and isinstance(estimator, Minibatch):
+                if tolerance is not None:
+                    raise ValueError(
+                        "A tolerance is for SGD's last iterate, not its average. For the best step "
+                        "size for a run's length, use sj.theory.averaged_step_size."
+                    )
+                return StepSizes((sgdjax.theory.averaged_step_size(constants(), sampler),), shape)
             if self.name == "theory":
                 return StepSizes((estimator.step_size(constants(), sampler, tolerance),), shape)
             if not isinstance(estimator, Minibatch):
@@ -138,9 +152,13 @@ def default_learning_rates(problem: Problem, optimizer: Any = sgd) -> list[float
     if argument.default is not None:
         return [argument.default]
     lowest = -8
-    if optimizer in (sgd, momentum, optax.sgd) and isinstance(problem, LinearProblem):
+    inner = optimizer.factory if isinstance(optimizer, Averaged) else optimizer
+    problem = problem.smooth_part()
+    if inner in (sgd, subgradient, momentum, optax.sgd) and isinstance(problem, LinearProblem):
         squared_norm = (problem.matrix**2).sum() / problem.n
         _, steepest = problem.prediction_loss.curvature or (0, 1)
+        if steepest == np.inf:  # Poisson's curvature is its rate, which ends near the mean count.
+            steepest = np.mean(problem.y)
         smoothness = steepest * squared_norm + np.max(problem.l2)
         lowest = round(2 * math.log10(0.003 / (smoothness or 1)))
     return [float(f"{3 if half % 2 else 1}e{half // 2}") for half in range(lowest, lowest + 9)]
@@ -149,6 +167,20 @@ def default_learning_rates(problem: Problem, optimizer: Any = sgd) -> list[float
 def is_plain_sgd(optimizer: Any, hyperparameters: list[Axis]) -> bool:
     """Whether the theorems speak of this optimizer."""
     return (optimizer is sgd or optimizer is optax.sgd) and not hyperparameters
+
+
+def is_averaged_sgd(optimizer: Any, hyperparameters: list[Axis]) -> bool:
+    """Whether this is plain SGD, under any kind of average."""
+    inner = [axis for axis in hyperparameters if not axis.name.startswith("average_")]
+    return isinstance(optimizer, Averaged) and is_plain_sgd(optimizer.factory, inner)
+
+
+def step_kinds(problem: Problem, jobs: list[Job]) -> list[str]:
+    """The jobs' `Method.step_kind`. They differ only if a hyperparameter changes the rule."""
+    if not problem.has_prox:
+        return ["gradient"]
+    firsts = ((job, {name: float(x[0]) for name, x in job.points.items()}) for job in jobs)
+    return sorted({job.factory.method(problem, point).step_kind for job, point in firsts})
 
 
 def _numbers(learning_rate: Any) -> Axis:

@@ -16,6 +16,8 @@ from sgdjax.theory.batching import (
 )
 from sgdjax.theory.convergence import (
     SwitchingSchedule,
+    averaged_bound,
+    averaged_step_size,
     bound,
     iterations,
     step_size,
@@ -33,6 +35,8 @@ from sgdjax.theory.sampling import (
 __all__ = [
     "Constants",
     "SwitchingSchedule",
+    "averaged_bound",
+    "averaged_step_size",
     "balanced_mix",
     "bound",
     "constants",

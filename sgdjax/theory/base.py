@@ -20,6 +20,9 @@ _MIN_STARTS, _MIN_START_ENTRIES = 256, 2**14
 class Constants:
     """What the theory needs to know of `f = mean_i f_i`, in float64. Made by `constants`.
 
+    If the problem has `l1`, another penalty with a proximal map, or a constraint, then f is its
+    smooth part, and x* minimises the whole.
+
     Each is worked out when it is first read, so a step size that needs only smoothness neither
     pays for the optimum nor fails for the lack of one. Reading one that is unknown raises a
     `ValueError`.
@@ -31,6 +34,7 @@ class Constants:
     def __init__(self, problem: Any, n: int, known: dict[str, Any]) -> None:
         self.problem = problem
         self.n = n
+        self.has_prox = problem is not None and problem.has_prox
         vars(self).update(known)  # A cached property returns a value that is already there.
 
     @cached_property
@@ -75,6 +79,7 @@ class Constants:
     def gradients(self) -> np.ndarray:
         """The gradient of each f_i at the optimum, flattened to one row."""
         problem = self._require_problem("the gradients at the optimum", "gradients=")
+        problem = problem.smooth_part()
         if problem.mixes_examples:
             raise _unknown("each example's own gradient at the optimum", "gradients=")
         with solving.float64_on_cpu():
@@ -87,10 +92,15 @@ class Constants:
         """The squared norm of each row of `gradients`."""
         return np.sum(np.square(self.gradients), axis=1)
 
+    @cached_property
+    def squared_mean_gradient(self) -> float:
+        """The squared norm of the gradient of f at the optimum, which is 0 unless `has_prox`."""
+        return float(np.sum(np.square(self.gradients.mean(axis=0)))) if self.has_prox else 0.0
+
     @property
     def added_noise(self) -> float:
         """The mean squared norm of the noise that `from_function` adds to every gradient."""
-        if not isinstance(self.problem, FunctionProblem):
+        if self.problem is None or not isinstance(self.problem.smooth_part(), FunctionProblem):
             return 0.0
         return float(self.problem.noise) ** 2 * self._starts.shape[1]
 

@@ -1,4 +1,4 @@
-"""Step sizes, and the bounds on `E|x_k - x*|^2` that hold for them."""
+"""Step sizes, and the bounds that hold for them: on the last iterate, and on the average."""
 
 import math
 from typing import Any
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sgdjax._arguments import number
+from sgdjax._arguments import number, whole_number
 from sgdjax._pytree import pytree
 from sgdjax.samplers import Sampler
 from sgdjax.theory.base import Constants
-from sgdjax.theory.sampling import expected_smoothness, gradient_noise
+from sgdjax.theory.sampling import expected_smoothness, gradient_noise, require_constants
 
 # A step size that has been through float32 still counts as itself.
 _ROUNDING = 1 + 1e-6
@@ -94,7 +94,7 @@ def switching_schedule(constants: Constants, sampler: Sampler) -> SwitchingSched
 def bound(
     constants: Constants, sampler: Sampler, learning_rate: float | SwitchingSchedule, steps: Any
 ) -> Any:
-    """The proved bound on `E|x_k - x*|^2` of plain SGD.
+    """The proved bound on `E|x_k - x*|^2` of plain SGD, with or without proximal steps.
 
     At a constant step size g it is `(1 - g mu)^k |x0 - x*|^2 + 2 g sigma^2 / mu`. The theorems are
     those of Gower et al., "SGD: General Analysis and Improved Rates" (2019).
@@ -109,19 +109,77 @@ def bound(
     Returns:
         A float64 with the shape of `steps`.
     """
-    k = np.asarray(steps)
-    if k.dtype.kind not in "iuf" or not np.all((k >= 0) & (k < np.inf) & (k == np.floor(k))):
-        raise ValueError(f"steps must be whole numbers, none negative, but got {steps}.")
+    k = _checked_steps(steps)
     if callable(learning_rate):
         _require_own_schedule(constants, sampler, learning_rate)
         return _switching_bound(constants, sampler, learning_rate, k.astype(float))[()]
-    rate, limit = number("learning_rate", learning_rate), step_size(constants, sampler)
+    rate = _checked_rate(learning_rate, step_size(constants, sampler), "1/(2 ES)")
+    return _constant_bound(constants, sampler, rate, k)[()]
+
+
+def averaged_step_size(constants: Constants, sampler: Sampler, steps: int | None = None) -> float:
+    """The largest step size that the theory allows for `averaged(sgd)`: `1 / (4 ES)`.
+
+    It needs convex losses, but no strong convexity. With `steps`, it is the one up to that limit
+    whose `averaged_bound` is least after so many. That bound then falls as `1 / sqrt(steps)`.
+
+    Example:
+        >>> import sgdjax as sj
+        >>> constants = sj.theory.constants(example_smoothness=[1, 2, 5], convex=True)
+        >>> sj.theory.averaged_step_size(constants, sj.samplers.single(3))
+        0.05
+    """
+    require_constants(constants)
+    if not constants.convex:
+        raise ValueError("The theory of averaging needs every example's loss to be convex.")
+    limit = step_size(constants, sampler) / 2
+    if steps is None:
+        return limit
+    from_start, from_noise = _averaged_terms(constants, sampler, whole_number("steps", steps))
+    return min(limit, math.sqrt(from_start / from_noise)) if from_start * from_noise else limit
+
+
+def averaged_bound(constants: Constants, sampler: Sampler, learning_rate: Any, steps: Any) -> Any:
+    """The proved bound on the mean suboptimality of `averaged(sgd)`, which holds even if mu is 0.
+
+    With `r0 = |x0 - x*|^2` for any minimiser x*, and a step size g, after k steps it is
+
+        r0 / (g k) + 2 g sigma^2 (1 + 1 / k),   or with proximal steps,
+        7 r0 / (4 g k) + 4 g sigma^2
+
+    Args:
+        constants: The problem's constants.
+        sampler: The sampler that SGD uses.
+        learning_rate: A number up to `averaged_step_size(constants, sampler)`.
+        steps: A number of steps k, or an array of them. At 0 the bound is infinite.
+    """
+    k = _checked_steps(steps)
+    rate = _checked_rate(learning_rate, averaged_step_size(constants, sampler), "1/(4 ES)")
+    from_start, from_noise = _averaged_terms(constants, sampler, np.maximum(k, 1))
+    return np.where(k > 0, from_start / rate + from_noise * rate, np.inf)[()]
+
+
+def _averaged_terms(constants: Constants, sampler: Sampler, k: Any) -> tuple[Any, Any]:
+    """The factors of 1 / g and of g in `averaged_bound`. docs/theory.md derives them."""
+    start, noise = constants.initial_squared_distance / k, gradient_noise(constants, sampler)
+    return (7 / 4 * start, 4 * noise) if constants.has_prox else (start, 2 * noise * (1 + 1 / k))
+
+
+def _checked_steps(steps: Any) -> np.ndarray:
+    k = np.asarray(steps)
+    if k.dtype.kind not in "iuf" or not np.all((k >= 0) & (k < np.inf) & (k == np.floor(k))):
+        raise ValueError(f"steps must be whole numbers, none negative, but got {steps}.")
+    return k
+
+
+def _checked_rate(learning_rate: Any, limit: float, formula: str) -> float:
+    rate = number("learning_rate", learning_rate)
     if rate > limit * _ROUNDING:
         raise ValueError(
-            f"The bound holds for a learning_rate of at most 1/(2 ES) = {limit:.6g}, but got "
+            f"The bound holds for a learning_rate of at most {formula} = {limit:.6g}, but got "
             f"{rate:g}. ES is the expected smoothness. Use a smaller rate, or a larger batch."
         )
-    return _constant_bound(constants, sampler, rate, k)[()]
+    return rate
 
 
 def _constant_bound(constants: Constants, sampler: Sampler, rate: float, k: Any) -> np.ndarray:

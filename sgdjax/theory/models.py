@@ -13,7 +13,7 @@ from sgdjax import solving
 from sgdjax._arguments import number, whole_number
 from sgdjax._fingerprint import fingerprint
 from sgdjax._pytree import PyTree
-from sgdjax.problems import LinearProblem, Problem, starts
+from sgdjax.problems import CompositeProblem, LinearProblem, Problem, starts
 from sgdjax.problems.base import cached
 from sgdjax.samplers import SecondMoments
 from sgdjax.solving.design import blas_on_one_thread
@@ -47,8 +47,11 @@ def constants(
 ) -> Constants:
     """The constants of `f = mean_i f_i`, where each f_i includes the regulariser.
 
-    They are worked out for quadratics and for linear models with a smooth loss. For any other
-    problem, pass those that you know. A value that you pass always wins.
+    `l1`, or a convex penalty or constraint with a proximal map, stays outside f. The theory is then
+    that of proximal steps.
+
+    The constants are worked out for quadratics and for linear models with a smooth loss. For any
+    other problem, pass those that you know. A value that you pass always wins.
 
     Args:
         problem: It can be left out if you pass all that is needed.
@@ -102,17 +105,19 @@ def constants(
 
 
 def _class_for(problem: Problem | None, known: dict[str, Any]) -> type[Constants]:
-    if solving.is_quadratic(problem):
+    smooth, obstacle = problem and problem.smooth_part(), "its curvature is unknown"
+    if isinstance(problem, CompositeProblem) and not problem.seems_convex():
+        obstacle = "its penalty or constraint is not convex"
+    elif solving.is_quadratic(smooth):
         return QuadraticConstants
-    obstacle = "its curvature is unknown"
-    if isinstance(problem, LinearProblem):
-        if problem.prediction_loss.curvature is None or problem.l1 is not None:
-            obstacle = "its objective is not smooth"
-        elif problem.prediction_loss.curvature[1] == np.inf:
+    elif isinstance(smooth, LinearProblem):
+        if smooth.prediction_loss.curvature is None or smooth.l1 is not None:
+            obstacle = "its loss is not smooth"
+        elif smooth.prediction_loss.curvature[1] == np.inf:
             obstacle = "its curvature grows without bound, so it has no smoothness constant"
-        elif solving.is_linear_model(problem):
+        elif solving.is_linear_model(smooth):
             return LinearConstants
-        elif solving.is_linear_model(dataclasses.replace(problem, nonconvex=None)):
+        elif solving.is_linear_model(dataclasses.replace(smooth, nonconvex=None)):
             return NonconvexLinearConstants
     if problem is not None and not known:
         raise ValueError(
@@ -174,12 +179,15 @@ class LinearConstants(Constants):
 
     @cached_property
     def strong_convexity(self) -> float:
-        mu = self._hessian.smallest if self._is_quadratic else np.min(self._l2)
+        mu = np.min(self._l2)
+        # Gradient steps never enter the Hessian's null space, but a proximal map does.
+        if self._is_quadratic and not (self.has_prox and mu == 0 and self._hessian.is_singular):
+            mu = self._hessian.smallest
         if mu <= 0:
             raise ValueError(
                 f"The theory needs strong convexity, but mu is 0 for this {self.problem.name} "
                 "problem. Use l2 > 0, and for an intercept a column of ones in X, which l2 "
-                "then covers too."
+                "then covers too. sj.optim.averaged(sj.optim.sgd) has a bound that needs no mu."
             )
         return float(mu)
 
@@ -198,7 +206,7 @@ class LinearConstants(Constants):
     @cached_property
     def initial_squared_distance(self) -> float:
         gaps = self._starts - np.ravel(self.optimum)
-        if len(gaps) > 1 and self._is_quadratic and not np.all(self._l2 > 0):
+        if len(gaps) > 1 and self._is_quadratic and not (self.has_prox or np.all(self._l2 > 0)):
             # Each start leads to the minimiser that is nearest to it.
             gaps = gaps - [self._hessian.null_part(gap) for gap in gaps]
         return float(np.mean(squared_row_norms(gaps)))
@@ -215,6 +223,13 @@ class LinearConstants(Constants):
         own = squared_row_norms(self._rows) * squared_row_norms(self._slopes)
         cross = np.sum(self._slopes * (self._rows @ self._penalty_gradient), axis=1)
         return np.maximum(own + 2 * cross + np.sum(np.square(self._penalty_gradient)), 0)
+
+    @cached_property
+    def squared_mean_gradient(self) -> float:
+        if "gradients" in vars(self) or not self.has_prox:
+            return super().squared_mean_gradient
+        mean = self._rows.T @ self._slopes / self.n + self._penalty_gradient
+        return float(np.sum(np.square(mean)))
 
     def group_smoothness(self, groups: Any) -> np.ndarray:
         known: dict[Any, np.ndarray] = cached(self.problem, "group_eigenvalues", dict)
@@ -345,8 +360,9 @@ class NonconvexLinearConstants(Constants):
 
     @cached_property
     def _upper_bound(self) -> LinearConstants:
-        l2 = self.problem.l2 + 2 * self.problem.nonconvex
-        return LinearConstants(dataclasses.replace(self.problem, l2=l2, nonconvex=None), self.n, {})
+        smooth = self.problem.smooth_part()
+        l2 = smooth.l2 + 2 * smooth.nonconvex
+        return LinearConstants(dataclasses.replace(smooth, l2=l2, nonconvex=None), self.n, {})
 
 
 class QuadraticConstants(Constants):

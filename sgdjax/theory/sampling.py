@@ -40,7 +40,11 @@ def exact_smoothness(constants: Constants, sampler: Sampler) -> float:
 
 
 def gradient_noise(constants: Constants, sampler: Sampler) -> float:
-    """sigma^2 = `E|g(x*)|^2`, the mean squared norm of a batch's gradient at the optimum."""
+    """sigma^2 = `E|g(x*)|^2`, the mean squared norm of a batch's gradient at the optimum.
+
+    Under a proximal step the mean of `g(x*)` is not 0. Here, in `gradient_bound` and in
+    `weak_growth`, g then stands for a batch's gradient less that mean.
+    """
     moments = checked_moments(constants, sampler)
     if moments.groups is None:
         norms = constants.squared_gradient_norms
@@ -49,7 +53,8 @@ def gradient_noise(constants: Constants, sampler: Sampler) -> float:
     # Added noise is one draw for the whole batch, scaled by the sum of its weights.
     sizes = np.ones(sampler.n) if moments.groups is None else moments.groups.sum(axis=1)
     scale = moments.mean_weight + moments.weights @ np.square(sizes)
-    return float(moments.weights @ norms + scale * constants.added_noise)
+    variance = moments.weights @ norms + (moments.mean_weight - 1) * constants.squared_mean_gradient
+    return float(max(variance, 0) + scale * constants.added_noise)
 
 
 def gradient_bound(constants: Constants, sampler: Sampler, suboptimality: Any) -> Any:

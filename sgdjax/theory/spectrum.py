@@ -49,6 +49,12 @@ class Hessian:
         n, d = self.rows.shape
         return d <= MAX_DENSE_COLUMNS or (n * d <= _MAX_DENSE_ENTRIES and not np.any(self.ridge))
 
+    @property
+    def is_singular(self) -> bool:
+        """Whether there is a zero eigenvalue that `smallest` passes over."""
+        n, d = self.rows.shape
+        return len(self.range[0]) < d if self.is_small else n < d and not np.any(self.ridge)
+
     @cached_property
     def largest(self) -> float:
         """The largest eigenvalue."""

@@ -177,7 +177,6 @@ def test_noise_that_a_problem_adds_is_counted():
     ("arguments", "message"),
     [
         ({"problem": sj.problems.svm(X, Y > 0)}, "not smooth"),
-        ({"problem": sj.problems.ridge(X, Y, l1=0.1)}, "not smooth"),
         ({"problem": sj.problems.ridge(X, Y), "optimum": [1, 2]}, r"shape \(4,\), but has \(2,\)"),
         ({"problem": X}, "takes a problem"),
         ({"smoothness": 1}, "needs a problem, or else n="),

@@ -148,7 +148,7 @@ class DenseCpu(Backend):
                     State(*carry, key, step + offset),
                 )
                 objective = None if self.stays_packed else method.objective(state, batch)
-                return Carry.of(method.apply(state, sums.estimate(problem, state, objective)))
+                return Carry.of(method.apply(state, sums.estimate(method, state, objective)))
 
             batch, parts, total = entry((batches, chunks, totals), offset)
             if self.stays_packed:

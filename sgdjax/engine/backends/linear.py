@@ -10,10 +10,10 @@ from sgdjax.engine.backends.base import Tile
 from sgdjax.engine.backends.elementwise import Elementwise
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.jobs import Job
-from sgdjax.engine.step import Carry, State
+from sgdjax.engine.step import Carry, Method, State
 from sgdjax.engine.workload import Workload
 from sgdjax.estimators import BatchObjective, Estimate, Minibatch
-from sgdjax.problems import LinearProblem, Problem, SparseMatrix
+from sgdjax.problems import CompositeProblem, LinearProblem, Problem, SparseMatrix
 from sgdjax.problems.storage import widened
 from sgdjax.samplers import Batch
 
@@ -33,11 +33,9 @@ class Sums(NamedTuple):
     gradient: Any
     weight: Any
 
-    def estimate(
-        self, problem: Problem, state: State, objective: BatchObjective | None
-    ) -> Estimate:
+    def estimate(self, method: Method, state: State, objective: BatchObjective | None) -> Estimate:
         """What `Method.gradient` gives for this batch."""
-        penalty, slope = jax.value_and_grad(problem.regularizer)(state.params)
+        penalty, slope = jax.value_and_grad(method.differentiated.regularizer)(state.params)
         value, gradient = self.loss + self.weight * penalty, self.gradient + self.weight * slope
         return Estimate(value, gradient, None, state.estimator_state, objective=objective)
 
@@ -63,7 +61,7 @@ class UpdateInputs(NamedTuple):
             state = State(**given.carry._asdict(), key=None, step=given.step)
             # The loss depends on every coordinate, and so does this stand-in for it.
             sums = Sums(jnp.vdot(given.gradient, given.gradient), given.gradient, given.weight)
-            state = method.apply(state, sums.estimate(given.problem, state, None))
+            state = method.apply(state, sums.estimate(method, state, None))
             return jax.tree.leaves(Carry.of(state))
 
         return Elementwise(update, *leaves)
@@ -71,6 +69,7 @@ class UpdateInputs(NamedTuple):
 
 def is_dense_linear(problem: Problem, job: Job, workload: Workload) -> bool:
     """Whether a step's one pass over its batch is a plain sum over dense rows."""
+    problem = problem.problem if type(problem) is CompositeProblem else problem
     return (
         type(problem) is LinearProblem
         and not isinstance(problem.X, SparseMatrix)
@@ -82,6 +81,8 @@ def is_dense_linear(problem: Problem, job: Job, workload: Workload) -> bool:
 
 def elementwise_update(problem: Problem, job: Job, shapes: Carry) -> Elementwise | None:
     """The update of runs of these shapes, if it treats each coordinate on its own."""
+    if isinstance(problem, CompositeProblem):
+        return None  # The user's map is written for the parameters' own shape.
     if any(leaf.shape not in ((), shapes.params.shape) for leaf in jax.tree.leaves(shapes)):
         return None
     step = jax.ShapeDtypeStruct((), jnp.int32)
