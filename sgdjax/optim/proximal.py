@@ -62,7 +62,9 @@ def scales_gradient(optimizer: Rule) -> bool:
         traced, (update, state) = jax.make_jaxpr(probe, return_shape=True)(*shapes)
     except (AttributeError, TypeError, ValueError):
         return False  # It needs the loss, or a gradient of the parameters' shape.
-    if getattr(update, "shape", None) != () or any(map(is_marked, jax.tree.leaves(state, is_marked))):
+    if getattr(update, "shape", None) != () or any(
+        map(is_marked, jax.tree.leaves(state, is_marked))
+    ):
         return False
 
     # The multiples of the gradient, and the values that depend on the parameters.

@@ -15,8 +15,8 @@ from sgdjax.plots.figures import Canvas, FigureOptions
 from sgdjax.problems import Problem
 from sgdjax.sweeping import sweep
 from sgdjax.sweeping.api import checked_sweep
-from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.bounds import bound_for
+from sgdjax.sweeping.grid import Sweep
 
 _METRICS = ("squared_distance", "suboptimality")
 _HEADROOM = 100

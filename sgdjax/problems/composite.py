@@ -226,7 +226,7 @@ def _checked(composite: CompositeProblem) -> CompositeProblem:
 
 
 def _require_true_map(composite: CompositeProblem) -> None:
-    """Refuses a map that is not the term's, since runs would minimise another loss than is shown."""
+    """Refuses a map that is not the term's: runs would minimise another loss than they show."""
     size, at = _probe(composite)
     point = np.random.default_rng(0).standard_normal(size)
     once = at(point, _NEARLY_ZERO)[0]

@@ -14,6 +14,7 @@ from sgdjax.solving.derivatives import jit_as_of_now
 from sgdjax.solving.solution import Progress, Solution, gave_up, read_only
 
 _MAX_STEPS = 10_000
+_LONGEST_STEP = 1e20
 #: A subgradient counts as zero below this share of the largest gradient seen in each coordinate.
 _TOLERANCE = 1e-9
 _EPSILON = np.finfo(float).eps
@@ -75,9 +76,10 @@ def _fista(step: Callable[..., Any], x: np.ndarray, scale: np.ndarray) -> tuple[
         scale = np.maximum(scale, np.abs(gradient))
         subgradient = np.abs(change - move / step_size) + _EPSILON * np.abs(new) / step_size
         is_flat = np.all(subgradient <= _TOLERANCE * np.where(scale > 0, scale, scale.max() or 1))
-        # A loss that falls for ever turns flat too, but its steps stay long.
         if is_flat and np.linalg.norm(move) <= 1e-12 * (np.linalg.norm(new) + radius):
             return new, True
+        if step_size > _LONGEST_STEP:
+            break  # A loss that falls for ever turns flat too, but its steps grow without end.
         age = 0 if move @ (new - x) < 0 else age + 1
         x, ahead = new, new + age / (age + 3) * (new - x)
         longest, step_size = max(longest, step_size), 1.1 * step_size

@@ -56,7 +56,7 @@ def _bound(sweep: Sweep, stops: np.ndarray) -> xr.Variable:
     if not (sweep.is_plain_sgd or is_mean) or is_scheduled or is_subgradient:
         raise ValueError(
             "The theorems cover plain SGD at a constant or switching step size, and the uniform "
-            "average of all its iterates at a constant one. With a penalty they need proximal steps."
+            "average of all its iterates at a constant one. A penalty needs proximal steps."
         )
     theory, constants = sgdjax.theory, sweep.constants()
     largest_step = theory.averaged_step_size if is_mean else theory.step_size

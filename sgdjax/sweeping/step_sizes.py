@@ -60,7 +60,9 @@ class StepSizeRule:
     is_averaged: bool = False
 
     @classmethod
-    def of(cls, learning_rate: Any, schedule: Any, optimizer: Any, axes: list[Axis]) -> "StepSizeRule":
+    def of(
+        cls, learning_rate: Any, schedule: Any, optimizer: Any, axes: list[Axis]
+    ) -> "StepSizeRule":
         """For the arguments of `sj.sweep`. `axes` are its hyperparameters."""
         if isinstance(optimizer, optax.GradientTransformation):
             if learning_rate is not None or schedule is not None:

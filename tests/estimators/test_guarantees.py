@@ -162,7 +162,11 @@ def test_sarahs_lyapunov_function_falls_though_the_terms_are_not_convex(name, ch
     hessians, linear = hessians + hessians.mT, random.normal(size=(N, WIDTH))
     constants = sj.theory.constants(sj.problems.quadratic(hessians, linear))
     step = sj.estimators.sarah(chance).step_size(constants, sampler)
-    q, H, b = chance or sampler.batch_size / (N + sampler.batch_size), hessians.mean(0), linear.mean(0)
+    q, H, b = (
+        chance or sampler.batch_size / (N + sampler.batch_size),
+        hessians.mean(0),
+        linear.mean(0),
+    )
     assert not constants.convex
 
     def lyapunov(x, estimates, l1):
