@@ -58,6 +58,7 @@ nav:
       - samplers.md
       - estimators.md
       - optimizers.md
+      - diagnostics.md
       - checks.md
       - extending.md
   - Theory:
