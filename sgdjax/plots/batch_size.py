@@ -101,8 +101,8 @@ def _draw_panel(
         sizes.add(optimal)
         ax.axvline(optimal, color=style.KEY_COLOR, linestyle=":", label=f"predicted: {optimal:,}")
 
-    _scale_sizes(ax, sorted(sizes), min(_MOST_TICKS, 3 * (canvas.panel_width or math.inf)))
-    _scale_work(ax)
+    scale_sizes(ax, sorted(sizes), canvas.panel_width)
+    scale_work(ax)
     ax.grid(alpha=0.25, linewidth=0.5)
 
 
@@ -129,8 +129,9 @@ def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, 
     return crossing.cost(unit), low, high
 
 
-def _scale_sizes(ax: Axes, sizes: list[float], most_ticks: float) -> None:
+def scale_sizes(ax: Axes, sizes: list[float], panel_width: float | None = None) -> None:
     """Ticks the batch sizes themselves, unless their labels would collide."""
+    most_ticks = min(_MOST_TICKS, 3 * (panel_width or math.inf))
     ax.set_xscale("log")
     ax.set_xlim(sizes[0] / _MARGIN, sizes[-1] * _MARGIN)
     if (np.diff(np.log(sizes)) > np.log(sizes[-1] / sizes[0]) / most_ticks).all():
@@ -138,7 +139,7 @@ def _scale_sizes(ax: Axes, sizes: list[float], most_ticks: float) -> None:
         ax.set_xticks([], minor=True)
 
 
-def _scale_work(ax: Axes) -> None:
+def scale_work(ax: Axes) -> None:
     """Spans at least a decade, so that small differences look small."""
     low, high = (ax.dataLim.minposy, ax.dataLim.ymax)
     if not 0 < low <= high < math.inf or not any(map(_has_points, ax.lines)):

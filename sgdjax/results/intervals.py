@@ -35,6 +35,22 @@ class Interval(NamedTuple):
     high: float = math.nan
 
 
+class Work(NamedTuple):
+    """The work to a target, and how it depends on the seeds.
+
+    Attributes:
+        interval: It reaches back at least to the record before the crossing, and is open if too
+            many of the resampled means never get there.
+        seeds: Those that ran.
+        changes: By resample, the log of the factor by which the work changes. A mean that never
+            gets there counts as the whole run.
+    """
+
+    interval: Interval
+    seeds: frozenset[int]
+    changes: np.ndarray
+
+
 def margin(samples: np.ndarray, confidence: float = CONFIDENCE) -> np.ndarray:
     """Half of Student's t interval for the mean of independent samples, along the first axis."""
     count = len(samples)
@@ -71,40 +87,31 @@ def paired_difference(curve: Curve, baseline: Curve) -> Interval:
     return interval
 
 
-def work_to_target(crossing: Crossing, target: float, unit: str) -> Interval:
-    """The work until the mean is at the target, with an interval from resampling the seeds.
+def resampled_work(crossing: Crossing, target: float, unit: str) -> Work:
+    """The work until the mean over seeds is at the target, on resamples of the seeds.
 
-    It reaches back at least to the record before, since the mean may have crossed at any time
-    since. It is open if too many of the resampled means never get there.
+    Curves on the same seeds get the same resamples.
     """
-    work, (logs, misses) = crossing.cost(unit), _resampled_work(crossing, target, unit)
-    low, high = work * np.exp(_bootstrap_margins(logs, len(crossing.curve.seeds)) * (-1, 1))
-    low = np.minimum(low, crossing.earliest_cost(unit))
-    return Interval(work, float(low), math.inf if misses > (1 - CONFIDENCE) / 2 else float(high))
-
-
-def work_ratio(crossing: Crossing, baseline: Crossing, target: float, unit: str) -> Interval:
-    """The work to the target over the baseline's, paired if both ran on the same seeds."""
-    ours, theirs = (_resampled_work(one, target, unit)[0] for one in (crossing, baseline))
-    margins = _bootstrap_margins(ours - theirs, count := len(crossing.curve.seeds))
-    if set(crossing.curve.seeds) != set(baseline.curve.seeds):
-        other = _bootstrap_margins(-theirs, len(baseline.curve.seeds))
-        margins = np.hypot(*np.nan_to_num([_bootstrap_margins(ours, count), other]))
-    ratio = crossing.cost(unit) / baseline.cost(unit)
-    return Interval(ratio, *(ratio * np.exp(margins * (-1, 1))).tolist())
-
-
-def _resampled_work(crossing: Crossing, target: float, unit: str) -> tuple[np.ndarray, float]:
-    """The log of each resample's work over the crossing's, and the share that never get there.
-
-    Those count as the whole run. Curves on the same seeds get the same resamples.
-    """
-    seeds = crossing.curve.seeds
+    seeds, work = crossing.curve.seeds, crossing.cost(unit)
     shares = np.full(len(seeds), 1 / len(seeds))
     counts = np.random.default_rng(0).multinomial(len(seeds), shares, _RESAMPLES)
     costs = crossing.resampled_costs(unit, target, counts[:, seeds.argsort().argsort()] * shares)
-    whole_run = getattr(crossing.curve, unit)[-1]
-    return np.log(np.minimum(costs, whole_run) / crossing.cost(unit)), float(np.isinf(costs).mean())
+    changes = np.log(np.minimum(costs, getattr(crossing.curve, unit)[-1]) / work)
+    low, high = work * np.exp(_bootstrap_margins(changes, len(seeds)) * (-1, 1))
+    is_open = np.isinf(costs).mean() > (1 - CONFIDENCE) / 2
+    ends = np.minimum(low, crossing.earliest_cost(unit)), math.inf if is_open else high
+    return Work(Interval(work, *map(float, ends)), frozenset(seeds), changes)
+
+
+def work_ratio(ours: Work, theirs: Work) -> Interval:
+    """One method's work over another's, paired if both ran on the same seeds."""
+    margins = _bootstrap_margins(ours.changes - theirs.changes, len(ours.seeds))
+    if ours.seeds != theirs.seeds:
+        above = _bootstrap_margins(ours.changes, len(ours.seeds))
+        below = _bootstrap_margins(-theirs.changes, len(theirs.seeds))
+        margins = np.hypot(*np.nan_to_num([above, below]))
+    ratio = ours.interval.mean / theirs.interval.mean
+    return Interval(ratio, *(ratio * np.exp(margins * (-1, 1))).tolist())
 
 
 def _bootstrap_margins(changes: np.ndarray, count: int) -> np.ndarray:

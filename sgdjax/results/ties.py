@@ -13,8 +13,8 @@ from sgdjax.results.intervals import (
     final_value,
     margin,
     paired_difference,
+    resampled_work,
     work_ratio,
-    work_to_target,
 )
 from sgdjax.results.selection import best_curve, failure
 from sgdjax.results.targets import Crossing, fastest
@@ -66,17 +66,18 @@ def by_work(groups: Sequence[list[Curve]], target: float, unit: str = "passes") 
     arrived = {index: crossing for index, crossing in enumerate(crossings) if crossing}
     if any(crossing.record == 0 for crossing in arrived.values()):
         raise ValueError(f"The runs meet the target {target:g} at their start. Tighten it.")
+    work = {crossing: resampled_work(crossing, target, unit) for crossing in arrived.values()}
 
     def first(some: list[Crossing]) -> Crossing | None:
         return min(some, key=lambda crossing: crossing.order(unit), default=None)
 
     def arrives_alike(ours: Crossing, best: Crossing) -> bool:
         is_unresolved = ours.earliest_cost(unit) < best.cost(unit)
-        return is_unresolved or work_ratio(ours, best, target, unit).low <= 1
+        return is_unresolved or work_ratio(work[ours], work[best]).low <= 1
 
     places = _places(arrived, len(groups), first, arrives_alike)
     return [
-        Standing(crossing.curve, work_to_target(crossing, target, unit), *place, "")
+        Standing(crossing.curve, work[crossing].interval, *place, "")
         if crossing
         else Standing(group[0], Interval(math.inf), *place, failure(group) or "not reached")
         for group, crossing, place in zip(groups, crossings, places, strict=True)
