@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from sgdjax.results import best, summary
     from sgdjax.solving import solve
     from sgdjax.sweeping import compare, restore_params, sweep
-    from sgdjax.tuning import between, tune
+    from sgdjax.tuning import between, tune, verdict
 
 __all__ = [
     "best",
@@ -64,6 +64,7 @@ __all__ = [
     "theory",
     "tune",
     "tuning",
+    "verdict",
 ]
 
 _HOME_OF_FUNCTION = {
@@ -80,6 +81,7 @@ _HOME_OF_FUNCTION = {
     "summary": "results",
     "sweep": "sweeping",
     "tune": "tuning",
+    "verdict": "tuning",
 }
 
 

@@ -3,5 +3,6 @@
 from sgdjax.tuning.api import tune
 from sgdjax.tuning.labelling import trials
 from sgdjax.tuning.ranges import Range, between
+from sgdjax.tuning.verdicts import Verdict, verdict
 
-__all__ = ["Range", "between", "trials", "tune"]
+__all__ = ["Range", "Verdict", "between", "trials", "tune", "verdict"]

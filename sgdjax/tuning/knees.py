@@ -1,0 +1,116 @@
+"""From which batch size larger ones stop saving steps, and whether the runs really show it."""
+
+import math
+
+from sgdjax._text import counted, shown
+from sgdjax.diagnostics import CriticalBatchSize, critical_batch_size
+from sgdjax.results.targets import checked_target
+from sgdjax.tuning.contests import Contest
+
+#: Past its critical batch size, the fitted curve can at most halve the steps. Measured steps that
+#: fall by more than this factor do not follow it.
+_MOST_SAVED = 2.5
+#: A larger batch saves steps if it needs at most this share of them.
+_SAVING = 0.8
+_FEWEST_SIZES = 3
+
+
+def common_target(contest: Contest) -> float:
+    """The target that steps are counted to: the user's, or else that of `sj.summary`."""
+    return checked_target([entry.group for entry in contest.entries], contest.target)
+
+
+def fitted(contest: Contest, method: str) -> CriticalBatchSize | None:
+    """A method's fit of steps against batch size, unless too few batch sizes can be used."""
+    curve, target = contest.of(method)[0].curve, common_target(contest)
+    try:
+        return critical_batch_size(
+            curve.sweep.result, curve.metric, target=target, maximize=curve.sign < 0
+        )
+    except ValueError:
+        return None
+
+
+def is_measured(fit: CriticalBatchSize) -> bool:
+    """Whether the critical batch size lies among those fitted, and the steps level off there."""
+    return min(fit.steps) <= fit.value <= max(fit.steps) and _levels_off(fit)
+
+
+def on_batch_sizes(contest: Contest, method: str) -> list[str]:
+    """Sentences on what larger batches do for a method."""
+    entries = contest.of(method)
+    question = "from which batch size larger ones stop saving steps"
+    if len(entries) < _FEWEST_SIZES:
+        return [f"To learn {question}, try at least three batch sizes."]
+    if (fit := fitted(contest, method)) is None:
+        return [f"These runs do not show {question}: {_why_no_fit(contest, method)}."]
+
+    sizes, sentences = sorted(fit.steps), []
+
+    def measured(smaller: float, larger: float) -> str:
+        level = "the target" if contest.target is not None else "the same result"
+        few, many = fit.steps[larger], fit.steps[smaller]
+        return (
+            f"{level} takes {counted(many, 'step')} at batch size {shown(smaller)}, and "
+            f"{shown(few)} at {shown(larger)}, with {shown(larger / smaller, 2)} times the "
+            "examples in each"
+        )
+
+    if fit.value <= sizes[-1] and _levels_off(fit):
+        start = max([sizes[0], *(size for size in sizes[:-1] if size <= 2 * fit.value)])
+        sentences.append(
+            f"From a batch size of {_place(fit)}, larger ones stop saving many steps: "
+            f"{measured(start, sizes[-1])}."
+        )
+    elif fit.steps[sizes[-1]] <= _SAVING * min(fit.steps[size] for size in sizes[:-1]):
+        sentences.append(
+            f"Larger batches still saved steps up to {shown(sizes[-1])}, "
+            f"{_limit(contest, method, sizes[-1])}: {measured(*sizes[-2:])}."
+        )
+    else:
+        return [f"The steps vary too irregularly to show {question}."]
+    if contest.target is None and entries[0].outcome not in ("", "fixed"):
+        sentences.append("That is rough: to measure it well, tune for a target.")
+    elif entries[0].outcome in ("", "fixed") and all(len(e.group) == 1 for e in entries):
+        sentences.append("That may change once the step size is tuned for each batch size.")
+    return sentences
+
+
+def _levels_off(fit: CriticalBatchSize) -> bool:
+    beyond = [fit.steps[size] for size in sorted(fit.steps) if size >= fit.value]
+    return bool(beyond) and beyond[0] <= _MOST_SAVED * min(beyond)
+
+
+def _place(fit: CriticalBatchSize) -> str:
+    """The critical batch size in words, with its interval as far as the batch sizes cover it."""
+    smallest, largest = min(fit.steps), max(fit.steps)
+    if fit.value < smallest:
+        return f"{shown(smallest)}{' or less' * (smallest > 1)}"
+    value, low, high = (_rounded(size) for size in (fit.value, fit.low, fit.high))
+    if fit.low < smallest or fit.high > largest:
+        return f"very roughly {value}"
+    return f"about {value}" + f" (between {low} and {high})" * (low != high)
+
+
+def _rounded(size: float) -> str:
+    return shown(round(float(f"{size:.2g}"))) if math.isfinite(size) else ""
+
+
+def _limit(contest: Contest, method: str, size: float) -> str:
+    """Why the fit ends at `size`."""
+    last = contest.of(method)[-1]
+    if size < last.batch_size:
+        return "the largest whose steps could be counted"
+    is_all = size >= last.curve.sweep.result.attrs["n"]
+    return "which is all the data" if is_all else "the largest tried"
+
+
+def _why_no_fit(contest: Contest, method: str) -> str:
+    entries = contest.of(method)
+    if contest.target is not None:
+        arrived = sum(not entry.failure for entry in entries) if contest.is_race else 0
+        if arrived < _FEWEST_SIZES:
+            return "that takes three batch sizes that reach the target"
+    elif entries[0].outcome:
+        return "to measure that, tune for a target"
+    return "that takes more records, more step sizes or longer runs"
