@@ -10,7 +10,7 @@ from sgdjax._text import in_words
 from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results, metric_names, named_results
-from sgdjax.results.curves import WORK_UNITS, Curve, require_work, tuning_groups
+from sgdjax.results.curves import WORK_UNITS, Curve, bounded_metric, require_work, tuning_groups
 from sgdjax.results.equal_work import is_off_budget, tuned_and_shown
 from sgdjax.results.selection import best_curve, stated_settings
 
@@ -60,7 +60,7 @@ def convergence(
             passes over the data if some method does more than one gradient of each batch.
         others: Whether to draw, faintly, the settings that did not win. By default, unless
             several methods are compared.
-        bounds: Whether to draw the theorem's bound on `squared_distance`, where there is one.
+        bounds: Whether to draw the theorem's bound on the metric, where there is one.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         tune_on: The metric that chooses the best settings. By default that of `sj.summary`'s
             default table, whichever metric is drawn.
@@ -102,12 +102,14 @@ def has_bound(results: Results) -> bool:
     """Whether the results hold a bound, and the distances that it bounds."""
     found = named_results(results)
     return "squared_distance" in metric_names(found) and any(
-        "bound" in sweep.result and np.isfinite(sweep.result["bound"]).any() for sweep in found
+        np.isfinite(sweep.result["bound"]).any()
+        for sweep in found
+        if bounded_metric(sweep.result) == "squared_distance"
     )
 
 
 def _shows_bound(curve: Curve) -> bool:
-    return curve.metric == "squared_distance" and bool(np.isfinite(curve.bound).any())
+    return bool(np.isfinite(curve.bound).any())
 
 
 def _draw_panel(

@@ -177,6 +177,11 @@ def by_data_set(members: Iterable[Curve]) -> dict[str, list[Curve]]:
     return grouped(members, lambda curve: curve.sweep.data)
 
 
+def bounded_metric(result: xr.Dataset) -> str | None:
+    """The metric that a result's `bound` is on, if it has one."""
+    return result.attrs.get("bound_metric", "squared_distance") if "bound" in result else None
+
+
 def require_work(argument: str, unit: str, members: Iterable[Curve]) -> None:
     """Raises unless all of the curves can count their work in `unit`."""
     if unit not in WORK_UNITS:
@@ -218,7 +223,7 @@ def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
         broadcast(name, "seed", "record")
         for name in (metric, "gradient_evaluations", "step", "epoch", "bound")
     )
-    if result.attrs.get("bound_metric", "squared_distance") != metric:
+    if bounded_metric(result) != metric:
         bound = np.full_like(bound, math.nan)
     diverged = broadcast("diverged", "seed") if "diverged" in result else np.isinf(runs[..., -1])
     seeds = np.atleast_1d(result["seed"] if "seed" in result.coords else range(runs.shape[-2]))

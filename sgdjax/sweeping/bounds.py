@@ -10,7 +10,7 @@ from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.step_sizes import is_averaged_sgd, step_kinds
 
 
-def bounded_metric(sweep: Sweep) -> str:
+def metric_to_bound(sweep: Sweep) -> str:
     """The metric whose mean over seeds the bound is on."""
     return "suboptimality" if isinstance(sweep.optimizer, Averaged) else "squared_distance"
 
@@ -31,7 +31,7 @@ def notes_on_theory(sweep: Sweep, stops: np.ndarray, bound: xr.Variable | None) 
     """Where the theory says less than a user would expect."""
     notes = []
     sizes = sweep.batch_sizes.labels
-    if bound is not None and bounded_metric(sweep) == "squared_distance":
+    if bound is not None and metric_to_bound(sweep) == "squared_distance":
         by_size = bound.values.reshape(len(sizes), -1, stops.shape[1])
         is_useless = ~(by_size[..., -1] < sweep.constants().initial_squared_distance).any(axis=1)
         if is_useless.any():

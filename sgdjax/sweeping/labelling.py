@@ -16,7 +16,7 @@ from sgdjax.engine.jobs import JobResults, stacked_shapes
 from sgdjax.engine.metrics import FINITE
 from sgdjax.engine.step import typed_like
 from sgdjax.problems import Problem
-from sgdjax.sweeping.bounds import bound_for, bounded_metric, notes_on_theory
+from sgdjax.sweeping.bounds import bound_for, metric_to_bound, notes_on_theory
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum, Request, least_loss_near
 from sgdjax.sweeping.step_sizes import step_kinds
@@ -56,7 +56,7 @@ class Runs:
     def bound(self) -> xr.Variable | None:
         """The theorem's bound at each record, if it is wanted and applies."""
         wanted = self.sweep.given.bounds
-        is_recorded = bounded_metric(self.sweep) in self.request.names
+        is_recorded = metric_to_bound(self.sweep) in self.request.names
         return bound_for(self.as_run, self.stops, wanted if is_recorded else bool(wanted))
 
     @property
@@ -142,7 +142,7 @@ def labelled(runs: Runs) -> xr.Dataset:
             states = runs.by_axis([_flat_model_state(one) for one in runs.results])
             variables["model_state"] = (*by_run, "state_entry"), states
     if runs.bound is not None:
-        variables["bound"], attributes["bound_metric"] = runs.bound, bounded_metric(sweep)
+        variables["bound"], attributes["bound_metric"] = runs.bound, metric_to_bound(sweep)
     notes = [*notes_on_theory(sweep, runs.steps, runs.bound), runs.optimum.note, *runs.notes]
     kinds = step_kinds(sweep.problem, runs.as_run.jobs)
     attributes["step_kind"] = ", ".join(kinds)

@@ -159,3 +159,21 @@ def test_the_optimum_of_another_problem_is_refused(old):
     np.savez(path, params, loss - 0.01, note)
     with refused(old, "another problem's optimum"):
         sweep(path.parent, **SETTINGS)
+
+
+@pytest.mark.parametrize("name", ["SGD", "SAGA"])
+def test_a_sweep_with_l1_goes_on_with_subgradient_steps(tmp_path, name):
+    """In this archive SGD has finished, and SAGA was interrupted at step 12 of 40."""
+    with tarfile.open(Path(__file__).with_name("l1-checkpoints-0.1.0.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    problem = sj.problems.logistic(X, Y, l2=0.125, l1=0.03125)
+    folder, settings = tmp_path / "l1" / name, SETTINGS | METHODS[name] | dict(problem=problem)
+    resumed, released = sweep(folder, **settings), sj.results.load(folder.with_suffix(".nc"))
+    for variable in "loss", "params":
+        np.testing.assert_allclose(resumed[variable], released[variable], atol=1e-6)
+
+    settings |= dict(seeds=4, epochs=8, records=8)
+    longer = sweep(folder, **settings)
+    fresh = sweep(**settings | dict(optimizer=sj.optim.subgradient))
+    xr.testing.assert_allclose(longer, fresh, atol=1e-5)
+    assert longer.attrs["step_kind"] == "subgradient" and "0.1.0" in longer.attrs["notes"]

@@ -168,3 +168,11 @@ def test_a_bound_that_is_not_proved_is_refused(settings):
     usual = dict(batch_size=4, learning_rate=0.01, seeds=1, steps=9, bounds=True)
     with pytest.raises(ValueError, match="bounds=True does not apply"):
         sj.sweep(small_problem(l1=0.05), **usual, **settings)
+
+
+def test_a_plot_draws_the_averages_bound_over_the_suboptimality_alone():
+    result = sj.sweep(small_problem(), optimizer=AVERAGED, batch_size=36, seeds=2, steps=500)
+    for metric, is_drawn in (None, True), ("squared_distance", False):
+        lines = sj.plots.convergence(result, metric).get_lines()
+        ends = [line.get_ydata()[-1] for line in lines if len(line.get_ydata())]
+        assert (float(result["bound"][-1]) in ends) == is_drawn
