@@ -47,6 +47,7 @@ nav:
   - Running:
       - command.md
       - sweeps.md
+      - tuning.md
       - checkpoints.md
       - results.md
       - devices.md

@@ -24,7 +24,7 @@ EPOCHS, SEEDS, FRESH_SEEDS = 15, 32, range(1000, 1128)
 #: 25 step sizes, a quarter decade apart.
 GRID = 10 ** (np.arange(-12, 13) / 4)
 MOMENTA = 0.0, 0.99
-OPTUNA_STUDIES = 3
+OPTUNA_SEEDS = 2, 6
 
 
 class Case(NamedTuple):
@@ -128,71 +128,67 @@ def against_grid_with_target(case: Case, problem: Any) -> tuple[float, list[floa
     return grid_work / work, ratios
 
 
-def optuna_picks(case: Case, problem: Any, size: int, work: float) -> list[dict[str, float]]:
-    """What TPE with a median pruner picks for so much work, in each of a few studies."""
+def optuna_pick(case: Case, problem: Any, size: int, work: float, seeds: np.ndarray) -> Any:
+    """The step size and momentum that TPE with a median pruner finds for so much work."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler, steps = sj.samplers.nice(problem.n, size), -(-EPOCHS * problem.n // size)
-    reports, on_device = np.linspace(0, steps, 11).astype(int), problem.on_device()
-
-    @jax.jit
-    def losses(problem: Any, rate: float, rho: float, seed: int) -> jax.Array:
-        method = sj.method(problem, sampler=sampler, optimizer=sj.optim.momentum(rate, rho))
-
-        def to_next_report(state: Any, count: jax.Array) -> tuple[Any, jax.Array]:
-            state = jax.lax.fori_loop(0, count, lambda _, now: method.step(now)[0], state)
-            return state, problem.loss(state.params)
-
-        return jax.lax.scan(to_next_report, method.init(jax.random.key(seed)), np.diff(reports))[1]
-
-    def pick(seed: int) -> dict[str, float]:
+    reports, spent = np.linspace(0, steps, 11).astype(int), 0
+    study = optuna.create_study(
+        sampler=optuna.samplers.TPESampler(seed=int(seeds[0]), multivariate=True),
+        pruner=optuna.pruners.MedianPruner(),
+    )
+    problem, lengths = problem.on_device(), np.diff(reports)
+    while spent < work:
+        trial = study.ask()
+        rate = trial.suggest_float("rate", *case.scale * GRID[[0, -1]], log=True)
+        rho = 1 - trial.suggest_float("friction", 1 - MOMENTA[1], 1 - MOMENTA[0], log=True)
+        curve = np.asarray(mean_losses(problem, sampler, rate, rho, seeds, lengths))
+        for report, loss in enumerate(np.nan_to_num(curve, nan=np.inf).tolist(), 1):
+            trial.report(loss, report)
+            if is_pruned := report < len(curve) and (loss > 1e30 or trial.should_prune()):
+                break
         # Only the steps up to a trial's pruning are charged.
-        study, spent = (
-            optuna.create_study(
-                sampler=optuna.samplers.TPESampler(seed=seed, multivariate=True),
-                pruner=optuna.pruners.MedianPruner(),
-            ),
-            0,
-        )
-        while spent < work:
-            trial = study.ask()
-            rate = trial.suggest_float("rate", *case.scale * GRID[[0, -1]], log=True)
-            rho = 1 - trial.suggest_float("friction", 1 - MOMENTA[1], 1 - MOMENTA[0], log=True)
-            curve = np.nan_to_num(
-                np.asarray(losses(on_device, rate, rho, seed)), nan=np.inf
-            ).tolist()
-            for report, loss in enumerate(curve, 1):
-                trial.report(loss, report)
-                if is_pruned := report < len(curve) and (loss > 1e30 or trial.should_prune()):
-                    break
-            spent += reports[report] * size
-            if is_pruned:
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-            else:
-                study.tell(trial, loss)
-        return {
-            "learning_rate": study.best_params["rate"],
-            "rho": 1 - study.best_params["friction"],
-        }
+        spent += reports[report] * size * len(seeds)
+        if is_pruned:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        else:
+            study.tell(trial, loss)
+    return study.best_params["rate"], 1 - study.best_params["friction"]
 
-    return [pick(seed) for seed in range(OPTUNA_STUDIES)]
+
+@jax.jit
+def mean_losses(problem: Any, sampler: Any, rate: Any, rho: Any, seeds: Any, lengths: Any) -> Any:
+    """The mean loss over seeds after each further length of steps."""
+    method = sj.method(problem, sj.optim.momentum(rate, rho), sampler)
+
+    def advance(state: Any, length: jax.Array) -> tuple[Any, jax.Array]:
+        state = jax.lax.fori_loop(0, length, lambda _, now: method.step(now)[0], state)
+        return state, problem.loss(state.params)
+
+    def one_run(seed: jax.Array) -> jax.Array:
+        return jax.lax.scan(advance, method.init(jax.random.key(seed)), lengths)[1]
+
+    return jax.vmap(one_run)(seeds).mean(0)
 
 
 def against_optuna(case: Case, problem: Any) -> tuple[float, list[float]]:
-    """As `against_grid`, for step size and momentum. Optuna gets twice all of tune's work."""
+    """As `against_grid`, for step size and momentum. Optuna gets twice all of tune's work.
+
+    It gets that much for each number of seeds in a trial, and the better of its picks counts.
+    """
     case, ratios = case._replace(optimizer="momentum"), []
     for size in case.batch_sizes:
         runs = {"batch_size": size, "epochs": EPOCHS}
         result, work = tuned(case, problem, hyperparameters={"rho": sj.between(*MOMENTA)}, **runs)
-        own = {name: float(result[name]) for name in ("learning_rate", "rho")}
+        picks = [(float(result["learning_rate"]), float(result["rho"]))]
+        picks += [optuna_pick(case, problem, size, 2 * work, np.arange(x)) for x in OPTUNA_SEEDS]
         ours, *theirs = (
-            mean_curves(
-                case, problem, learning_rate=x.pop("learning_rate"), hyperparameters=x, **runs
-            )
-            for x in (own, *optuna_picks(case, problem, size, 2 * work))
+            mean_curves(case, problem, learning_rate=rate, hyperparameters={"rho": rho}, **runs)[-1]
+            for rate, rho in picks
         )
-        ratios.append(float(ours[-1] / np.median([curve[-1] for curve in theirs])))
+        ratios.append(float(ours / min(theirs)))
     return 2, ratios
 
 

@@ -29,8 +29,8 @@ _NOTES = {
     "range_end": "a best setting is at an end of its range, so a wider range may do better.",
     "flat": "the {metric} hardly depends on the settings near the best, so others do as well.",
 }
-# A response is flat if no gap between candidates a half decade apart is this many standard errors.
-_STANDARD_ERRORS = 2
+# A response is flat if no trial differs from the winner by this many standard errors.
+_STANDARD_ERRORS = 3
 
 
 def trials(results: Results) -> pd.DataFrame:
@@ -166,15 +166,17 @@ def _outcome(tuner: Tuner) -> str:
 
 
 def _is_flat(tuner: Tuner) -> bool:
-    """Whether the races on several seeds showed no difference beyond noise and rounding."""
-    raced = [trial for trial in tuner.search.trials if len(trial.scores) > 1]
-    if not raced or any(trial.has_reached or trial.score == math.inf for trial in raced):
+    """Whether every full-length trial scored as the winner's runs do, up to noise and rounding."""
+    winner = tuner.winner.trial
+    raced = [trial for trial in tuner.search.trials if trial.stage == "race"]
+    if winner.has_reached or not raced or winner.score == math.inf:
         return False
-    noise = tuner.winner.trial.scores.std()
-    best = min(trial.score for trial in raced)
+    # About a standard deviation, but a few very bad runs do not inflate it.
+    noise = np.ptp(np.quantile(winner.scores, [0.25, 0.75])) / 1.35
     return all(
-        trial.score - best
-        <= noise * _STANDARD_ERRORS / math.sqrt(len(trial.scores)) + trial.epsilon * abs(best)
+        abs(trial.score - winner.score)
+        <= _STANDARD_ERRORS * noise / math.sqrt(len(trial.scores))
+        + trial.epsilon * abs(winner.score)
         for trial in raced
     )
 

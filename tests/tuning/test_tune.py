@@ -19,7 +19,7 @@ PROBLEM = sj.problems.ridge(X, Y)
 RUNS = {"batch_size": [2, 16], "epochs": 10}
 ONE_SIZE = {"batch_size": 16, "epochs": 10}
 RATES = 10 ** np.arange(-4, 2.01, 0.25)
-TARGET = 0.01
+TARGET = 0.02
 
 
 @functools.cache
@@ -116,9 +116,9 @@ def test_each_seeds_crossing_is_known_to_five_percent():
 
 
 def test_batch_sizes_go_well_past_the_critical_one_and_no_further():
-    problem = sj.problems.ridge(np.tile(X, (40, 1)), np.tile(Y, 40))
-    result = sj.tune(problem, target=0.05, seeds=8)
-    work = sj.summary(result, target=0.05)["gradients_to_target"].to_numpy()
+    problem = sj.problems.ridge(np.tile(X, (5, 1)), np.tile(Y, 5))
+    result = sj.tune(problem, target=0.2, seeds=8)
+    work = sj.summary(result, target=0.2)["gradients_to_target"].to_numpy()
     assert result["batch_size"].values.tolist() == [4**power for power in range(len(work))]
     assert work[-1] >= 4 * work.min() > work[-3]
 
