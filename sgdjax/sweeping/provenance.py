@@ -14,6 +14,7 @@ from sgdjax._fingerprint import fingerprint, is_portable, trace_fingerprint
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import key_of
+from sgdjax.optim.export import described
 from sgdjax.problems.identity import data_fingerprint, problem_fingerprint
 from sgdjax.results.storage import FORMAT_VERSION
 from sgdjax.sweeping.axes import name_of
@@ -67,6 +68,8 @@ def attributes(sweep: Sweep, notes: list[str]) -> dict[str, Any]:
         "n": sweep.problem.n,
         "data_fingerprint": data_fingerprint(sweep.problem),
         **_names(sweep),
+        "factory": "" if rule.shape else described(sweep.optimizer),
+        "loss_name": getattr(getattr(sweep.problem, "prediction_loss", None), "name", ""),
         "step_size_rule": rule.name,
         "settings": json.dumps(settings),
         "notes": "\n".join(notes),
