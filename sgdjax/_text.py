@@ -4,7 +4,14 @@ import math
 from typing import Any
 
 _WORDS = {"learning_rate": "step size", "batch_size": "batch size"}
-_METRICS = ("squared_distance", "test_loss", "test_accuracy")
+_METRICS = (
+    "squared_distance",
+    "test_loss",
+    "test_accuracy",
+    "gradient_norm",
+    "noise_scale",
+    "top_curvature",
+)
 
 
 def in_words(name: str) -> str:

@@ -187,6 +187,7 @@ class Canvas:
                 panel.set_title(f"{title}\n{panel.get_title()}".rstrip("\n"))
         if self.panel_width:
             self._drop_repeated_labels()
+            self._figure.align_ylabels(self._axes)
             for ax in self._figure.axes:
                 _shrink(ax)
             lines = max(panel.get_title().count("\n") for panel in self._axes)

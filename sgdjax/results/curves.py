@@ -30,6 +30,9 @@ WORK_UNITS = {
 }
 
 _Key = TypeVar("_Key", bound=Hashable)
+#: The attribute of a result that holds each metric's rounding floor.
+_FLOORS = {"suboptimality": "rounding_floor", "gradient_norm": "gradient_norm_floor"}
+_NEVER_NEGATIVE = (*_FLOORS, "squared_distance", "nonzeros", "noise_scale")
 _NOT_SETTINGS = ("seed", "record", "parameter", "state_entry", "step", "epoch")
 
 
@@ -105,7 +108,7 @@ class Curve:
         """The least and the greatest value that the metric can have."""
         if self.metric in ("accuracy", "test_accuracy"):
             return 0, 1
-        return 0 if self.metric in ("suboptimality", "squared_distance") else -math.inf, math.inf
+        return 0 if self.metric in _NEVER_NEGATIVE else -math.inf, math.inf
 
     @property
     def worst(self) -> float:
@@ -115,8 +118,7 @@ class Curve:
     @property
     def floor(self) -> float:
         """The least value that rounding lets the metric show; NaN if there is none."""
-        floor = self.sweep.result.attrs.get("rounding_floor", math.nan)
-        return float(floor) if self.metric == "suboptimality" else math.nan
+        return float(self.sweep.result.attrs.get(_FLOORS.get(self.metric), math.nan))
 
     @property
     def at_floor(self) -> bool:

@@ -163,8 +163,12 @@ class TestConvergence:
         assert ax.get_yscale() == "linear"
         np.testing.assert_allclose(ax.get_ylim(), [min(course), max(course)], atol=0.2)
 
-    def test_the_rounding_floor_is_named(self):
-        result = from_values([[1, 1e-7]], attrs={"rounding_floor": 1e-7})
+    @pytest.mark.parametrize(
+        ("metric", "floor"),
+        [("suboptimality", "rounding_floor"), ("gradient_norm", "gradient_norm_floor")],
+    )
+    def test_the_rounding_floor_is_named(self, metric, floor):
+        result = from_values([[1, 1e-7]], metric=metric, attrs={floor: 1e-7})
         assert "rounding floor" in legend(sj.plots.convergence(result))
 
 
