@@ -25,6 +25,7 @@ from sgdjax.engine.devices import (
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
 from sgdjax.engine.metrics import Metrics, MetricTiling
+from sgdjax.engine.phases import in_phases
 from sgdjax.engine.task import BackendError, Stack, Task
 from sgdjax.engine.workload import Workload
 from sgdjax.problems import Problem
@@ -41,7 +42,15 @@ def run(
     """
     # Hosts connect at their first exchange, which times out if one of them comes much later.
     wait_for_other_hosts()
-    problem, backends = problem.on_device(), list(BACKENDS)
+    problem = problem.on_device()
+    yield from in_phases(problem, results, lambda part: _run_jobs(problem, metrics, part, devices))
+    share_between_hosts([array for one in results for array in one.arrays])
+
+
+def _run_jobs(
+    problem: Problem, metrics: Metrics, results: Sequence[JobResults], devices: Devices
+) -> Generator[float, None, None]:
+    backends = list(BACKENDS)
     while True:
         try:
             yield from _run_tasks(stacks_for(problem, metrics, results, devices, backends), devices)
@@ -56,7 +65,6 @@ def run(
                 f"place. The results are the same. The cause: {cause}",
                 stacklevel=2,
             )
-    share_between_hosts([array for one in results for array in one.arrays])
 
 
 def check_fits(problem: Problem, job: Job, devices: Devices) -> None:
