@@ -24,7 +24,9 @@ class Case:
     Attributes:
         data: A file's name, "digits", or the shape of random data, such as "10000x20", or
             "10000x5000/30" for sparse rows of 30 entries.
-        model: "logistic", "ridge", "softmax", "svm" or "mlp".
+        model: The name of a linear model in `sj.problems`, or "mlp".
+        l1: With SGD, this makes the steps proximal.
+        decays: Whether the step size falls as 1/k.
     """
 
     data: str
@@ -40,6 +42,10 @@ class Case:
     has_importance: bool = False
     estimator: str = "minibatch"
     has_default_metrics: bool = False
+    l1: float = 0.0
+    nonconvex: float = 0.0
+    is_averaged: bool = False
+    decays: bool = False
 
     @property
     def is_file(self) -> bool:
@@ -60,6 +66,10 @@ class Case:
             *[self.sampler] * (self.sampler != "nice"),
             *["importance"] * self.has_importance,
             *[self.estimator] * (self.estimator != "minibatch"),
+            *["proximal l1"] * bool(self.l1),
+            *["nonconvex regulariser"] * bool(self.nonconvex),
+            *["averaged"] * self.is_averaged,
+            *["1/k schedule"] * self.decays,
             *["default metrics"] * self.has_default_metrics,
             *[f"{self.records} records"] * (self.records not in (1, 10)),
         ]
@@ -134,6 +144,19 @@ SUITES = {
         Case("5000x200", (64,), 3, 10, seeds=8, model="mlp", optimizer="adam"),
         Case("a9a", (1, 8, 64, 512), 4, 2, records=50, has_default_metrics=True),
     ],
+    # Each record is one epoch, which the peer's orders, growth and refreshes rely on.
+    "baselines": [
+        Case("16384x70", (16,), 4, 10, sampler="shuffle_once"),
+        Case("16384x70", (16,), 24, 100, seeds=1, records=100, sampler="cyclic"),
+        Case("16384x70", (4,), 4, 10, sampler="growing"),
+        Case("16384x70", (16,), 4, 10, model="huber"),
+        Case("16384x70", (16,), 4, 10, model="poisson"),
+        Case("16384x70", (16,), 4, 10, nonconvex=1e-3),
+        Case("16384x70", (16,), 4, 10, l1=1e-3),
+        Case("16384x70", (16,), 4, 10, is_averaged=True),
+        Case("16384x70", (16,), 4, 10, decays=True),
+        Case("16384x70", (16,), 4, 10, estimator="sarah"),
+    ],
     "scikit-learn": [
         Case("10000x20", (1,), 1, 100, seeds=16, records=1),
         Case("10000x100", (1,), 1, 60, seeds=16, records=1),
@@ -200,7 +223,9 @@ def arrays(data: str, model: str, folder: Path | None) -> tuple[Any, np.ndarray]
     scores = 2 * X @ random.standard_normal((width, 5), np.float32) + random.normal(size=(n, 5))
     if model in ("softmax", "mlp"):
         return X, scores.argmax(axis=1)
-    return X, scores[:, 0] if model == "ridge" else np.sign(scores[:, 0])
+    if model == "poisson":
+        return X, random.poisson(np.exp(scores[:, 0] / 4)).astype(float)
+    return X, scores[:, 0] if model in ("ridge", "huber") else np.sign(scores[:, 0])
 
 
 def mlp_start(width: int, classes: int) -> dict[str, np.ndarray]:

@@ -20,11 +20,14 @@ def sgdjax(case: Case, X: Any, y: np.ndarray) -> Run:
     if case.model == "mlp":
         problem = sj.problems.from_loss(_mlp_loss, (X, y), mlp_start(X.shape[1], y.max() + 1))
     else:
-        problem = getattr(sj.problems, case.model)(X, y)
+        problem = getattr(sj.problems, case.model)(X, y, l1=case.l1, nonconvex=case.nonconvex)
     sampler = _sampler(case, X)
+    optimizer = getattr(sj.optim, case.optimizer, None) or getattr(optax, case.optimizer)
+    optimizer = sj.optim.averaged(optimizer) if case.is_averaged else optimizer
     return lambda: sj.sweep(
         problem,
-        optimizer=getattr(sj.optim, case.optimizer, None) or getattr(optax, case.optimizer),
+        optimizer=optimizer,
+        schedule=sj.schedules.inverse_time if case.decays else None,
         sampler=sampler,
         estimator=getattr(sj.estimators, case.estimator),
         batch_size=None if case.sampler == "full" else case.batch_sizes,

@@ -43,6 +43,10 @@ def losses(model: str, params: Any, X: Any, y: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(X @ params, y)
     if model == "ridge":
         return optax.l2_loss(X @ params, y)
+    if model == "huber":
+        return optax.huber_loss(X @ params, y)
+    if model == "poisson":
+        return jnp.exp(X @ params) - y * (X @ params) + jax.scipy.special.xlogy(y, y) - y
     if model == "svm":
         return optax.hinge_loss(X @ params, y)
     return jax.nn.softplus(-y * (X @ params))
@@ -52,7 +56,8 @@ def tuned_jax(case: Case, X: Any, y: np.ndarray, *, distinct: bool = False) -> R
     """One jit for each batch size, vmapped over seeds and step sizes, scanning indices drawn ahead.
 
     Its records are evenly spaced, so where they do not divide the steps it takes a few less.
-    Whatever the sampler, it draws with `randint`, which costs the least, or takes the full batch.
+    It draws any random batch with `randint`, which costs the least. A fixed order is shuffled by
+    NumPy, cyclic batches are slices of the data, and a growing batch has a scan for each size.
     """
     n, width = X.shape
     l2 = 0.0 if case.model == "mlp" else 1 / n
@@ -68,58 +73,96 @@ def tuned_jax(case: Case, X: Any, y: np.ndarray, *, distinct: bool = False) -> R
 
     def objective(params: Any, data: Any) -> jax.Array:
         mean = losses(case.model, params, *data).mean()
+        if case.nonconvex:
+            mean += case.nonconvex * jnp.sum(1 - 1 / (1 + params**2))
         return mean + l2 / 2 * jnp.sum(params**2) if l2 else mean
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def sweep(batch_size: int, steps: int, data: Any, start: Any, rates: Any, optimum: Any) -> Any:
+    def sweep(batch_size: int, steps: int, orders: Any, *arguments: Any) -> Any:
+        data, start, rates, optimum = arguments
+
         def measured(params: Any) -> Any:
             distance = None if optimum is None else jnp.sum((params - optimum) ** 2)
-            return objective(params, data), distance
+            l1_term = case.l1 * jnp.abs(params).sum() if case.l1 else 0
+            return objective(params, data) + l1_term, distance
 
-        def one_run(rate: jax.Array, key: jax.Array) -> Any:
-            optimizer = optax.with_extra_args_support(_OPTAX[case.optimizer](rate))
+        def one_run(rate: jax.Array, key: jax.Array, order: Any) -> Any:
+            def decayed(step: jax.Array) -> jax.Array:
+                return rate / (1 + step * (100 / (steps * case.records)))
+
+            optimizer = _OPTAX[case.optimizer](decayed if case.decays else rate)
+            optimizer = optax.with_extra_args_support(optimizer)
 
             def step(carry: Any, drawn: jax.Array) -> tuple[Any, None]:
                 params, state, kept = carry
                 rows = jax.random.choice(drawn, n, (batch_size,), False) if distinct else drawn
-                batch = data if case.sampler == "full" else _rows(data, rows)
+                if case.sampler in ("full", "cyclic"):
+                    batch = data if case.sampler == "full" else drawn
+                else:
+                    batch = _rows(data, rows)
                 on_batch = functools.partial(objective, data=batch)
                 value, grad = jax.value_and_grad(on_batch)(params)
                 if case.estimator == "svrg":
                     grad += kept[1] - jax.grad(on_batch)(kept[0])
+                if case.estimator == "sarah":
+                    grad += kept[1] - jax.grad(on_batch)(kept[0])
+                    kept = params, grad
                 if case.estimator == "saga":
                     grad, kept = _saga(params, batch, rows, *kept)
                 extras = {"value": value}
                 if case.optimizer == "lbfgs":
                     extras |= {"grad": grad, "value_fn": on_batch}
                 updates, state = optimizer.update(grad, state, params, **extras)
-                return (optax.apply_updates(params, updates), state, kept), None
+                params = optax.apply_updates(params, updates)
+                if case.l1:
+                    params -= jnp.clip(params, -rate * case.l1, rate * case.l1)
+                if case.is_averaged:
+                    kept = kept[0] + params, kept[1] + 1
+                return (params, state, kept), None
 
-            def to_next_record(carry: Any, key: jax.Array) -> tuple[Any, Any]:
+            def to_next_record(carry: Any, key: jax.Array, growth: int = 1) -> tuple[Any, Any]:
+                shape = steps // growth, batch_size * growth
                 if distinct:
                     draws = jax.random.split(key, steps)
+                elif case.sampler == "shuffle_once":
+                    draws = order.reshape(shape)
+                elif case.sampler == "cyclic":
+                    draws = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), data)
                 else:
-                    draws = jax.random.randint(key, (steps, batch_size), 0, n)
-                if case.estimator == "svrg":
+                    draws = jax.random.randint(key, shape, 0, n)
+                if case.estimator in ("svrg", "sarah"):
                     # Its cases have a record in each epoch, so the anchors move as often.
                     carry = *carry[:2], (carry[0], jax.grad(objective)(carry[0], data))
                 carry, _ = jax.lax.scan(step, carry, draws)
-                return carry, measured(carry[0])
+                return carry, measured(jnp.divide(*carry[2]) if case.is_averaged else carry[0])
 
-            kept = {"saga": (jnp.zeros(n), start), "svrg": (start, start)}.get(case.estimator)
+            anchor = None if case.estimator == "minibatch" else (start, start)
+            kept = (jnp.zeros(n), start) if case.estimator == "saga" else anchor
+            carry = start, optimizer.init(start), (start, 0.0) if case.is_averaged else kept
             keys = jax.random.split(key, case.records)
-            _, recorded = jax.lax.scan(to_next_record, (start, optimizer.init(start), kept), keys)
+            if case.sampler == "growing":
+                records = []
+                for epoch, own in enumerate(keys):
+                    carry, record = to_next_record(carry, own, growth=2**epoch)
+                    records.append(record)
+                recorded = jax.tree.map(lambda *values: jnp.stack(values), *records)
+            else:
+                _, recorded = jax.lax.scan(to_next_record, carry, keys)
             return jax.tree.map(jnp.append, measured(start), recorded)
 
         keys = jax.vmap(jax.random.key)(jnp.arange(case.seeds))
-        return jax.vmap(jax.vmap(one_run, (None, 0)), (0, None))(rates, keys)
+        return jax.vmap(jax.vmap(one_run, (None, 0, 0)), (0, None, None))(rates, keys, orders)
 
     def run() -> np.ndarray:
+        orders = None
+        if case.sampler == "shuffle_once":
+            rows = np.tile(np.arange(n, dtype=np.int32), (case.seeds, 1))
+            orders = np.random.default_rng(0).permuted(rows, axis=1)
         # The same arithmetic as sgdjax: full float32 products, which a CPU gives anyway.
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             return np.array(
                 [
-                    sweep(size, max(1, case.steps(n, size) // case.records), *arguments)[0]
+                    sweep(size, max(1, case.steps(n, size) // case.records), orders, *arguments)[0]
                     for size in case.batch_sizes
                 ]
             )
