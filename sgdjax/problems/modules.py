@@ -15,7 +15,7 @@ from sgdjax._arguments import number
 from sgdjax._arrays import frozen as read_only
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.problems import inputs, labels, starts
+from sgdjax.problems import inputs, labels, mixing, starts
 from sgdjax.problems.losses import Loss
 from sgdjax.problems.parts import (
     IsFrozen,
@@ -50,14 +50,14 @@ class Network(NamedTuple):
         init: The model, or a function that makes it from a key.
         apply: Runs the model on a batch.
         params_prefix: Where the names of parameters start, if the model keeps its state apart.
-        mixes_examples: Whether an output may depend on the rest of its batch.
+        takes_batches: Whether the model is handed whole batches, and so could mix their examples.
     """
 
     name: str
     init: Any
     apply: Apply
     params_prefix: str = ""
-    mixes_examples: bool = True
+    takes_batches: bool = True
 
 
 @pytree
@@ -226,7 +226,7 @@ def fitted(
         return not name.startswith(network.params_prefix) or any(_names(x, name) for x in patterns)
 
     init, l2 = starts.stored(network.init, is_frozen), number("l2", l2, allow_zero=True)
-    output = _output_shape(network.apply, init, X)
+    output, may_mix = _traced(network.apply, init, X)
     prediction_loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
     problem = ModuleProblem(
         X,
@@ -239,7 +239,7 @@ def fitted(
         penalty=regularizer,
         is_frozen=is_frozen if patterns or network.params_prefix else None,
         model_name=network.name,
-        mixes_examples=network.mixes_examples,
+        mixes_examples=network.takes_batches and may_mix,
     )._inspected()
     layout = problem._layout()
     for pattern in patterns:
@@ -268,28 +268,32 @@ def _names(pattern: str, name: str) -> bool:
     return f".{pattern}." in f".{name}."
 
 
-def _output_shape(apply: Apply, init: Any, X: np.ndarray) -> PyTree:
-    """The shape of the output for one example, found by tracing the module in both modes."""
+def _traced(apply: Apply, init: Any, X: np.ndarray) -> tuple[PyTree, bool]:
+    """The shape of the output for one example, and whether the rest of its batch may affect it."""
 
-    def outputs(train: bool) -> Any:
+    def outputs(batch: jax.Array, train: bool) -> Any:
         key = jax.random.key(0)
         parts = starts.drawn_parts(init, key)
-        batch = as_jax_arrays(jnp.zeros_like(X[0], shape=(inputs.TRIAL_SIZE, *X.shape[1:])))
         return apply(parts.combine(parts.params, parts.buffers), batch, key, train)[0]
 
+    def in_both_modes() -> Any:
+        batch = as_jax_arrays(jnp.zeros_like(X[0], shape=(mixing.ROWS, *X.shape[1:])))
+        return outputs(batch, False), outputs(batch, True)
+
     try:
-        made, _ = jax.eval_shape(lambda: (outputs(False), outputs(True)))
+        jaxpr, (made, _) = jax.make_jaxpr(in_both_modes, return_shape=True)()
     except Exception as error:  # Each library has errors of its own for a wrong shape.
         raise ValueError(
             f"The module cannot be run on X, whose examples have shape {X.shape[1:]} and dtype "
             f"{jax.dtypes.canonicalize_dtype(X.dtype)}: {error}"
         ) from error
-    if {np.shape(leaf)[:1] for leaf in jax.tree.leaves(made)} != {(inputs.TRIAL_SIZE,)}:
+    if {np.shape(leaf)[:1] for leaf in jax.tree.leaves(made)} != {(mixing.ROWS,)}:
         raise ValueError(
             f"The module must give an output for each example, but for a batch of "
-            f"{inputs.TRIAL_SIZE} it gives {inputs.shapes(made)}."
+            f"{mixing.ROWS} it gives {inputs.shapes(made)}."
         )
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
+    output = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
+    return output, mixing.mixes_examples(jaxpr)
 
 
 def _linen(module: Any, sample: np.ndarray) -> Network:
@@ -332,7 +336,7 @@ def _nnx_or_equinox(module: Any) -> Network:
     if is_nnx_module(model):
         return Network(type(model).__name__, init, _apply_nnx)
     if is_equinox_module(model):
-        return Network(type(model).__name__, init, _apply_equinox, mixes_examples=False)
+        return Network(type(model).__name__, init, _apply_equinox, takes_batches=False)
     if isinstance(model, tuple) and len(model) == 2 and is_equinox_module(model[0]):
         return Network(type(model[0]).__name__, init, _apply_equinox, params_prefix="0.")
     raise ValueError(f"{_KINDS_OF_MODULE}, but got {reprlib.repr(model)}.")

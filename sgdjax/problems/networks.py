@@ -151,7 +151,7 @@ def _fitted(
     inputs.require_function("activation", layers.activation)
     loss = labels.loss_name(y, loss)
     layers = dataclasses.replace(layers, output_shape=labels.output_shape(y, loss))
-    return fitted(Network(name, layers.init, layers, mixes_examples=False), X, y, loss, l2)
+    return fitted(Network(name, layers.init, layers, takes_batches=False), X, y, loss, l2)
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:

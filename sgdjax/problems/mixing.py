@@ -1,0 +1,69 @@
+"""Tells from a network's trace whether one example's output can depend on the rest of its batch.
+
+The batch is given an unlikely, prime length, so that its axis is known from a shape alone. Every
+operation must then carry that axis through untouched. One that is not known to do so counts as
+mixing, and so do random draws, which belong to a whole batch.
+"""
+
+import math
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from sgdjax._fingerprint import equations_in
+
+#: The length of the batch to trace.
+ROWS = 1031
+
+# An operation with no parameters but these is elementwise.
+_ELEMENTWISE = {"accuracy", "new_dtype", "out_dtype", "sharding", "weak_type", "y"}
+# These cannot move values along an axis without changing its length.
+_TOLD_BY_SHAPES = {
+    *("broadcast_in_dim", "concatenate", "dot_general", "dynamic_slice", "slice", "split"),
+    *("squeeze", "stack", "transpose", "unstack"),
+    *("argmax", "argmin", "reduce_max", "reduce_min", "reduce_sum"),
+}
+
+
+def mixes_examples(jaxpr: Any) -> bool:
+    """Whether a trace on a batch of `ROWS` may let its examples affect each other."""
+    return not all(map(_keeps_apart, equations_in(jaxpr)))
+
+
+def _keeps_apart(equation: Any) -> bool:
+    name, params = equation.primitive.name, equation.params
+    given, made = (
+        [getattr(x.aval, "shape", ()) for x in variables]
+        for variables in (equation.invars, equation.outvars)
+    )
+    if not any(map(_batch_axes, given + made)):
+        return True
+    if any(jaxprs_in_params(params)):
+        # The operations inside a call or a loop are looked at in their turn.
+        return name != "reduce" and params.get("length", 1) % ROWS != 0
+    if any(len(_batch_axes(shape)) > 1 for shape in given) or any(
+        len(_batch_axes(shape)) != 1 for shape in made
+    ):
+        return False
+    (axis,) = _batch_axes(made[0])
+    if name == "reshape":
+        (before,) = _batch_axes(given[0])
+        return math.prod(given[0][:before]) == math.prod(made[0][:axis])
+    if len({shape[at] for shape in given + made for at in _batch_axes(shape)}) > 1:
+        return False
+    if name == "conv_general_dilated":
+        return not _batch_axes(given[1]) and axis == params["dimension_numbers"].out_spec[0]
+    if name.startswith("reduce_window"):
+        return params["window_dimensions"][axis] == 1
+    if name == "pad":
+        return not any(params["padding_config"][axis])
+    if name == "rev":
+        return axis not in params["dimensions"]
+    if name == "gather":
+        return not _batch_axes(given[0])
+    return name in _TOLD_BY_SHAPES or params.keys() <= _ELEMENTWISE
+
+
+def _batch_axes(shape: tuple[int, ...]) -> list[int]:
+    """The axes that hold the batch, perhaps merged with later ones."""
+    return [axis for axis, length in enumerate(shape) if length and length % ROWS == 0]

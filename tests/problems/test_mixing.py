@@ -1,0 +1,73 @@
+"""What a trace says of mixing, against what changing the rest of a batch really does."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sgdjax as sj
+
+X = np.random.default_rng(0).normal(size=(12, 6, 4)).astype(np.float32)
+Y = np.arange(12) % 3
+
+APART = {
+    "dense": lambda x: nn.gelu(nn.Dense(3)(x)),
+    "convolution": lambda x: nn.max_pool(nn.relu(nn.Conv(2, (3,))(x)), (2,)),
+    "norms": lambda x: nn.GroupNorm(2)(nn.LayerNorm()(x)),
+    "attention": lambda x: nn.MultiHeadDotProductAttention(2)(x)[:, -1],
+    "recurrent": lambda x: nn.RNN(nn.GRUCell(3))(x[:, ::-1]),
+    "embedding": lambda x: nn.Embed(2, 3)((x > 0).astype(int)),
+    "merged axes": lambda x: nn.Dense(2)(x.reshape(-1, 4)).reshape(len(x), -1),
+}
+MIXING = {
+    "batch statistics": lambda x: nn.BatchNorm(use_running_average=False)(x),
+    "attention over the batch": lambda x: nn.MultiHeadDotProductAttention(2)(x[:, 0]),
+    "convolution over the batch": lambda x: nn.Conv(2, (3,))(x[:, 0]),
+    "pooling over the batch": lambda x: nn.avg_pool(x[:, 0], (3,), padding="SAME"),
+    "recurrence over the batch": lambda x: nn.RNN(nn.GRUCell(3), time_major=True)(x),
+    "reshape for a transpose": lambda x: x.T.reshape(len(x), -1),
+    "roll": lambda x: jnp.roll(x, 1, axis=0),
+    "shift": lambda x: jax.lax.pad(x, 0.0, [(-1, 1, 0), (0, 0, 0), (0, 0, 0)]),
+    "reversal": lambda x: x[::-1],
+    "permutation": lambda x: x[np.arange(len(x))[::-1]],
+    "running sum": lambda x: jnp.cumsum(x, axis=0),
+    "sort": lambda x: jnp.sort(x, axis=0),
+}
+
+
+def problem_with(layer):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(3)(layer(x).reshape(len(x), -1))
+
+    return sj.problems.from_module(Model(), X, Y)
+
+
+@pytest.mark.parametrize("name", [*APART, *MIXING])
+def test_the_trace_tells_whether_other_examples_matter(name):
+    problem, key = problem_with((APART | MIXING)[name]), jax.random.key(0)
+    losses = jax.jit(lambda X: problem.losses(*problem.initial(key), (X, Y), key, True)[0])
+    changed = np.where(np.arange(12)[:, None, None] == 5, X, 1 - X)
+    assert problem.mixes_examples == (name in MIXING)
+    assert np.isclose(losses(X)[5], losses(changed)[5]) == (name in APART)
+
+
+def test_dropout_belongs_to_the_whole_batch():
+    assert problem_with(lambda x: nn.Dropout(0.5, deterministic=False)(x)).mixes_examples
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"estimator": sj.estimators.saga}, {"sampler": sj.samplers.independent}],
+    ids=["saga", "padded"],
+)
+def test_a_dense_layer_runs_like_the_linear_model(part):
+    rows, runs = X.reshape(12, -1), dict(batch_size=3, learning_rate=0.1, seeds=2, steps=6)
+    layer = nn.Dense(3, use_bias=False, kernel_init=nn.initializers.zeros)
+    as_module, as_linear = (
+        sj.sweep(problem, **part, **runs, records=3, metrics="loss")["loss"]
+        for problem in (sj.problems.from_module(layer, rows, Y), sj.problems.softmax(rows, Y, l2=0))
+    )
+    np.testing.assert_allclose(as_module, as_linear, rtol=1e-4)
