@@ -4,24 +4,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax.flatten_util import ravel_pytree
 
 from sgdjax._arguments import whole_number
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
 from sgdjax.diagnostics.estimated import Estimated
-from sgdjax.estimators import mean_gradient
+from sgdjax.engine.derivatives import (
+    MODEL_BATCH_SIZE,
+    Lanczos,
+    Probe,
+    noise_batch_size,
+    to_one_example,
+)
 from sgdjax.problems import Problem, inputs, starts
 from sgdjax.results.intervals import margin
 
-#: For a model that takes batch statistics, if the user names no batch size.
-_MODEL_BATCH_SIZE = 64
 #: With fewer products, a lone large eigenvalue among millions could stay hidden.
 _FEWEST_PRODUCTS, _MOST_PRODUCTS = 12, 200
 _TOLERANCE = 1e-3
@@ -30,32 +32,8 @@ _SAMPLES = 8
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 128, 2**22
 
 
-class _Probe(NamedTuple):
-    """A problem on its device, with parameters and a model state."""
-
-    problem: Problem
-    params: PyTree
-    model_state: PyTree
-
-    @classmethod
-    def of(cls, problem: Problem, params: PyTree, model_state: PyTree, seed: int) -> "_Probe":
-        """Checks what the user gave, and takes the rest from the problem's start."""
-        if not isinstance(problem, Problem):
-            raise ValueError(
-                "The first argument must be a problem from sj.problems, but got a "
-                f"{type(problem).__name__}."
-            )
-        problem, key = problem.on_device(), jax.random.key(whole_number("seed", seed, minimum=0))
-        if params is not None:
-            params = np.asarray(params) if starts.is_list_of_numbers(params) else params
-            params = starts.trained(params)
-            _check(params, _initial.eval_shape(problem, key)[0])
-        start, start_state = _initial(problem, key)
-        return cls(
-            problem,
-            start if params is None else starts.drawn(jax.tree.map(np.asarray, params), key),
-            start_state if model_state is None else model_state,
-        )
+_hessian_times = jax.jit(Probe.hessian_times, static_argnames="batch_size")
+_moments = jax.jit(Probe.moments, static_argnames="at_once")
 
 
 def top_curvature(
@@ -64,7 +42,7 @@ def top_curvature(
     *,
     model_state: PyTree = None,
     sample_size: int | None = None,
-    batch_size: int = _MODEL_BATCH_SIZE,
+    batch_size: int = MODEL_BATCH_SIZE,
     seed: int = 0,
 ) -> Estimated:
     """Estimates the largest eigenvalue of the objective's Hessian at `params`.
@@ -88,14 +66,14 @@ def top_curvature(
         estimated top curvature: 3
     """
     batch_size = whole_number("batch_size", batch_size)
-    probe = _Probe.of(problem, params, model_state, seed)
+    probe = _probe(problem, params, model_state, seed)
     random, key = np.random.default_rng(seed), jax.random.key(seed)
     rows = random.choice(problem.n, _row_count(problem, sample_size), replace=False).astype(
         np.int32
     )
-    start = random.standard_normal(sum(leaf.size for leaf in jax.tree.leaves(probe.params)))
     times = functools.partial(_hessian_times, probe, key, rows, batch_size)
-    value, has_settled = _lanczos(times, start)
+    with full_precision():
+        value, has_settled = _lanczos(times, random.standard_normal(probe.size))
     notes = []
     if len(rows) < problem.n:
         notes.append(f"From {len(rows):,} of {problem.n:,} rows, which may miss an outlier.")
@@ -104,41 +82,30 @@ def top_curvature(
     return Estimated(name="top curvature", value=value, notes=tuple(notes))
 
 
-@functools.partial(jax.jit, static_argnames="batch_size")
-def _hessian_times(
-    probe: _Probe, key: jax.Array, rows: jax.Array, batch_size: int, vector: jax.Array
-) -> jax.Array:
-    flat, unravel = ravel_pytree(probe.params)
-
-    def gradient(flat: jax.Array) -> jax.Array:
-        tree = mean_gradient(probe.problem, unravel(flat), probe.model_state, key, rows, batch_size)
-        return ravel_pytree(tree)[0]
-
-    with full_precision():
-        return jax.jvp(gradient, (flat,), (vector.astype(flat.dtype),))[1]
-
-
 def _lanczos(times: Callable[[np.ndarray], jax.Array], start: np.ndarray) -> tuple[float, bool]:
     """The largest eigenvalue, and whether it settled.
 
     ARPACK would hold twenty copies of the parameters, and fails on one parameter or no curvature.
     """
-    vector, previous, norm = start / np.linalg.norm(start), np.zeros_like(start), 0.0
+
+    def product(vector: np.ndarray) -> np.ndarray:
+        values = np.asarray(times(vector), np.float64)
+        _require_finite(values, "Hessian")
+        return values
+
+    state = Lanczos.at(start)
     diagonal: list[float] = []
     off_diagonal: list[float] = []
     for count in range(1, _MOST_PRODUCTS + 1):
-        rest = np.asarray(times(vector), np.float64) - norm * previous
-        _require_finite(rest, "Hessian")
-        diagonal.append(rest @ vector)
-        rest -= diagonal[-1] * vector
-        norm = float(np.linalg.norm(rest))
+        state, entry = state.step(product)
+        diagonal.append(entry)
+        norm = state.norm
         values, vectors = scipy.linalg.eigh_tridiagonal(diagonal, off_diagonal)
         scale = np.abs(values).max()
         is_close = norm * abs(vectors[-1, -1]) <= _TOLERANCE * max(abs(values[-1]), 1e-3 * scale)
         if norm <= 1e-12 * scale or (is_close and count >= min(_FEWEST_PRODUCTS, len(start))):
             return float(values[-1]), True
         off_diagonal.append(norm)
-        vector, previous = rest / norm, vector
     return float(values[-1]), False
 
 
@@ -169,8 +136,8 @@ def noise_scale(
         params: By default, a start drawn from the problem's `init`.
         model_state: By default, the state that the model starts with.
         sample_size: The most rows in each of eight independent samples. By default all of them.
-        batch_size: Of the batches whose gradients are compared: by default 1, but 64 for a
-            `from_model` problem. Pass the one that you train with if it takes batch statistics.
+        batch_size: Of the batches whose gradients are compared: by default 1, but 64 for a model
+            that may take batch statistics. For one that does, pass the size that you train with.
         seed: Chooses the rows, the dropout and a random start.
 
     Examples:
@@ -179,25 +146,25 @@ def noise_scale(
         >>> sj.diagnostics.noise_scale(problem)
         estimated gradient noise scale: 9
     """
-    probe = _Probe.of(problem, params, model_state, seed)
+    probe = _probe(problem, params, model_state, seed)
     n, size = problem.n, _batch_size(problem, batch_size)
     count = max(_row_count(problem, sample_size) // size, 1)
-    random, width = np.random.default_rng(seed), sum(x.size for x in jax.tree.leaves(probe.params))
+    random, width = np.random.default_rng(seed), probe.size
     at_once = max(1, min(_ROWS_AT_ONCE // size, _NUMBERS_AT_ONCE // width, count))
     means, squares = np.empty((_SAMPLES, width)), np.empty(_SAMPLES)
     for sample, key in enumerate(jax.random.split(jax.random.key(seed), _SAMPLES)):
         batches = random.choice(n, (count, size), replace=False).astype(np.int32)
-        means[sample], squares[sample] = _moments(probe, key, batches, at_once)
+        with full_precision():
+            means[sample], squares[sample] = _moments(probe, key, batches, at_once)
     _require_finite(squares, "gradient")
 
     products = means @ means.T
-    # Undoes the finite population correction of batches drawn without replacement.
-    to_one_example = size * (n - 1) / (n - size) if size < n else 1.0
+    scale = to_one_example(n, size)
 
     def parts(kept: np.ndarray) -> tuple[float, float]:
         # Products of independent means estimate |g|^2 without bias; squares add the variance.
         signal = products[np.outer(kept, kept) & ~np.eye(_SAMPLES, dtype=bool)].mean()
-        return float(signal), max(0.0, float(squares[kept].mean() - signal) * to_one_example)
+        return float(signal), max(0.0, float(squares[kept].mean() - signal) * scale)
 
     signal, variance = parts(np.ones(_SAMPLES, bool))
     value, low, high = _ratio(
@@ -218,7 +185,7 @@ def noise_scale(
 def _batch_size(problem: Problem, given: int | None) -> int:
     most = max(problem.n // 2, 1)
     if given is None:
-        return min(_MODEL_BATCH_SIZE, most) if problem.mixes_examples else 1
+        return noise_batch_size(problem)
     if whole_number("batch_size", given) > most:
         raise ValueError(
             f"batch_size {given} leaves the batches of {problem.n} rows too alike to compare. "
@@ -238,26 +205,24 @@ def _ratio(signal: float, variance: float, left_out: np.ndarray) -> tuple[float,
     return float(value), float(low), float(high)
 
 
-@functools.partial(jax.jit, static_argnames="at_once")
-def _moments(
-    probe: _Probe, key: jax.Array, batches: jax.Array, at_once: int
-) -> tuple[jax.Array, jax.Array]:
-    """The mean of the batches' gradients, and of their squared norms."""
-    count, size = batches.shape
-
-    def share(place: jax.Array) -> tuple[jax.Array, jax.Array]:
-        rows, batch_key = batches[jnp.minimum(place, count - 1)], jax.random.fold_in(key, place)
-        gradient, _ = ravel_pytree(mean_gradient(*probe, batch_key, rows, size))
-        gradient = jnp.where(place < count, gradient, 0)
-        return gradient / count, jnp.sum(jnp.square(gradient)) / count
-
-    def add(totals: PyTree, first: jax.Array) -> tuple[PyTree, None]:
-        shares = jax.vmap(share)(first + jnp.arange(at_once, dtype=jnp.int32))
-        return jax.tree.map(lambda total, part: total + part.sum(axis=0), totals, shares), None
-
-    zeros = jnp.zeros_like(ravel_pytree(probe.params)[0]), jnp.zeros(())
-    with full_precision():
-        return jax.lax.scan(add, zeros, jnp.arange(0, count, at_once, dtype=jnp.int32))[0]
+def _probe(problem: Problem, params: PyTree, model_state: PyTree, seed: int) -> Probe:
+    """Checks what the user gave, and takes the rest from the problem's start."""
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            "The first argument must be a problem from sj.problems, but got a "
+            f"{type(problem).__name__}."
+        )
+    problem, key = problem.on_device(), jax.random.key(whole_number("seed", seed, minimum=0))
+    if params is not None:
+        params = np.asarray(params) if starts.is_list_of_numbers(params) else params
+        params = starts.trained(params)
+        _check(params, _initial.eval_shape(problem, key)[0])
+    start, start_state = _initial(problem, key)
+    return Probe(
+        problem,
+        start if params is None else starts.drawn(jax.tree.map(np.asarray, params), key),
+        start_state if model_state is None else model_state,
+    )
 
 
 def _row_count(problem: Problem, sample_size: int | None) -> int:

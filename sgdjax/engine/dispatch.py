@@ -102,7 +102,7 @@ def stacks_for(
         factories = _padded([one.job.factory for one in stacked])
         factory = jax.tree.map(lambda *leaves: np.stack(leaves), *factories)
         job = dataclasses.replace(stacked[-1].job, factory=factories[-1])
-        metric_tiling = MetricTiling.choose(problem.n, workload, backend.tiling, devices)
+        metric_tiling = MetricTiling.choose(problem, metrics, workload, backend.tiling, devices)
         stacks.append(
             Stack(
                 stacked,

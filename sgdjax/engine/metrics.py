@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 
 from sgdjax import _xla
 from sgdjax._fingerprint import trace_fingerprint
+from sgdjax._machine import readable_bytes
 from sgdjax._pytree import PyTree, pytree, static
+from sgdjax.engine import derivatives
 from sgdjax.engine.backends import Tiling
 from sgdjax.engine.backends.base import CHEAP_PADDING
 from sgdjax.engine.devices import Devices
@@ -21,6 +24,10 @@ from sgdjax.problems import Problem
 
 #: Always measured: 1 where every parameter is finite, else 0.
 FINITE = "finite"
+#: The metrics that differentiate the loss, and about how many passes over the data each costs.
+_PASSES = {"gradient_norm": 3, "noise_scale": 30, "top_curvature": 200}
+# How many copies of the parameters, and of one row's activations, such a metric holds.
+_COPIES_OF_PARAMS, _COPIES_OF_ACTIVATIONS = 8, 4
 
 
 class Snapshot(NamedTuple):
@@ -37,7 +44,7 @@ class Metrics:
     Attributes:
         test: The held-out problem, or None.
         optimum: The parameters that `squared_distance` is taken from, or None.
-        names: Some of loss, accuracy, test_loss, test_accuracy and squared_distance.
+        names: The built-in metrics of `sj.sweep`, but for suboptimality.
         functions: The user's functions of the parameters, as (name, function) pairs.
     """
 
@@ -50,10 +57,50 @@ class Metrics:
     def all_names(self) -> tuple[str, ...]:
         return FINITE, *self.names, *(name for name, _ in self.functions)
 
+    @property
+    def differentiating(self) -> tuple[str, ...]:
+        """Those of `names` that take derivatives, and so need more memory than the rest."""
+        return tuple(name for name in self.names if name in _PASSES)
+
     def fingerprint(self, problem: Problem, shapes: Carry) -> str:
         """A hash of what the metrics now compute, on runs of these shapes."""
         snapshot = Snapshot(shapes.params, shapes.model_state)
         return trace_fingerprint(_measure_somehow, problem.on_device(), self, snapshot)
+
+
+class DerivativeTiling(NamedTuple):
+    """What the metrics that take derivatives hold at once.
+
+    Attributes:
+        snapshots: The most that are differentiated side by side.
+        rows: Examples in one backward pass.
+        gradients: Separate gradients of each snapshot, which the noise scale compares.
+    """
+
+    snapshots: int = 1
+    rows: int = derivatives.MODEL_BATCH_SIZE
+    gradients: int = 1
+
+    @classmethod
+    def choose(cls, problem: Problem, workload: Workload, devices: Devices) -> "DerivativeTiling":
+        fixed = _COPIES_OF_PARAMS * workload.model
+        row = workload.example + _COPIES_OF_ACTIVATIONS * (workload.activations + workload.patches)
+        # The runs themselves keep the other half.
+        room, rows = devices.budget / 2, derivatives.MODEL_BATCH_SIZE
+        if workload.is_separable or workload.is_linear:
+            rows = clip((room - fixed) / row, 1, 256 if devices.is_cpu else 4096)
+        rows = min(rows, problem.n)
+        if (needed := fixed + rows * row) > room:
+            raise ValueError(
+                f"The metrics that take derivatives need about "
+                f"{readable_bytes(needed / room * devices.memory)}, but the sweep may use "
+                f"{readable_bytes(devices.memory)}. Pass a larger memory= if the device has it."
+            )
+        # More would not be faster: a CPU would leave its cache, and an accelerator is full.
+        room = min(room, 2**20 if devices.is_cpu else 2**28)
+        snapshots, size = clip(room / needed, 1), derivatives.noise_batch_size(problem)
+        gradients = (room / snapshots - fixed) / (2 * workload.model + size * row)
+        return cls(snapshots, rows, even_part(problem.n // size, gradients))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +113,7 @@ class MetricTiling:
         is_serial: Whether each operation keeps to one core of a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
         unfolds: Whether convolutions are computed as matrix products.
+        derivative: How the metrics that take derivatives are cut up.
     """
 
     rows: int
@@ -73,10 +121,29 @@ class MetricTiling:
     is_serial: bool = False
     skipped_passes: tuple[str, ...] = ()
     unfolds: bool = False
+    derivative: DerivativeTiling = dataclasses.field(default_factory=DerivativeTiling)
 
     @classmethod
-    def choose(cls, n: int, workload: Workload, tiling: Tiling, devices: Devices) -> "MetricTiling":
-        """For runs on `n` examples."""
+    def choose(
+        cls,
+        problem: Problem,
+        metrics: Metrics,
+        workload: Workload,
+        tiling: Tiling,
+        devices: Devices,
+    ) -> "MetricTiling":
+        passes = 1 + sum(_PASSES[name] for name in metrics.differentiating)
+        chosen = cls._for_losses(problem.n, passes, workload, tiling, devices)
+        if not metrics.differentiating:
+            return chosen
+        derivative = DerivativeTiling.choose(problem, workload, devices)
+        return dataclasses.replace(chosen, derivative=derivative)
+
+    @classmethod
+    def _for_losses(
+        cls, n: int, passes: int, workload: Workload, tiling: Tiling, devices: Devices
+    ) -> "MetricTiling":
+        """For snapshots that each cost so many passes over `n` examples."""
         example, activations = workload.example, workload.activations + workload.patches
         unfolds = devices.is_cpu and workload.patches > 0
         if not devices.shares_host_memory:
@@ -86,7 +153,7 @@ class MetricTiling:
         cached, rows = 2**11 * (128 + example), 512 if example > 256 else 256
         most = min(clip(cached / (rows * activations), 16, 512), clip(2**21 / workload.model, 1))
         at_record = min(tiling.seeds_per_task, workload.seeds) * workload.points
-        count, cost = at_record * (workload.records - 1) + 1, n * workload.model
+        count, cost = at_record * (workload.records - 1) + 1, passes * n * workload.model
         # A group of the usual size needs no new program, but its padding is work for nothing.
         group, costly = min(most, 128), 25 * CHEAP_PADDING
         if count * cost > 2 * costly or (group - count) * cost > costly / 5:
@@ -106,16 +173,27 @@ def measure_group(
     problem: Problem, metrics: Metrics, snapshots: Snapshot, tiling: MetricTiling
 ) -> jax.Array:
     """The metrics of snapshots that lie along one axis, in the order of `all_names`."""
-    return jax.vmap(functools.partial(_measure, problem, metrics, tiling=tiling))(snapshots)
+    measure = functools.partial(_measure, problem, metrics, tiling=tiling)
+    if not metrics.differentiating:
+        return jax.vmap(measure)(snapshots)
+    # A size that divides the count leaves no remainder to compile.
+    count = len(jax.tree.leaves(snapshots)[0])
+    size = max(size for size in range(1, tiling.derivative.snapshots + 1) if count % size == 0)
+    return jax.lax.map(measure, snapshots, batch_size=size)
 
 
 def measure_in_place(
     problem: Problem, metrics: Metrics, snapshots: Snapshot, count: Any, tiling: MetricTiling
 ) -> jax.Array:
     """The metrics at the first `count` stops of snapshots by (job, stop, seed, point)."""
-    over_runs = jax.vmap(
-        jax.vmap(functools.partial(measure_group, problem, metrics, tiling=tiling))
-    )
+    measure = functools.partial(measure_group, problem, metrics, tiling=tiling)
+
+    def over_runs(runs: Snapshot) -> jax.Array:
+        if not metrics.differentiating:
+            return jax.vmap(jax.vmap(measure))(runs)
+        shape = jax.tree.leaves(runs)[0].shape[:3]
+        flat = jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[3:]), runs)
+        return measure(flat).reshape(*shape, -1)
 
     def fill(stop: jax.Array, values: jax.Array) -> jax.Array:
         runs = jax.tree.map(lambda leaf: leaf[:, stop], snapshots)
@@ -148,8 +226,16 @@ def _measure(
             return _mean(data, lambda examples: data.hits(*snapshot, examples), tiling)
         if name == "squared_distance":
             return _total(lambda x, best: jnp.square(x - best), params, metrics.optimum)
-        key = jax.random.key(0)
-        mean = _mean(data, lambda rows: data.losses(*snapshot, rows, key, False)[0], tiling)
+        if name == "nonzeros":
+            return _total(lambda x: x != 0, params)
+        if name == "gradient_norm":
+            return _gradient_norm(data, snapshot, tiling)
+        probe, cut = derivatives.Probe(data, *snapshot), tiling.derivative
+        if name == "noise_scale":
+            return derivatives.noise_scale(probe, cut.rows, cut.gradients)
+        if name == "top_curvature":
+            return derivatives.top_curvature(probe, cut.rows)
+        mean = _mean(data, functools.partial(_losses, data, snapshot), tiling)
         # A held-out loss says how well the model predicts, which the regulariser has no part in.
         return mean + problem.regularizer(params) if name == "loss" else mean
 
@@ -161,14 +247,35 @@ def _measure(
     return jnp.stack([jnp.asarray(value, float) for value in values])
 
 
+def _losses(problem: Problem, snapshot: Snapshot, examples: PyTree) -> jax.Array:
+    return problem.losses(*snapshot, examples, jax.random.key(0), False)[0]
+
+
+def _gradient_norm(problem: Problem, snapshot: Snapshot, tiling: MetricTiling) -> jax.Array:
+    """The norm of the gradient of the metric `loss`."""
+    tiling = dataclasses.replace(tiling, rows=tiling.derivative.rows)
+
+    def loss(params: PyTree) -> jax.Array:
+        losses = functools.partial(_losses, problem, snapshot._replace(params=params))
+        return _mean(problem, losses, tiling, recomputes=True) + problem.regularizer(params)
+
+    return jnp.sqrt(_total(jnp.square, jax.grad(loss)(snapshot.params)))
+
+
 def _total(term: Callable[..., jax.Array], *trees: PyTree) -> jax.Array:
     return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(jax.tree.map(term, *trees))))
 
 
 def _mean(
-    problem: Problem, scores: Callable[[PyTree], jax.Array], tiling: MetricTiling
+    problem: Problem,
+    scores: Callable[[PyTree], jax.Array],
+    tiling: MetricTiling,
+    recomputes: bool = False,
 ) -> jax.Array:
-    """The mean score over the data, in chunks of equal size, about `tiling.rows` at most."""
+    """The mean score over the data, in chunks of equal size, about `tiling.rows` at most.
+
+    If it `recomputes`, a backward pass holds the activations of only one chunk at a time.
+    """
     chunks = -(-problem.n // tiling.rows)
     rows = -(-problem.n // chunks)
     if tiling.group and not problem.mixes_examples:
@@ -182,4 +289,6 @@ def _mean(
         # A CPU is faster at the product; an accelerator fuses the sum into the loss.
         return values @ is_new if tiling.group else jnp.sum(values * is_new)
 
-    return jnp.sum(jax.lax.map(chunk_sum, rows * jnp.arange(chunks, dtype=jnp.int32))) / problem.n
+    firsts = rows * jnp.arange(chunks, dtype=jnp.int32)
+    sums = jax.lax.map(jax.checkpoint(chunk_sum) if recomputes else chunk_sum, firsts)
+    return jnp.sum(sums) / problem.n

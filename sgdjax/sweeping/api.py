@@ -87,9 +87,10 @@ def sweep(
             It also counts the work of full gradients, line searches and Hessians.
         records: How many records follow the start, or when to take them, in the length's unit.
         spacing: "linear" or "log", for a count of records.
-        metrics: Names among loss, suboptimality, squared_distance, accuracy, test_loss and
-            test_accuracy, and functions of the parameters as `{"name": function}`. By default
-            the loss, the next two if there is an optimum, and the last two if there is a `test`.
+        metrics: Names among loss, suboptimality, squared_distance, test_loss, test_accuracy,
+            accuracy, gradient_norm, nonzeros, noise_scale and top_curvature, and functions of the
+            parameters as `{"name": function}`. By default the loss, the next two if there is an
+            optimum, and the two after those if there is a `test`.
         test: A problem on held-out data.
         bounds: Whether to add the theorems' `bound`. By default, with their own step sizes.
         keep_params: Whether the result holds each run's final `params`.

@@ -126,6 +126,9 @@ def labelled(runs: Runs) -> xr.Dataset:
         floor = rounding_floor(runs)
         values["suboptimality"] = np.maximum(values["loss"] - runs.optimum.loss, floor)
         attributes = {"optimal_loss": runs.optimum.loss, "rounding_floor": floor}
+    if "gradient_norm" in request.names:
+        floor = attributes["gradient_norm_floor"] = gradient_norm_floor(runs)
+        values["gradient_norm"] = np.maximum(values["gradient_norm"], floor)
 
     by_run = (*(axis.name for axis in sweep.axes), "seed")
     variables: dict[str, Any] = {}
@@ -159,6 +162,16 @@ def rounding_floor(runs: Runs) -> float:
     of_the_loss = FLOOR_IN_ULPS * epsilon * abs(runs.optimum.loss)
     # Where the optimal loss is 0, what is left is the square of the predictions' rounding.
     return float(max(of_the_loss, epsilon**2 * scale, limits.tiny))
+
+
+def gradient_norm_floor(runs: Runs) -> float:
+    """The least gradient norm that the runs' float can tell from zero.
+
+    Rounding a point moves its gradient by about this share of the gradient at a distant start.
+    """
+    limits, start = np.finfo(runs.sweep.dtype), runs.values["gradient_norm"][..., 0]
+    scale = start[np.isfinite(start)].max(initial=0)
+    return float(max(_FLOOR_IN_ULPS * limits.eps * scale, np.sqrt(limits.tiny)))
 
 
 def measure_from_best_known(all_runs: Sequence[Runs]) -> None:

@@ -21,7 +21,8 @@ from sgdjax.sweeping.axes import TAKEN_NAMES
 
 _FROM_OPTIMUM = ("suboptimality", "squared_distance")
 _HELD_OUT = ("test_loss", "test_accuracy")
-_BUILT_IN = ("loss", *_FROM_OPTIMUM, "accuracy", *_HELD_OUT)
+_ON_REQUEST = ("accuracy", "gradient_norm", "nonzeros", "noise_scale", "top_curvature")
+_BUILT_IN = ("loss", *_FROM_OPTIMUM, *_HELD_OUT, *_ON_REQUEST)
 
 
 class Optimum(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from sgdjax.estimators import Minibatch
 from sgdjax.problems.starts import Parts, is_function
-from sgdjax.sweeping.labelling import Runs, rounding_floor
+from sgdjax.sweeping.labelling import Runs, gradient_norm_floor, rounding_floor
 
 _EPSILON = float(np.finfo(np.float32).eps)
 # Rounding is harmless below this share of the error that a run has anyway.
@@ -19,6 +19,8 @@ _HARMLESS_SHARE = 0.05
 _HARMLESS_SHARE_OF_LOSS = 1e-4
 # The share of the loss that it loses in the last quarter of the records, if it is falling fast.
 _FAST_FALL = 0.1
+# A step of 1/(k L) rounds away once the gradient norm is down to about k times its floor.
+_STALL_IN_FLOORS = 250
 # More seeds than this would only make the check slower.
 _SEEDS = 8
 
@@ -26,6 +28,12 @@ _SEEDS = 8
 def needs_float64(runs: Runs) -> bool:
     """Whether, at some point of the grid, rounding matters for at least half of the seeds."""
     recorded = runs.request.engine_names
+    if runs.sweep.dtype == "float32" and "gradient_norm" in recorded:
+        is_near = runs.values["gradient_norm"][..., -1] < _STALL_IN_FLOORS * gradient_norm_floor(
+            runs
+        )
+        if (is_near.mean(-1) >= 0.5).any():
+            return True
     name = next((one for one in ("loss", "test_loss", "squared_distance") if one in recorded), None)
     if runs.sweep.dtype != "float32" or name is None:
         return False
