@@ -91,7 +91,7 @@ def critical_batch_size(
     if not min(steps) <= value <= max(steps):
         side = "larger" if value > max(steps) else "smaller"
         notes.append(f"It lies outside the batch sizes that were fitted, so try {side} ones.")
-    if len(members) == len(by_size):
+    if len(members) == len(by_size) and "tuned" not in found[0].result.attrs:
         notes.append("Each batch size ran at one step size, and tuning that can move it far.")
     return CriticalBatchSize(
         name="critical batch size",

@@ -171,7 +171,7 @@ def gradient_norm_floor(runs: Runs) -> float:
     """
     limits, start = np.finfo(runs.sweep.dtype), runs.values["gradient_norm"][..., 0]
     scale = start[np.isfinite(start)].max(initial=0)
-    return float(max(_FLOOR_IN_ULPS * limits.eps * scale, np.sqrt(limits.tiny)))
+    return float(max(FLOOR_IN_ULPS * limits.eps * scale, np.sqrt(limits.tiny)))
 
 
 def measure_from_best_known(all_runs: Sequence[Runs]) -> None:

@@ -29,10 +29,8 @@ def needs_float64(runs: Runs) -> bool:
     """Whether, at some point of the grid, rounding matters for at least half of the seeds."""
     recorded = runs.request.engine_names
     if runs.sweep.dtype == "float32" and "gradient_norm" in recorded:
-        is_near = runs.values["gradient_norm"][..., -1] < _STALL_IN_FLOORS * gradient_norm_floor(
-            runs
-        )
-        if (is_near.mean(-1) >= 0.5).any():
+        stall = _STALL_IN_FLOORS * gradient_norm_floor(runs)
+        if ((runs.values["gradient_norm"][..., -1] < stall).mean(-1) >= 0.5).any():
             return True
     name = next((one for one in ("loss", "test_loss", "squared_distance") if one in recorded), None)
     if runs.sweep.dtype != "float32" or name is None:

@@ -30,9 +30,10 @@ def at_start(problem, name, **options):
     return sj.sweep(problem, metrics=name, **settings)[name].item(0)
 
 
-@pytest.mark.parametrize("options", [{}, {"layout": "accelerator"}, {"memory": 3e5}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"layout": "accelerator"}], ids=["cpu", "accelerator"])
 def test_each_run_has_its_own_values(options):
     runs = dict(batch_size=4, learning_rate=[0.01, 0.1, 1e30], seeds=3, steps=9, records=2)
+    runs["memory"] = 2e5 * dispatch.Devices.current().threads
     result = sj.sweep(sj.problems.logistic(X, SIGNS, l2=L2), metrics=NAMES, **runs, **options)
     final = result[NAMES].isel(record=-1).to_dataarray().values
     for rate, seed in np.ndindex(2, 3):
@@ -46,7 +47,8 @@ def test_each_run_has_its_own_values(options):
 
 def test_a_convolutional_network_agrees_with_its_dense_derivatives():
     problem = sj.problems.cnn(X[:50, 4:].reshape(-1, 6, 6), SIGNS[:50], 2, activation=jnp.tanh)
-    result = sj.sweep(problem, batch_size=5, learning_rate=0.1, seeds=[0], steps=3, metrics=NAMES)
+    runs = dict(batch_size=5, learning_rate=0.1, seeds=1, steps=3, records=1)
+    result = sj.sweep(problem, metrics=NAMES, **runs)
     start = sj.restore_params(problem, result["params"][0])
     params, unravel = jax.flatten_util.ravel_pytree(start)
 
