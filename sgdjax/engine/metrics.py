@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from sgdjax import _xla
 from sgdjax._fingerprint import trace_fingerprint
@@ -229,7 +230,7 @@ def _measure(
         if name == "nonzeros":
             return _total(lambda x: x != 0, params)
         if name == "gradient_norm":
-            return _gradient_norm(data, snapshot, tiling)
+            return _gradient_norm(problem, snapshot, tiling)
         probe, cut = derivatives.Probe(data, *snapshot), tiling.derivative
         if name == "noise_scale":
             return derivatives.noise_scale(probe, cut.rows, cut.gradients)
@@ -252,14 +253,19 @@ def _losses(problem: Problem, snapshot: Snapshot, examples: PyTree) -> jax.Array
 
 
 def _gradient_norm(problem: Problem, snapshot: Snapshot, tiling: MetricTiling) -> jax.Array:
-    """The norm of the gradient of the metric `loss`."""
+    """The norm of the gradient of the metric `loss`, or with a prox, of the gradient mapping."""
     tiling = dataclasses.replace(tiling, rows=tiling.derivative.rows)
+    smooth, params = rewritten(problem.smooth_part(), tiling.unfolds), snapshot.params
 
     def loss(params: PyTree) -> jax.Array:
-        losses = functools.partial(_losses, problem, snapshot._replace(params=params))
-        return _mean(problem, losses, tiling, recomputes=True) + problem.regularizer(params)
+        losses = functools.partial(_losses, smooth, snapshot._replace(params=params))
+        return _mean(smooth, losses, tiling, recomputes=True) + smooth.regularizer(params)
 
-    return jnp.sqrt(_total(jnp.square, jax.grad(loss)(snapshot.params)))
+    gradient = jax.grad(loss)(params)
+    if problem.has_prox:
+        # All runs take a step size of 1 here, so that their values can be compared.
+        gradient = optax.tree.sub(params, problem.prox(optax.tree.sub(params, gradient), 1.0))
+    return jnp.sqrt(_total(jnp.square, gradient))
 
 
 def _total(term: Callable[..., jax.Array], *trees: PyTree) -> jax.Array:

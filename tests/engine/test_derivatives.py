@@ -107,6 +107,18 @@ def test_the_gradient_norm_goes_as_low_as_its_float_allows(dtype):
     assert result["gradient_norm"][0, -1] == result.attrs["gradient_norm_floor"]
 
 
+def test_with_l1_the_gradient_norm_is_that_of_the_gradient_mapping():
+    runs = dict(batch_size=N, learning_rate=[0.001, 0.5], seeds=1, steps=200, records=1)
+    problem = sj.problems.ridge(X, SIGNS, l2=L2, l1=0.04)
+    result = sj.sweep(problem, metrics=NAMES[:2], dtype="float64", **runs).isel(record=-1, seed=0)
+    params = result["params"].values
+    stepped = params - ((params @ X.T - SIGNS) @ X / N + L2 * params)
+    mapping = params - np.sign(stepped) * np.maximum(abs(stepped) - 0.04, 0)
+    np.testing.assert_allclose(result["gradient_norm"], np.linalg.norm(mapping, axis=1), atol=1e-12)
+    assert result["gradient_norm"][1] < 1e-12 and result["gradient_norm"][0] > 0.1
+    assert 0 < result["nonzeros"][1] == np.count_nonzero(params[1]) < WIDTH / 2
+
+
 def test_they_keep_within_the_memory_or_refuse():
     problem = sj.problems.mlp(np.tile(X, (20, 1)), np.tile(SIGNS, 20), hidden=[128, 128])
     runs = dict(batch_size=1, learning_rate=[0.01, 0.1], seeds=8, steps=50, metrics=NAMES)
