@@ -126,12 +126,11 @@ def _require_smooth(problem: Problem) -> None:
             "plan takes a problem, such as sj.problems.logistic(X, y), but got a "
             f"{type(problem).__name__}."
         )
-    if isinstance(problem, LinearProblem) and (
-        problem.prediction_loss.curvature is None or problem.l1 is not None
-    ):
+    has_kinks = isinstance(problem, LinearProblem) and problem.prediction_loss.curvature is None
+    if has_kinks or problem.has_prox:
         raise ValueError(
             f"A plan needs a smooth objective, and this {problem.name} problem is nonsmooth. "
-            "Use the squared hinge and no l1, or tune with sj.sweep."
+            "Use the squared hinge and no l1, penalty or constraint, or tune with sj.tune."
         )
     if problem.mixes_examples or isinstance(problem, FunctionProblem):
         raise ValueError(

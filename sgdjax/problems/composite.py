@@ -1,6 +1,7 @@
 """Problems with a constraint or a nonsmooth penalty, which a proximal map takes care of."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -143,7 +144,22 @@ class CompositeProblem(Wrapped):
         return params[:-1] if self._has_intercept else params
 
     def _penalty(self, params: PyTree) -> jax.Array:
-        return self.penalty_fn(self._weights(params)) if self.penalty_fn else jnp.zeros(())
+        if self.penalty_fn is None:
+            return jnp.zeros(())
+        return _flat_at_kinks(self.penalty_fn, self._weights(params))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _flat_at_kinks(penalty: Callable[[PyTree], jax.Array], weights: PyTree) -> jax.Array:
+    """The penalty, with a slope of 0 where JAX gives NaN, as it does for a norm at 0."""
+    return jnp.asarray(penalty(weights), float)
+
+
+@_flat_at_kinks.defjvp
+def _(penalty: Callable[[PyTree], jax.Array], primals: Any, tangents: Any) -> Any:
+    value, slopes = jax.value_and_grad(penalty)(*primals)
+    slopes = jax.tree.map(lambda slope: jnp.where(jnp.isnan(slope), 0, slope), slopes)
+    return jnp.asarray(value, float), jnp.asarray(optax.tree.vdot(slopes, *tangents), float)
 
 
 def constrained(problem: Problem, projection: Callable[[PyTree], PyTree]) -> CompositeProblem:

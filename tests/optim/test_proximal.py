@@ -144,7 +144,7 @@ def test_saga_at_its_default_step_size_finds_scikit_learns_support_exactly(loss)
         )
     expected = np.append(peer.fit(X, y).coef_, peer.intercept_)
     problem = getattr(sj.problems, loss)(X, y, l1=l1, l2=0, intercept=True)
-    settings = dict(batch_size=1, seeds=3, epochs=400, records=1, metrics=[])
+    settings = dict(batch_size=1, seeds=3, epochs=400, records=1)
     result = sj.sweep(problem, estimator=sj.estimators.saga, **settings)
     assert 3 < np.count_nonzero(expected) < 25
     for params in result["params"].values:

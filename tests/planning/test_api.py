@@ -187,6 +187,7 @@ def test_the_recipe_of_a_variance_reduced_method_reaches_its_tolerance(name):
         ({"problem": (X, Y)}, "got a tuple"),
         ({"problem": sj.problems.svm(X, Y > 0)}, "nonsmooth"),
         ({"problem": sj.problems.ridge(X, Y, l1=0.1)}, "nonsmooth"),
+        ({"problem": sj.problems.constrained(sj.problems.ridge(X, Y), abs)}, "nonsmooth"),
         ({"problem": sj.landscapes.valley()}, "from_function"),
         ({"problem": sj.problems.ridge(X, 0 * Y)}, "start is the optimum"),
         ({"problem": sj.problems.quadratic(-np.eye(2), [1, 1])}, "needs the optimum"),

@@ -74,6 +74,16 @@ def test_a_constraint_inside_a_proximal_map_holds_under_subgradient_steps_too():
     assert result["params"].min() == 0 and "suboptimality" not in result
 
 
+def test_subgradient_steps_leave_the_kink_of_a_norm():
+    def group_shrink(w, t):
+        return w * jnp.maximum(1 - 0.1 * t / jnp.linalg.norm(w), 0)
+
+    problem = penalized(FREE, lambda w: 0.1 * jnp.linalg.norm(w), group_shrink)
+    settings = dict(sampler=sj.samplers.full, learning_rate=0.3, seeds=1, steps=200)
+    result = sj.sweep(problem, optimizer=sj.optim.momentum, **settings)
+    np.testing.assert_allclose(result["params"][0], sj.solve(problem).params, atol=1e-4)
+
+
 def test_a_users_l1_has_the_optimum_of_the_built_in_one():
     own, built_in = (
         sj.solve(problem)
