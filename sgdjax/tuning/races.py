@@ -14,6 +14,7 @@ import numpy as np
 
 from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
+from sgdjax.engine.workload import Workload
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.running import next_ends
 from sgdjax.tuning.goals import Curves, Goal
@@ -27,6 +28,8 @@ RESOLUTION = 1.05
 _FIRST_SEED = 3_000_000_000
 # The number of seeds that the search's loop is shaped for.
 _TYPICAL_SEEDS = 8
+# Touching this many numbers takes about as long as compiling a loop.
+_PADDING_PER_COMPILATION = 2e9
 # A score is the mean over these shares of a run. That removes much noise, and adds little bias.
 _TAIL = np.linspace(0.94, 1, 5)
 # One dip below the target may be luck. The mean must also be there until this factor later.
@@ -87,13 +90,10 @@ class Tuner:
     def batch_size(self) -> float:
         return np.asarray(self.job.factory.sampler.batch_size).item()
 
-    @functools.cached_property
+    @property
     def steps(self) -> int:
-        """The length of a run. For a budget of work, it is as if a step cost only its batch."""
-        horizon, n = self.sweep.horizon, self.sweep.problem.n
-        return (
-            horizon.steps(n, self.batch_size) if self.sweep.is_metered else int(self.job.stops[-1])
-        )
+        """The length of a run. In a metered sweep, it is as if a step cost only its batch."""
+        return int(self.job.stops[-1])
 
     @property
     def fraction_done(self) -> float:
@@ -132,12 +132,10 @@ class Tuner:
     def _race(self, points: list[Point], terms: Round) -> Pending[list[Trial]]:
         """The `Race` of the search."""
         has_target, metrics = self.goal.target is not None, self._search_metrics
-        free = np.setdiff1d(
-            np.arange(terms.seeds.stop + len(self.job.seeds)) + _FIRST_SEED, self.job.seeds
-        )
+        enough = _FIRST_SEED + np.arange(terms.seeds.stop + len(self.job.seeds))
         job = dataclasses.replace(
             self._job_at(points),
-            seeds=free[terms.seeds].astype(np.uint32),
+            seeds=np.setdiff1d(enough, self.job.seeds)[terms.seeds].astype(np.uint32),
             stops=self._stops(terms),
             template=self._template,
         )
@@ -148,9 +146,8 @@ class Tuner:
         def is_over(curves: Curves) -> bool:
             if any(self._crossing(curves, index) for index in range(len(points))):
                 return True
-            is_going = (curves.work[..., -1].mean(0) < limit) & (
-                curves.losses[..., -1].max(0) < np.inf
-            )
+            work, loss = curves.work[..., -1].mean(0), curves.losses[..., -1].mean(0)
+            is_going = (work < limit) & (loss < np.inf)
             # Past its length, a race only waits to see whether those at the target stay there.
             recent = curves.scores[..., curves.steps * _HOLD > curves.steps[-1]]
             is_held = (recent.mean(0) <= self.goal.threshold).any()
@@ -169,14 +166,14 @@ class Tuner:
             return geometric_steps(first, min(terms.steps * ratio * _HOLD, self.steps), ratio)
         if self.sweep.is_metered:
             return geometric_steps(terms.steps / 256, terms.steps, RESOLUTION)
-        # A schedule can change the noise up to the very end, so then there is no tail to average.
-        tail = _TAIL if self.job.factory.schedule is None else [1]
+        # A schedule or a growing batch changes the noise up to the end, so no tail is averaged.
+        tail = [1] if self.job.factory.schedule is not None or self.sweep.grows else _TAIL
         shares = [0, 1] if terms.stage == "scout" else [0, 0.25, *tail]
         return np.unique(np.ceil(np.multiply(shares, terms.steps)).astype(np.int64))
 
     def _confirm(self, point: Point) -> Pending[Confirmed]:
         """The runs that a sweep would make at `point`."""
-        sweep, job = self.sweep, self._job_at([point])
+        sweep, job = self.sweep, self._confirming_job(point, self.steps)
         results = self.store.runs(job, self.metrics, None, sweep.keeps_params, sweep.keeps_carry)
         while True:
             if sweep.is_metered:
@@ -195,11 +192,10 @@ class Tuner:
 
     def _confirm_target(self, point: Point, expected: int, patience: float) -> Pending[Confirmed]:
         """Runs until the mean is at the target, or for at most `patience` steps."""
-        job, threshold = self._job_at([point]), self.goal.threshold
-        # The template keeps the job out of a stack, whose shape would change as its jobs end.
-        job = dataclasses.replace(
-            job, stops=geometric_steps(1, self.steps, RESOLUTION), template=job
-        )
+        job, threshold = self._confirming_job(point, expected), self.goal.threshold
+        stops = geometric_steps(1, self.steps, RESOLUTION)
+        # Any template keeps the job out of a stack, whose shape would change as its jobs end.
+        job = dataclasses.replace(job, stops=stops, template=job.template or job)
         terms = expected, patience
         results = self.store.runs(
             job, self.metrics, terms, self.sweep.keeps_params, keep_carry=True
@@ -302,13 +298,25 @@ class Tuner:
         )
 
     def _work_limit(self, steps: int) -> float:
-        """The work at which a run of nominally so many steps ends early."""
-        return steps * self.batch_size if self.sweep.is_metered else math.inf
+        """The work at which a metered run of nominally so many steps ends."""
+        if not self.sweep.is_metered:
+            return math.inf
+        rows = self.job.factory.sampler.rows_in
+        return self.sweep.horizon.length * self.sweep.problem.n * rows(steps) / rows(self.steps)
 
     def _job_at(self, points: list[Point]) -> Job:
         fixed = {name: values.repeat(len(points)) for name, values in self.job.points.items()}
         searched = dict(zip(self.ranges, np.transpose(points), strict=True))
         return dataclasses.replace(self.job, points=fixed | searched)
+
+    def _confirming_job(self, point: Point, steps: int) -> Job:
+        """If the runs are brief, they pad the races' tiles, which is quicker than compiling."""
+        job, sweep = self._job_at([point]), self.sweep
+        padding = Workload.of(sweep.problem.on_device(), job, 1).touched(WIDTH - 1)
+        is_brief = padding * steps * len(job.seeds) <= _PADDING_PER_COMPILATION
+        return (
+            dataclasses.replace(job, template=self._template) if self.ranges and is_brief else job
+        )
 
     @functools.cached_property
     def _template(self) -> Job:

@@ -127,8 +127,8 @@ def test_rounds_share_their_programs():
     problem = sj.problems.ridge(X[:, :5], Y)
     before = set(programs._cache)
     sj.tune(problem, **ONE_SIZE)
-    # A start, a loop and a measurement, for the races and for the winner.
-    assert len(set(programs._cache) - before) <= 6
+    # A start and a loop for all, and the races' and the winner's measurements.
+    assert len(set(programs._cache) - before) <= 4
 
 
 def test_methods_share_seeds_and_budget_and_copies_tie():
