@@ -160,6 +160,9 @@ class MetricTiling:
         if count * cost > 2 * costly or (group - count) * cost > costly / 5:
             # Every segment ends on a padded group, so keep it quick, unless one record fills it.
             group = even_part(count, min(most, max(costly / cost, at_record + 1)))
+        if not workload.is_linear:
+            # Other models' snapshots share no product, so a group only spreads the cost of a call.
+            group = clip(2**22 / (n * (workload.model + activations)), 1, most)
         is_multiclass = workload.is_linear and workload.has_matrices
         return cls(
             clip(cached / (group * activations), 64, rows),

@@ -116,7 +116,10 @@ def start_program(job: Job, backend: Backend, devices: Devices) -> Program:
         return _leaves(loop.start(problem, tile, points))
 
     spread = _over_jobs_and_devices(start, devices, (), _BY_SEED)
-    return Program(spread, lambda: ("start", _identity(job), points), devices)
+    # This runs once a seed. Optimising a small model's random draws costs more than it saves.
+    is_small = sum(leaf.size for leaf in jax.tree.leaves(job.shapes)) < 2**16
+    options = {"xla_backend_optimization_level": 0} if devices.is_cpu and is_small else {}
+    return Program(spread, lambda: ("start", _identity(job), points), devices, options)
 
 
 def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:

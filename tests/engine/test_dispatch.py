@@ -161,3 +161,10 @@ def test_a_model_that_mixes_examples_is_measured_without_padding():
     problem = sj.problems.from_model(loss, data, (1.0, None))
     result = sj.sweep(problem, batch_size=4, learning_rate=1e-5, seeds=1, steps=1, metrics=["loss"])
     np.testing.assert_allclose(result["loss"].isel(record=0), data.var(), rtol=1e-6)
+
+
+def test_hosts_meet_before_the_runs_so_that_a_late_finish_cannot_time_out(tasks, monkeypatch):
+    started = []
+    monkeypatch.setattr(dispatch, "wait_for_other_hosts", lambda: started.append(len(tasks)))
+    sj.sweep(small_problem(), layout="cpu", **SETTINGS)
+    assert started == [0] and tasks
