@@ -23,6 +23,7 @@ class Dataset:
 
     Attributes:
         X: One row an example, in float64: an array, or a SciPy CSR array if large and sparse.
+            Images that were loaded with `flatten=False` keep their shape, in float32.
         y: The targets, in float64. Text labels become their positions in `classes`.
         name: The name of the file or data set.
         named_features: The names of the last columns of `X`; see `feature_names` for all.
@@ -49,6 +50,14 @@ class Dataset:
         unnamed = self.X.shape[1] - len(self.named_features)
         return (*(f"x{index + 1}" for index in range(unnamed)), *self.named_features)
 
+    @property
+    def feature_count(self) -> str:
+        """Such as "30 features", or "28 x 28 features" for images."""
+        shape = self.X.shape[1:]
+        return (
+            f"{' x '.join(map(str, shape))} features" if shape[1:] else counted(shape[0], "feature")
+        )
+
     def noting(self, *notes: str) -> Self:
         """A copy with more notes."""
         return replace(self, notes=(*self.notes, *notes))
@@ -60,7 +69,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         held_out = "" if self.test is None else f", {len(self.test.y)} rows held out"
-        return f"Dataset({self.name!r}, {len(self.y)} rows, {self.X.shape[1]} features{held_out})"
+        return f"Dataset({self.name!r}, {len(self.y)} rows, {self.feature_count}{held_out})"
 
 
 def stays_sparse(shape: tuple[int, int], nonzeros: int) -> bool:
@@ -134,7 +143,8 @@ def standardize(data: Dataset, *, indicators: bool = False) -> Dataset:
 
     Indicators, the columns of 0 and 1, stay as they are. Scaling one that marks a single row in
     n would give that row a value of about sqrt(n), which then limits the step size. Sparse data
-    is scaled but not centred, which would make it dense.
+    is scaled but not centred, which would make it dense. Images that kept their shape get one
+    mean and variance for all pixels, so that they stay the same pictures.
 
     >>> standardize(Dataset(np.array([[1.0, 0.0], [5.0, 1.0]]), np.zeros(2))).X.tolist()
     [[-1.0, 0.0], [1.0, 1.0]]
@@ -145,7 +155,9 @@ def standardize(data: Dataset, *, indicators: bool = False) -> Dataset:
     """
     from sklearn.preprocessing import StandardScaler
 
-    is_dense = not sparse.issparse(_checked(data).X)
+    if _checked(data, takes_images=True).X.ndim > 2:
+        return _standardize_images(data)
+    is_dense = not sparse.issparse(data.X)
     scaler = StandardScaler(with_mean=is_dense).fit(data.X)
     how = "mean 0 and variance 1" if is_dense else "variance 1, without centring the sparse data"
     if not indicators and (spared := _is_indicator(data.X, scaler.mean_)).any():
@@ -154,6 +166,15 @@ def standardize(data: Dataset, *, indicators: bool = False) -> Dataset:
         scaler.mean_[spared], scaler.scale_[spared] = 0, 1
         how += f", except {counted(int(spared.sum()), 'column')} of 0 and 1"
     return data.mapped(scaler.transform).noting(f"Standardised the features to {how}.")
+
+
+def _standardize_images(data: Dataset) -> Dataset:
+    mean = float(data.X.mean(dtype=float))
+    # One image at a time, since NumPy would make a float64 copy of them all.
+    variance = np.mean([np.square(image - mean, dtype=float).mean() for image in data.X])
+    scale = float(np.sqrt(variance)) or 1
+    note = f"Standardised the pixels together: subtracted {mean:.6g} and divided by {scale:.6g}."
+    return data.mapped(lambda X: (X - mean) / scale).noting(note)
 
 
 def _is_indicator(X: Any, means: np.ndarray) -> np.ndarray:
@@ -190,10 +211,15 @@ def add_intercept(data: Dataset) -> Dataset:
     return data.mapped(with_ones, named_features=names).noting("Added an intercept column.")
 
 
-def _checked(data: Any) -> Dataset:
+def _checked(data: Any, *, takes_images: bool = False) -> Dataset:
     if not isinstance(data, Dataset):
         raise ValueError(
             f"Expected a data set, but got a {type(data).__name__}. Make one of arrays with "
             "sj.datasets.load((X, y))."
+        )
+    if data.X.ndim > 2 and not takes_images:
+        raise ValueError(
+            f"Only flat rows can be normalised or given an intercept, but {data.name} holds images "
+            f"of {data.feature_count}."
         )
     return data

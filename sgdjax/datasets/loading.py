@@ -70,6 +70,7 @@ def load(
     header: bool | None = None,
     skip_rows: int | None = None,
     encoding: str | None = None,
+    flatten: bool = True,
 ) -> Dataset:
     """Reads features and targets. It never downloads, and `.notes` says what it decided.
 
@@ -97,6 +98,7 @@ def load(
         header: Whether the first row names the columns.
         skip_rows: The number of lines above the table.
         encoding: The encoding of a text file, if it is not UTF-8.
+        flatten: Whether images become rows in float64, or keep their shape, in float32.
 
     Raises:
         ValueError: If the data is missing, broken or ambiguous.
@@ -110,7 +112,7 @@ def load(
     sources = [source] if test is None or fraction else [source, test]
     layout = _given(separator=separator, decimal=decimal, header=header, skip_rows=skip_rows)
     columns = _given(missing=missing, drop=drop, keep=keep, categorical=categorical)
-    parts = [_read(each, target, encoding, layout) for each in sources]
+    parts = [_read(each, target, encoding, layout, flatten) for each in sources]
 
     if len({type(part) for part in parts}) > 1:
         raise ValueError(f"{option('test')} must be the same kind of data as the training data.")
@@ -129,7 +131,9 @@ def load(
     return dense_if_small(split(data, fraction.choose(data.y)) if fraction else data)
 
 
-def _read(source: Any, target: Any, encoding: str | None, layout: dict[str, Any]) -> Any:
+def _read(
+    source: Any, target: Any, encoding: str | None, layout: dict[str, Any], flatten: bool
+) -> Any:
     """Reads a `Table` or a `Dataset`.
 
     A LIBSVM file comes back unread, since its width depends on the held-out file too.
@@ -150,7 +154,7 @@ def _read(source: Any, target: Any, encoding: str | None, layout: dict[str, Any]
     _refuse(_given(**layout | {"decimal": None}, encoding=encoding), "applies only to text files")
     decimal = layout.get("decimal")
     if path and suffix in _ARRAY_READERS:
-        return _ARRAY_READERS[suffix](path, target)
+        return _ARRAY_READERS[suffix](path, target, flatten=flatten)
     if path:
         return _TABLE_READERS[suffix](path, decimal)
     if isinstance(source, pd.DataFrame):
@@ -161,9 +165,9 @@ def _read(source: Any, target: Any, encoding: str | None, layout: dict[str, Any]
         )
     _refuse(_given(target=target), "does not apply to a pair (X, y)")
     X, y = source
-    return (
-        tables.from_pair(X, y, decimal) if isinstance(X, pd.DataFrame) else arrays.from_pair(X, y)
-    )
+    if isinstance(X, pd.DataFrame):
+        return tables.from_pair(X, y, decimal)
+    return arrays.from_pair(X, y, flatten=flatten)
 
 
 def _given(**options: Any) -> dict[str, Any]:

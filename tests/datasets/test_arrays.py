@@ -92,3 +92,28 @@ def test_npy_is_a_table_with_no_header(tmp_path):
         np.save(path, array)
         with pytest.raises(ValueError, match=message):
             sj.datasets.load(path)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float64])
+def test_images_can_keep_their_shape_in_float32(tmp_path, dtype):
+    X = np.random.default_rng(0).integers(256, size=(10, 4, 3, 2)).astype(dtype)
+    X[:, 0, 0, 0] = np.arange(10)
+    np.savez(tmp_path / "images.npz", X=X, y=np.arange(10) % 2)
+    data = sj.datasets.load(tmp_path / "images.npz", test=0.2, flatten=False)
+    train, test = (X[part.X[:, 0, 0, 0].astype(int)].astype(float) for part in (data, data.test))
+    np.testing.assert_array_equal(data.X, train)
+    scaled = sj.datasets.standardize(data)
+    assert data.X.dtype == scaled.X.dtype == scaled.test.X.dtype == np.float32
+    np.testing.assert_allclose(scaled.test.X, (test - train.mean()) / train.std(), atol=1e-6)
+    assert "4 x 3 x 2 features" in repr(data)
+    with pytest.raises(ValueError, match="holds images"):
+        sj.datasets.add_intercept(data)
+
+
+def test_bad_images_are_refused():
+    X, y = np.ones((3, 2, 2)), [0, 1, 0]
+    with pytest.raises(ValueError, match="has 2 x 1 features, but the training data has 2 x 2"):
+        sj.datasets.load((X, y), test=(X[..., :1], y), flatten=False)
+    X[2, 0, 1] = np.nan
+    with pytest.raises(ValueError, match=r"NaN at index \(2, 0, 1\)"):
+        sj.datasets.load((X, y), flatten=False)
