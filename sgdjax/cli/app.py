@@ -14,11 +14,16 @@ from sgdjax.cli import terminal
 from sgdjax.cli.cache import compilation_cache
 from sgdjax.cli.options import (
     DataOptions,
+    File,
+    Files,
+    GridOptions,
     MethodOptions,
+    ModelOptions,
     PlanOptions,
     ProblemOptions,
     ReportOptions,
-    RunOptions,
+    SweepOptions,
+    TuneOptions,
     with_option_groups,
 )
 
@@ -55,32 +60,55 @@ def _sgdjax(
 
 @app.command()
 @with_option_groups
-def sweep(
+def tune(
+    files: Files = None,
+    *,
     data: DataOptions,
-    problem: ProblemOptions,
+    problem: ModelOptions,
     method: MethodOptions,
-    run: RunOptions,
+    run: TuneOptions,
+    report: ReportOptions,
+) -> None:
+    """Find the optimizer, batch size and step size to use, and say why."""
+    from sgdjax.cli.tune import run_tune
+
+    run_tune(files or [], data, problem, method, run, report)
+
+
+@app.command()
+@with_option_groups
+def sweep(
+    file: File = None,
+    *,
+    data: DataOptions,
+    problem: ModelOptions,
+    method: GridOptions,
+    run: SweepOptions,
     report: ReportOptions,
 ) -> None:
     """Run every batch size and step size on many seeds, then tabulate and plot the result."""
     from sgdjax.cli.sweep import run_sweep
 
-    run_sweep(data, problem, method, run, report)
+    run_sweep(file, data, problem, method, run, report)
 
 
 @app.command()
 @with_option_groups
-def plan(data: DataOptions, problem: ProblemOptions, options: PlanOptions) -> None:
+def plan(
+    file: File = None, *, data: DataOptions, problem: ProblemOptions, options: PlanOptions
+) -> None:
     """Find the sampling, batch size and step sizes that reach a tolerance with the least work."""
     from sgdjax.cli.plan import run_plan
 
-    run_plan(data, problem, options)
+    run_plan(file, data, problem, options)
 
 
 @app.command()
 @with_option_groups
 def report(
-    folder: Annotated[Path, typer.Argument(help="The folder of a sweep, or a result file.")],
+    folder: Annotated[
+        Path, typer.Argument(help="The folder of a tune or a sweep, or a result file.")
+    ],
     options: ReportOptions,
 ) -> None:
     """Redraw the table and the plots from a stored result."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,18 @@ from sgdjax import datasets, problems
 from sgdjax._arguments import number
 from sgdjax._text import counted
 from sgdjax.cli import terminal
+from sgdjax.cli.networks import Network
 from sgdjax.cli.options import DataOptions, ProblemOptions
 from sgdjax.datasets import Dataset
-from sgdjax.problems import LinearProblem
+from sgdjax.problems import LinearProblem, ModuleProblem, Problem
+
+DEMO_DATA = "breast_cancer"
 
 _MAX_SCALE_RATIO = 1000
-# With this penalty, the demonstration shows both the descent and the noise floors.
-_DEMO_DATA, _DEMO_L2 = "breast_cancer", 0.1
+# With this penalty, the demonstration of a sweep shows both the descent and the noise floors.
+_DEMO_L2 = 0.1
+#: Each regression's loss, with what is subtracted from its target. Counts must stay counts.
+_REGRESSIONS: dict[str, Any] = {"ridge": np.mean, "huber": np.median, "poisson": None}
 _FILE_OPTIONS = (
     *("target", "n_features", "missing", "drop", "keep", "categorical"),
     *("separator", "decimal", "header", "skip_rows", "encoding"),
@@ -30,8 +36,8 @@ class Loaded(NamedTuple):
     """The prepared data, the problem to train on, and the problem on the held-out rows."""
 
     data: Dataset
-    problem: LinearProblem
-    test: LinearProblem | None
+    problem: LinearProblem | ModuleProblem
+    test: LinearProblem | ModuleProblem | None
 
 
 def precision(options: ProblemOptions) -> contextlib.AbstractContextManager:
@@ -39,32 +45,56 @@ def precision(options: ProblemOptions) -> contextlib.AbstractContextManager:
     return jax.enable_x64(True) if options.float64 else contextlib.nullcontext()
 
 
-def load_problem(data_options: DataOptions, options: ProblemOptions) -> Loaded:
+def load_problem(
+    file: str | None, data_options: DataOptions, options: ProblemOptions, model: str = "linear"
+) -> Loaded:
     """Reads and prepares the data, builds the problem, and prints what was decided on the way."""
-    if data_options.file is None:
-        data_options = dataclasses.replace(data_options, file=_DEMO_DATA)
-        options = dataclasses.replace(options, l2=_DEMO_L2 if options.l2 is None else options.l2)
-    data = _read(data_options)
-    rows, width = data.X.shape
-    terminal.say(f"Data: {data.name}, {counted(rows, 'row')} and {counted(width, 'feature')}.")
+    network = Network.parse(model)
+    data = _read(file or DEMO_DATA, data_options, flatten=network is None)
+    rows = len(data.y)
+    terminal.say(f"Data: {data.name}, {counted(rows, 'row')} and {data.feature_count}.")
     loss, why = _choose_loss(data, options.loss)
     data = _scale(data, data_options)
-    data, has_free_intercept = _add_intercept(data, data_options, is_regression=loss == "ridge")
-    terminal.say(*(f"  {note}" for note in data.notes), f"Loss: {loss}{why}.")
 
-    l2 = number("--l2", 1 / rows if options.l2 is None else options.l2, allow_zero=True)
-    l1 = number("--l1", options.l1, allow_zero=True)
-    default = " (1/n)" if options.l2 is None else ""
-    terminal.say(f"Penalty: l2 = {l2:.4g}{default}" + (f", l1 = {l1:g}." if l1 else "."))
-    problem = _linear_model(data, loss, l2=l2, l1=l1, intercept=has_free_intercept)
+    default_l2, default = (_DEMO_L2, "") if file is None else (1 / rows, " (1/n)")
+    if network or options.l2 is not None:
+        default_l2, default = options.l2 or 0, ""
+    l2 = number("--l2", default_l2, allow_zero=True)
+    weights = {"l1": options.l1, "nonconvex": options.nonconvex}
+    weights = {
+        x: number(f"--{x}", weight, allow_zero=True) for x, weight in weights.items() if weight
+    }
+    if options.delta is not None and loss != "huber":
+        raise ValueError("--delta is for --loss huber.")
+    delta = {} if options.delta is None else {"delta": number("--delta", options.delta)}
+    problem: LinearProblem | ModuleProblem
+    if network:
+        _refuse_linear_options(data_options, options)
+        data = network.prepared(_centred(data, loss))
+        problem = network.problem(data.X, _labels(data), loss=loss, l2=l2)
+    else:
+        data, has_free_intercept = _add_intercept(data, data_options, loss)
+        problem = _linear_model(data, loss, l2=l2, intercept=has_free_intercept, **weights, **delta)
+
+    terminal.say(*(f"  {note}" for note in data.notes))
+    if network:
+        terminal.say(f"Model: {network}, with {counted(parameter_count(problem), 'parameter')}.")
+    terminal.say(f"Loss: {loss}{why}.")
+    others = "".join(f", {name} = {weight:g}" for name, weight in weights.items())
+    terminal.say(f"Penalty: l2 = {l2:.4g}{default}{others}.")
     test = problem.held_out(data.test.X, _labels(data.test)) if data.test else None
     return Loaded(data, problem, test)
+
+
+def parameter_count(problem: Problem) -> int:
+    params, _ = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
 def earlier_defaults(loaded: Loaded, options: DataOptions) -> list[str]:
     """The options to add to these to prepare the data as version 0.1.0 did."""
     data, added = loaded.data, []
-    if loaded.problem.intercept and options.penalize_intercept is None:
+    if getattr(loaded.problem, "intercept", False) and options.penalize_intercept is None:
         had_intercept = data.is_table or options.intercept
         added.append("--penalize-intercept" if had_intercept else "--no-intercept")
     if _is_standardized(data, options) and not options.standardize_indicators:
@@ -72,14 +102,19 @@ def earlier_defaults(loaded: Loaded, options: DataOptions) -> list[str]:
     return added
 
 
-def _read(options: DataOptions) -> Dataset:
-    name = str(options.file)
+def _read(name: str, options: DataOptions, *, flatten: bool) -> Dataset:
     given = {key: getattr(options, key) for key in _FILE_OPTIONS}
     given = {key: value for key, value in given.items() if value not in (None, [])}
     is_published = options.fetch and options.test == "published"
-    split: dict[str, Any] = {"test": is_published or options.test, "split_seed": options.split_seed}
+    test = None if options.test == "0" else is_published or options.test
+    split: dict[str, Any] = {"test": test, "split_seed": options.split_seed}
     if not options.fetch and (name not in datasets.BUILTIN or Path(name).is_file()):
-        return datasets.load(name, **given, **split)
+        try:
+            return datasets.load(name, **given, **split, flatten=flatten)
+        except ValueError as error:
+            if re.fullmatch(r"\d*\.\d+|[\d.]+e-\d+", options.target or ""):
+                raise ValueError(f"{error} A value to reach is --target-value.") from error
+            raise
     if given:
         flag = next(iter(given)).replace("_", "-")
         raise ValueError(f"--{flag} is for files of your own, and {name} is a standard data set.")
@@ -88,9 +123,9 @@ def _read(options: DataOptions) -> Dataset:
 
 def _choose_loss(data: Dataset, given: str | None) -> tuple[str, str]:
     """The loss, and a clause that explains it if the user did not choose it."""
-    if given == "ridge" and data.classes:
+    if given in _REGRESSIONS and data.classes:
         raise ValueError(
-            f"--loss ridge needs numbers to predict, but {data.target_name!r} holds text. "
+            f"--loss {given} needs numbers to predict, but {data.target_name!r} holds text. "
             "Use logistic or softmax, or name another column with --target."
         )
     if given:
@@ -106,7 +141,7 @@ def _choose_loss(data: Dataset, given: str | None) -> tuple[str, str]:
 
 
 def _is_standardized(data: Dataset, options: DataOptions) -> bool:
-    by_default = data.is_table or options.standardize_indicators
+    by_default = data.is_table or data.X.ndim > 2 or options.standardize_indicators
     return by_default if options.standardize is None else options.standardize
 
 
@@ -127,9 +162,7 @@ def _has_uneven_scales(data: Dataset) -> bool:
     return scales.max(initial=0) > _MAX_SCALE_RATIO * scales.min(initial=np.inf)
 
 
-def _add_intercept(
-    data: Dataset, options: DataOptions, *, is_regression: bool
-) -> tuple[Dataset, bool]:
+def _add_intercept(data: Dataset, options: DataOptions, loss: str) -> tuple[Dataset, bool]:
     """The data made ready for its intercept, and whether the model must add an unpenalised one.
 
     A regression's intercept is unpenalised and its target is centred, so that a constant added to
@@ -137,18 +170,34 @@ def _add_intercept(
     rounding in float32. A classifier's is a penalised column of ones, without which the problem
     would lack the strong convexity that the theory needs.
     """
-    penalize = options.penalize_intercept
+    penalize, is_regression = options.penalize_intercept, loss in _REGRESSIONS
     by_default = data.is_table or is_regression or penalize is not None
     if not (by_default if options.intercept is None else options.intercept):
         return data, False
     if not is_regression if penalize is None else penalize:
         return datasets.add_intercept(data), False
-    if is_regression:
-        mean = data.y.mean()
-        test = data.test and dataclasses.replace(data.test, y=data.test.y - mean)
-        data = dataclasses.replace(data, y=data.y - mean, test=test)
-        data = data.noting(f"Subtracted its mean, {mean:.12g}, from the target.")
-    return data.noting("Added an intercept, which is not penalised."), True
+    return _centred(data, loss).noting("Added an intercept, which is not penalised."), True
+
+
+def _centred(data: Dataset, loss: str) -> Dataset:
+    if not (centre_of := _REGRESSIONS.get(loss)):
+        return data
+    centre = centre_of(data.y)
+    test = data.test and dataclasses.replace(data.test, y=data.test.y - centre)
+    data = dataclasses.replace(data, y=data.y - centre, test=test)
+    return data.noting(f"Subtracted its {centre_of.__name__}, {centre:.12g}, from the target.")
+
+
+def _refuse_linear_options(data_options: DataOptions, options: ProblemOptions) -> None:
+    is_given = {
+        "--l1": options.l1,
+        "--nonconvex": options.nonconvex,
+        f"--loss {options.loss}": options.loss not in (None, "ridge", "logistic", "softmax"),
+        "The choice of an intercept": {data_options.intercept, data_options.penalize_intercept}
+        != {None},
+    }
+    for option in filter(is_given.get, is_given):
+        raise ValueError(f"{option} is for linear models. Leave out either that or --model.")
 
 
 def _linear_model(data: Dataset, loss: str, **options: Any) -> LinearProblem:

@@ -2,42 +2,63 @@
 
 A result names the checkpoint that it came from, a subfolder of `checkpoint/`. The library locks
 a checkpoint and decides whether a sweep continues it, so a sweep that it accepts there holds
-every run of the stored result. `--overwrite` runs in a checkpoint of its own, and deletes the old
-one only after the new result is saved.
+every run of the stored result. A tuning's checkpoint takes any call, so its result also keeps a
+hash of the request. `--overwrite` deletes an old checkpoint only after the new result is saved.
 """
 
 import contextlib
 import itertools
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xarray as xr
 
 from sgdjax import results, sweeping
 from sgdjax._fingerprint import fingerprint
+from sgdjax.cli import terminal
 
 Result = xr.Dataset | xr.DataTree
 
 DEFAULT = Path("sgdjax-out")
 RESULT = "result.nc"
-TABLES = {
-    "summary.csv": results.to_csv,
-    "summary.md": results.to_markdown,
-    "summary.tex": results.to_latex,
-}
-PLOTS = ("convergence", "batch_size", "heatmap", "bound", "time")
+BY_DATA_SET = "by-data-set"
+TABLE_FORMATS = {"csv": results.to_csv, "md": results.to_markdown, "tex": results.to_latex}
 
-_REPORTS = (*TABLES, *(f"{name}.{kind}" for name in PLOTS for kind in ("png", "pdf", "svg")))
+_TABLES = (f"{name}.{kind}" for name in ("summary", "ranking") for kind in TABLE_FORMATS)
+_TEXTS = (*_TABLES, "verdict.txt", "trials.csv")
+_PLOTS = (
+    *("convergence", "batch_size", "heatmap", "bound", "time"),
+    *("steps_to_target", "best_step_size", "sensitivity", "ranks", "profile"),
+)
+_REPORTS = (*_TEXTS, *(f"{name}.{kind}" for name in _PLOTS for kind in ("png", "pdf", "svg")))
 _ADVICE = "Choose another --out, or replace what it holds with --overwrite."
+
+
+class Request(NamedTuple):
+    """What a command is about to run.
+
+    Attributes:
+        command: "sweep" or "tune".
+        methods: The names of its methods.
+        identity: For a tuning, a hash of all that decides its result.
+    """
+
+    command: str
+    methods: list[str]
+    identity: str = ""
+
+
+def stem(file: str) -> str:
+    """The start of a file's name, made safe to use in another."""
+    return re.sub(r"[^\w-]+", "_", Path(file).name.partition(".")[0])[:40]
 
 
 def unique_name(file: str, settings: Any) -> str:
     """A file name such as `a9a-3f2c1e`, which differs between different settings."""
-    stem = re.sub(r"[^\w-]+", "_", Path(file).name.partition(".")[0])
-    return f"{stem[:40]}-{fingerprint(settings)[:6]}"
+    return f"{stem(file)}-{fingerprint(settings)[:6]}"
 
 
 def require_folder(out: Path) -> None:
@@ -48,62 +69,69 @@ def require_folder(out: Path) -> None:
 def run_and_save(
     out: Path,
     run: Callable[[Path], Result],
-    methods: Collection[str],
+    request: Request,
     *,
     overwrite: bool,
     upgrade_advice: str = "",
 ) -> Result:
-    """Continues the sweep in `out`, or starts one there, and saves its result.
+    """Continues the runs in `out`, or starts them there, and saves their result.
 
     Args:
         out: The folder.
-        run: Runs the sweep with the checkpoint that it is given.
-        methods: The names of the sweep's methods.
-        overwrite: Whether to replace a different or damaged sweep, rather than refuse.
+        run: Does the runs, with the checkpoint that it is given.
+        request: What those runs are.
+        overwrite: Whether to replace a different or damaged result, rather than refuse.
         upgrade_advice: Added to the refusal if version 0.1.0 made the checkpoint.
     """
     require_folder(out)
     refusals = []
-    for checkpoint in _candidates(out, methods, overwrite):
+    for checkpoint in _candidates(out, request, overwrite):
         try:
             with _removed_if_refused(checkpoint):
                 result = run(checkpoint)
+        except KeyboardInterrupt:
+            terminal.say("Stopped. The same command resumes from here.")
+            raise
         except sweeping.CheckpointError as error:
             advice = upgrade_advice if checkpoint.match("sweep-*-*") else ""
             refusals.append(f"{error} {_ADVICE} {advice}".rstrip())
         else:
+            result.attrs |= {"request": request.identity} if request.identity else {}
             _save(out, result, checkpoint, overwrite)
             return result
     raise ValueError(refusals[0])
 
 
-def _candidates(out: Path, methods: Collection[str], overwrite: bool) -> list[Path]:
+def _candidates(out: Path, request: Request, overwrite: bool) -> list[Path]:
     """The checkpoints to try, in order."""
-    existing = sorted(out.glob("checkpoint/sweep-*"))
-    numbered = (out / "checkpoint" / f"sweep-{number}" for number in itertools.count(1))
+    existing = sorted(out.glob(f"checkpoint/{request.command}-*"))
+    numbered = (out / "checkpoint" / f"{request.command}-{number}" for number in itertools.count(1))
     new = next(path for path in numbered if path not in existing)
     if overwrite:
-        # An existing one may hold this very sweep, stopped before it could replace the old result.
+        # An existing one may hold these very runs, stopped before their result was saved.
         return [*existing, new]
     if (out / RESULT).exists():
-        return [_checkpoint_of_result(out, methods)]
-    for name in _REPORTS:
-        if (out / name).exists():
-            raise ValueError(f"{out} already holds {name}. {_ADVICE}")
+        return [_checkpoint_of_result(out, request)]
+    for report in _reports(out):
+        raise ValueError(f"{out} already holds {report.relative_to(out)}. {_ADVICE}")
     return existing or [new]
 
 
-def _checkpoint_of_result(out: Path, methods: Collection[str]) -> Path:
-    """The checkpoint behind the stored result, provided that `methods` drops none of its own."""
+def _checkpoint_of_result(out: Path, request: Request) -> Path:
+    """The checkpoint behind the stored result, provided that `request` would lose none of it."""
     try:
         stored = results.load(out / RESULT)
     except ValueError as error:
         raise ValueError(f"{error} {_ADVICE}") from error
-    compared = list(stored.children) if isinstance(stored, xr.DataTree) else []
-    if not set(compared) <= set(methods) or (len(methods) > 1 and not compared):
+    if stored.attrs.get("request", "") != request.identity:
+        held = "tuning" if "request" in stored.attrs else "sweep"
+        raise ValueError(f"{out} holds the result of a different {held}. {_ADVICE}")
+    compared, methods = list(getattr(stored, "children", ())), request.methods
+    is_part = set(compared) <= set(methods) and (compared or len(methods) == 1)
+    if request.command == "sweep" and not is_part:
         held = " and ".join(compared) or "one method"
         raise ValueError(f"{out} holds a different sweep, of {held}. {_ADVICE}")
-    for checkpoint in out.glob("checkpoint/sweep-*"):
+    for checkpoint in _checkpoints(out):
         if checkpoint.name == stored.attrs.get("command") and _has_runs(checkpoint):
             return checkpoint
     raise ValueError(
@@ -112,13 +140,23 @@ def _checkpoint_of_result(out: Path, methods: Collection[str]) -> Path:
     )
 
 
+def _reports(out: Path) -> list[Path]:
+    """The files in `out` that a report may have written."""
+    places = out, *out.glob(f"{BY_DATA_SET}/*")
+    return [place / name for place in places for name in _REPORTS if (place / name).exists()]
+
+
+def _checkpoints(out: Path) -> set[Path]:
+    return {*out.glob("checkpoint/sweep-*"), *out.glob("checkpoint/tune-*")}
+
+
 def _has_runs(checkpoint: Path) -> bool:
-    return any(checkpoint.rglob("runs-*"))
+    return any(checkpoint.rglob("*.npz"))
 
 
 @contextlib.contextmanager
 def _removed_if_refused(checkpoint: Path) -> Iterator[None]:
-    """Removes the folders that a sweep creates, if its settings turn out to be invalid."""
+    """Removes the folders that the runs create, if their settings turn out to be invalid."""
     created = [path for path in (checkpoint, *checkpoint.parents) if not path.exists()]
     try:
         yield
@@ -135,8 +173,11 @@ def _save(out: Path, result: Result, checkpoint: Path, overwrite: bool) -> None:
     """Saves the result, and only then deletes what it replaces."""
     result.attrs["command"] = checkpoint.name
     results.save(result, out / RESULT, overwrite=True)
-    for name in _REPORTS:
-        (out / name).unlink(missing_ok=True)
+    for report in _reports(out):
+        report.unlink()
+    for place in [*out.glob(f"{BY_DATA_SET}/*"), out / BY_DATA_SET]:
+        with contextlib.suppress(OSError):  # It stays if it holds anything else.
+            place.rmdir()
     if overwrite:
-        for other in set(out.glob("checkpoint/sweep-*")) - {checkpoint}:
+        for other in _checkpoints(out) - {checkpoint}:
             shutil.rmtree(other)

@@ -3,21 +3,21 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import optax
 
-from sgdjax import estimators, optim, samplers, sweeping, theory
+from sgdjax import estimators, optim, samplers, schedules, theory
 from sgdjax._arguments import number
 from sgdjax._text import in_words
 from sgdjax.cli.options import MethodOptions, choices, items, literals, numbers
-from sgdjax.problems import LinearProblem
+from sgdjax.problems import Problem
+from sgdjax.tuning.ranges import Range, between
 
 _SECOND_ORDER = ("newton", "bfgs", "lbfgs", "optax.lbfgs")
-_ESTIMATORS = ("minibatch", "saga", "svrg")
-_SAMPLERS = ("nice", "shuffle", "replacement", "independent", "partition", "single", "full")
 _IMPORTANCE = ("uniform", "smoothness", "noise", "both")
-_BATCH_SIZES = (1, 8, 64, 256)
+_SET_FOR_A_SAMPLER = ("n", "batch_size", "importance", "capacity", "seed")
 _WARM_UP_SHARE = 0.1
 
 
@@ -33,94 +33,147 @@ def _warmup_cosine(steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(0.0, 1.0, int(_WARM_UP_SHARE * steps), steps)
 
 
-_SCHEDULES = {"cosine": _cosine, "linear": _linear, "warmup-cosine": _warmup_cosine}
+def _factories(module: ModuleType, *supplied: str) -> dict[str, Callable]:
+    """The public functions of `module` that need no arguments but the `supplied` ones."""
+    public = {name: getattr(module, name) for name in module.__all__}
+    return {
+        name: function
+        for name, function in public.items()
+        if inspect.isfunction(function)
+        and inspect.Parameter.empty not in _defaults(function, *supplied).values()
+    }
+
+
+def _defaults(function: Callable, *supplied: str) -> dict[str, Any]:
+    """The default of each argument of `function`, but for the `supplied` ones."""
+    return {
+        name: parameter.default
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name not in supplied and parameter.kind is not parameter.VAR_KEYWORD
+    }
+
+
+_ESTIMATORS = _factories(estimators)
+_SAMPLERS = _factories(samplers, "n", "batch_size")
+_SCHEDULES: dict[str, Callable | None] = {
+    **{"constant": None, "cosine": _cosine, "linear": _linear, "warmup_cosine": _warmup_cosine},
+    **_factories(schedules, "steps"),
+}
 
 
 class Variant(NamedTuple):
-    """One method, in plain values. A setting is None where the sampler or optimizer has none."""
+    """One method, in plain values. A setting is None if it is left open or does not apply."""
 
     optimizer: str
     estimator: str
     sampler: str
     importance: str
-    learning_rate: list[float] | str | None
+    schedule: str
+    learning_rate: list[float] | Range | str | None
     batch_size: list[int | str] | None
     hyperparameters: dict[str, Any]
 
     @property
     def is_plain_sgd(self) -> bool:
-        return (self.optimizer, self.estimator) == ("sgd", "minibatch")
+        """Whether the theorems' bounds are for this method."""
+        return self.optimizer in ("sgd", "averaged_sgd") and self.estimator == "minibatch"
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The hyperparameters of its parts, each with its default."""
+        schedule = _SCHEDULES[self.schedule]
+        return {
+            **_defaults(_SAMPLERS[self.sampler], *_SET_FOR_A_SAMPLER),
+            **_defaults(_ESTIMATORS[self.estimator], "seed"),
+            **(_defaults(schedule, "steps", "initial") if schedule else {}),
+            **_defaults(optim.by_name(self.optimizer), "learning_rate"),
+        }
+
+    @property
+    def takes_batch_size(self) -> bool:
+        return _takes(_SAMPLERS[self.sampler], "batch_size")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that were given, but for the batch size."""
+        settings = {"learning_rate": self.learning_rate} | self.hyperparameters
+        return {name: value for name, value in settings.items() if value is not None}
 
     @property
     def description(self) -> str:
         weighting = "" if self.importance == "uniform" else f" weighted by {self.importance}"
-        settings = {"batch_size": self.batch_size, "learning_rate": self.learning_rate}
-        grids = [
-            f"{in_words(name)} {_as_typed(grid)}"
-            for name, grid in (settings | self.hyperparameters).items()
-            if grid is not None
-        ]
+        settings = ({"batch_size": self.batch_size} if self.batch_size else {}) | self.settings
+        grids = [f"{in_words(name)} {_as_typed(grid)}" for name, grid in settings.items()]
+        if self.schedule != "constant":
+            grids.append(f"the step size is the peak of the schedule {self.schedule}")
         rule = self.optimizer + f" and {self.estimator}" * (self.estimator != "minibatch")
         return "; ".join([f"{rule} with the {self.sampler} sampler{weighting}", *grids])
 
 
-def variants(options: MethodOptions, problem: LinearProblem) -> dict[str, Variant]:
+def variants(options: MethodOptions, default_optimizers: list[str]) -> dict[str, Variant]:
     """Every combination of the listed parts and step size rules, named by how they differ."""
-    optimizers = items("--optimizer", options.optimizer) or ["sgd"]
-    hyperparameters = _hyperparameters(options.hyperparameter or [], optimizers)
+    optimizers = items("--optimizer", options.optimizer) or default_optimizers
     found = [
-        Variant(optimizer, estimator, sampler, importance, rate, size, hyperparameters[optimizer])
+        Variant(optimizer, estimator, sampler, importance, schedule, rate, size, {})
         for optimizer in optimizers
         for estimator in choices("--estimator", options.estimator, _ESTIMATORS) or ["minibatch"]
         for sampler, importance in _samplings(options, optimizer)
-        for rate in _learning_rates(options, optimizer, optimizers, problem)
-        for size in [_batch_sizes(options, sampler, problem.n)]
+        for schedule in choices("--schedule", options.schedule, _SCHEDULES) or ["constant"]
+        for rate in _learning_rates(options, optimizer, optimizers)
+        for size in [_batch_sizes(options, sampler)]
     ]
-    if options.bounds and not any(variant.is_plain_sgd for variant in found):
-        raise ValueError("--bounds needs plain SGD, which is what the theorems cover.")
     if options.batch_size and all(variant.batch_size is None for variant in found):
         raise ValueError(f"The sampler {found[0].sampler} has no --batch-size. Leave that out.")
-    if options.tolerance is not None and not any(map(_uses_tolerance, found)):
-        raise ValueError("--tolerance is for --learning-rate theory and --batch-size optimal.")
-    return {_name(variant, found): variant for variant in found}
+    given = _hyperparameters(options.hyperparameter or [], found)
+    return {_name(variant, found): _with_hyperparameters(variant, given) for variant in found}
 
 
-def sweep_arguments(
-    variant: Variant, options: MethodOptions, problem: LinearProblem
-) -> dict[str, Any]:
-    """The method as arguments of `sj.sweep`."""
-    sampler = getattr(samplers, variant.sampler)
+def method_arguments(variant: Variant, options: MethodOptions, problem: Problem) -> dict[str, Any]:
+    """The method as arguments of `sj.sweep` or `sj.tune`."""
+    sampler, hyperparameters = _SAMPLERS[variant.sampler], dict(variant.hyperparameters)
+    own = _defaults(sampler, *_SET_FOR_A_SAMPLER)
+    fixed = {name: hyperparameters.pop(name) for name in [*hyperparameters] if name in own}
+    for name, value in fixed.items():
+        if isinstance(value, list | Range):
+            raise ValueError(f"{name} is a setting of the sampler, which takes only one value.")
     if variant.importance != "uniform":
-        constants = theory.constants(problem)
-        scores = theory.importance(constants, by=variant.importance, mix=options.importance_mix)
-        sampler = functools.partial(sampler, importance=scores)
+        constants, mix = theory.constants(problem), options.importance_mix
+        fixed["importance"] = theory.importance(constants, by=variant.importance, mix=mix)
     given = {
         "optimizer": optim.by_name(variant.optimizer),
-        "estimator": getattr(estimators, variant.estimator),
-        "sampler": sampler,
+        "estimator": _ESTIMATORS[variant.estimator],
+        "sampler": functools.partial(sampler, **fixed) if fixed else sampler,
         "batch_size": variant.batch_size,
         "learning_rate": variant.learning_rate,
-        "hyperparameters": variant.hyperparameters or None,
-        "schedule": _SCHEDULES.get(options.schedule or ""),
-        "tolerance": options.tolerance if _uses_tolerance(variant) else None,
-        "bounds": True if options.bounds and variant.is_plain_sgd else None,
+        "hyperparameters": hyperparameters or None,
+        "schedule": _SCHEDULES[variant.schedule],
     }
     return {name: value for name, value in given.items() if value is not None}
 
 
 def _as_typed(grid: Any) -> str:
+    if isinstance(grid, Range):
+        return f"from {grid.low:g} to {grid.high:g}"
     values = grid if isinstance(grid, list) else [grid]
     return ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
 
 
-def _uses_tolerance(variant: Variant) -> bool:
-    return variant.learning_rate == "theory" or "optimal" in (variant.batch_size or ())
+def _range(option: str, text: str) -> Range | None:
+    """The range that `text` stands for, if it is one such as 0.5..0.99."""
+    if ".." not in text:
+        return None
+    ends = literals(option, text.split("..")) if "," not in text else []
+    if len(ends) != 2 or not all(map(_is_number, ends)):
+        raise ValueError(
+            f"{option} takes a range as LOW..HIGH, two different numbers, but got {text!r}."
+        )
+    return between(*ends)
 
 
 def _name(variant: Variant, everyone: list[Variant]) -> str:
     def parts(one: Variant) -> tuple[str, ...]:
         rate = one.learning_rate if isinstance(one.learning_rate, str) else "tuned"
-        return one.optimizer, one.estimator, one.sampler, one.importance, rate
+        return one.optimizer, one.estimator, one.sampler, one.importance, one.schedule, rate
 
     # The name holds each part that tells this method from one that agrees on all earlier parts.
     own, alike, named = parts(variant), list(map(parts, everyone)), []
@@ -135,47 +188,43 @@ def _takes(function: Callable, name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
-def _hyperparameters(given: list[str], optimizers: list[str]) -> dict[str, dict[str, Any]]:
-    """For each optimizer, the values of those hyperparameters that it takes."""
-    defaults = {optimizer: _hyperparameter_defaults(optimizer) for optimizer in optimizers}
-    chosen: dict[str, dict[str, Any]] = {optimizer: {} for optimizer in optimizers}
+def _hyperparameters(given: list[str], found: list[Variant]) -> dict[str, Any]:
+    """For each name that was given, a value, a list of several or a range."""
+    defaults = {name: value for variant in found for name, value in variant.defaults.items()}
+    chosen: dict[str, Any] = {}
     for text in given:
         name, _, listed = text.partition("=")
         if not listed:
             raise ValueError(f"--hyperparameter takes NAME=LIST, as in rho=0.5,0.9, not {text!r}.")
-        takers = [optimizer for optimizer in optimizers if name in defaults[optimizer]]
-        if not takers:
-            known = sorted(set().union(*defaults.values()))
+        if name not in defaults:
+            optimizers = " or ".join(dict.fromkeys(variant.optimizer for variant in found))
             raise ValueError(
-                f"{name!r} is not a hyperparameter of {' or '.join(optimizers)}, which "
-                f"has {', '.join(known) or 'none'}."
+                f"{name!r} is not a hyperparameter of {optimizers}, which, as it is run here, has "
+                f"{', '.join(sorted(defaults)) or 'none'}."
             )
-        if name in chosen[takers[0]]:
+        if name in chosen:
             raise ValueError(f"--hyperparameter gives {name} twice. List its values with commas.")
+        if searched := _range("--hyperparameter", listed):
+            chosen[name] = searched
+            continue
         values = literals("--hyperparameter", [listed])
-        for optimizer in takers:
-            default = defaults[optimizer][name]
-            if _is_number(default) and not all(map(_is_number, values)):
-                raise ValueError(f"{name} takes values such as {default}, but got {listed!r}.")
-            chosen[optimizer][name] = values if len(values) > 1 else values[0]
-    for optimizer in optimizers:
-        required = [
-            f"--hyperparameter {name}=VALUE"
-            for name, default in defaults[optimizer].items()
-            if default is inspect.Parameter.empty and name not in chosen[optimizer]
-        ]
-        if required:
-            raise ValueError(f"{optimizer} needs {' '.join(required)}.")
+        if _is_number(defaults[name]) and not all(map(_is_number, values)):
+            raise ValueError(f"{name} takes values such as {defaults[name]}, but got {listed!r}.")
+        chosen[name] = values if len(values) > 1 else values[0]
     return chosen
 
 
-def _hyperparameter_defaults(optimizer: str) -> dict[str, Any]:
-    parameters = inspect.signature(optim.by_name(optimizer)).parameters
-    return {
-        name: parameter.default
-        for name, parameter in parameters.items()
-        if name != "learning_rate" and parameter.kind is not parameter.VAR_KEYWORD
-    }
+def _with_hyperparameters(variant: Variant, given: dict[str, Any]) -> Variant:
+    """The method with those of the `given` hyperparameters that its parts take."""
+    defaults = variant.defaults
+    required = [
+        f"--hyperparameter {name}=VALUE"
+        for name, default in defaults.items()
+        if default is inspect.Parameter.empty and name not in given
+    ]
+    if required:
+        raise ValueError(f"{variant.optimizer} needs {' '.join(required)}.")
+    return variant._replace(hyperparameters={x: given[x] for x in given if x in defaults})
 
 
 def _is_number(value: Any) -> bool:
@@ -189,41 +238,34 @@ def _samplings(options: MethodOptions, optimizer: str) -> list[tuple[str, str]]:
         names = ["independent"]
     if not names:
         names = ["full" if optimizer in _SECOND_ORDER and not options.batch_size else "nice"]
-    weighted = [name for name in _SAMPLERS if _takes(getattr(samplers, name), "importance")]
+    weighted = [name for name in _SAMPLERS if _takes(_SAMPLERS[name], "importance")]
     if kinds != ["uniform"] and not set(names) & set(weighted):
         raise ValueError(f"--importance needs a --sampler among {', '.join(weighted)}.")
     return [(name, kind) for name in names for kind in (kinds if name in weighted else ["uniform"])]
 
 
-def _batch_sizes(options: MethodOptions, sampler: str, n: int) -> list[Any] | None:
+def _batch_sizes(options: MethodOptions, sampler: str) -> list[Any] | None:
     sizes, rules = numbers("--batch-size", options.batch_size, int, ["optimal"])
-    if rules and options.tolerance is None:
-        raise ValueError("--batch-size optimal needs a tolerance, such as --tolerance 1e-3.")
-    if not _takes(getattr(samplers, sampler), "batch_size"):
+    if not _takes(_SAMPLERS[sampler], "batch_size"):
         return None
-    return sizes + rules or [size for size in _BATCH_SIZES if size <= n]
+    return sizes + rules or None
 
 
-def _learning_rates(
-    options: MethodOptions, optimizer: str, optimizers: list[str], problem: LinearProblem
-) -> list[Any]:
-    """The step sizes of each of an optimizer's methods: a grid, the name of a rule, or None."""
+def _learning_rates(options: MethodOptions, optimizer: str, optimizers: list[str]) -> list[Any]:
+    """The step sizes of each of an optimizer's methods: a grid, a range, a rule's name, or None."""
     by_owner: dict[str, list[str]] = {}
     for text in options.learning_rate or ():
         owner, _, listed = text.rpartition("=")
         if owner and owner not in optimizers:
             raise ValueError(f"--learning-rate {text} is for {owner}, which --optimizer lacks.")
         by_owner.setdefault(owner, []).append(listed)
-    factory = optim.by_name(optimizer)
-    if not optim.rate_argument(factory).is_accepted:
+    if not optim.rate_argument(optim.by_name(optimizer)).is_accepted:
         if optimizer in by_owner or (by_owner and len(optimizers) == 1):
             raise ValueError(f"{optimizer} has no --learning-rate. Leave that out.")
         return [None]
     given = by_owner.get(optimizer, by_owner.get(""))
+    if searched := _range("--learning-rate", ",".join(given or ())):
+        return [searched]
     rates, rules = numbers("--learning-rate", given, float, ["theory", "switching"])
     rates = [number("--learning-rate", rate) for rate in rates]
-    if rates or rules:
-        return [rates] * bool(rates) + rules
-    if options.tolerance is not None and optimizer == "sgd":
-        return ["theory"]
-    return [sweeping.default_learning_rates(problem, factory)]
+    return [rates] * bool(rates) + rules or [None]

@@ -45,24 +45,30 @@ _data, _problem, _method, _run, _report = (
 )
 _plan, _verify = (functools.partial(_option, panel) for panel in ("Plan", "Verify"))
 
+_FILE = (
+    "A LIBSVM, CSV, TSV, Parquet, Excel, ARFF, NumPy or MATLAB file, or the name of a bundled "
+    "data set. With none, a demonstration runs on breast_cancer."
+)
+File = Annotated[str | None, typer.Argument(help=_FILE)]
+Files = Annotated[
+    list[str] | None,
+    typer.Argument(help=f"{_FILE} Over several, the methods are ranked.", metavar="[FILE]..."),
+]
+
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    file: Annotated[
-        str | None,
-        typer.Argument(
-            help="A LIBSVM, CSV, TSV, Parquet, Excel, ARFF, NumPy or MATLAB file, or the name "
-            "of a bundled data set. "
-            "With none, a demonstration runs on breast_cancer."
-        ),
-    ] = None
     fetch: Annotated[bool, _data("Download FILE, a LIBSVM set such as a9a.", "--fetch")] = False
     target: Annotated[
         str | None, _data("The column to predict, by name or position.", metavar="COLUMN")
     ] = None
     test: Annotated[
         str | None,
-        _data("Rows to hold out. With --fetch, also 'published'.", metavar="FILE|FRACTION"),
+        _data(
+            "Rows to hold out, or 0. With --fetch, also 'published'.",
+            metavar="FILE|FRACTION",
+            show_default="0.2 to tune, else 0",
+        ),
     ] = None
     split_seed: Annotated[int, _data("Which rows a --test fraction takes.")] = 0
     missing: Annotated[
@@ -101,20 +107,98 @@ class DataOptions:
 @dataclasses.dataclass(frozen=True)
 class ProblemOptions:
     loss: Annotated[
-        Literal["ridge", "logistic", "softmax", "svm", "hinge", "squared-hinge"] | None,
+        Literal["ridge", "huber", "poisson", "logistic", "softmax", "svm", "hinge", "squared-hinge"]
+        | None,
         _problem(
-            "ridge, logistic, softmax, hinge (or svm) or squared-hinge.",
+            "ridge, huber, poisson, logistic, softmax, hinge (or svm) or squared-hinge.",
             metavar="NAME",
             show_default="by the labels",
         ),
     ] = None
-    l2: Annotated[float | None, _problem("Adds l2/2 |w|^2.", show_default="1/n")] = None
+    delta: Annotated[
+        float | None, _problem("Where huber turns linear, in the target's units.", show_default="1")
+    ] = None
+    l2: Annotated[float | None, _problem("Adds l2/2 |w|^2.", show_default="1/n if linear")] = None
     l1: Annotated[float, _problem("Adds l1 |w|_1.")] = 0.0
+    nonconvex: Annotated[float, _problem("Adds this times the sum of w^2/(1 + w^2).")] = 0.0
     float64: Annotated[bool, _problem("Run in double precision.", "--float64")] = False
 
 
 @dataclasses.dataclass(frozen=True)
+class ModelOptions(ProblemOptions):
+    model: Annotated[
+        str,
+        _problem(
+            "linear; mlp:64,64 for these hidden layers; cnn:16,32 for convolutions with these "
+            "channels; or cnn:16,32:64 for both.",
+            metavar="MODEL",
+        ),
+    ] = "linear"
+
+
+def _optimizers(default: str) -> Any:
+    return _method(
+        "Such as sgd, momentum, adam, polyak and lbfgs; Optax's, such as optax.adamw and "
+        "optax.contrib.muon; and any of them averaged, such as averaged_sgd.",
+        metavar="LIST",
+        show_default=default,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class MethodOptions:
+    """The methods of `tune`. `GridOptions` has those of `sweep`."""
+
+    batch_size: Annotated[
+        list[str] | None,
+        _method("Such as 1,8,64.", metavar="LIST", show_default="1, 4, 16 and so on"),
+    ] = None
+    learning_rate: Annotated[
+        list[str] | None,
+        _method(
+            "A range to search, such as 1e-4..1, or a fixed value. For one optimizer only: "
+            "adam=0.001.",
+            metavar="RANGE",
+            show_default="searched at any scale",
+        ),
+    ] = None
+    optimizer: Annotated[list[str] | None, _optimizers("sgd,momentum,adam")] = None
+    hyperparameter: Annotated[
+        list[str] | None,
+        _method("Such as rho=0.5..0.99 to search, or rho=0.9 to fix.", metavar="NAME=RANGE"),
+    ] = None
+    estimator: Annotated[
+        list[str] | None,
+        _method("Of minibatch, saga, svrg and sarah.", metavar="LIST", show_default="minibatch"),
+    ] = None
+    sampler: Annotated[
+        list[str] | None,
+        _method(
+            "Of nice, shuffle, shuffle-once, cyclic, growing, replacement, independent, "
+            "partition, single and full.",
+            metavar="LIST",
+            show_default="nice",
+        ),
+    ] = None
+    importance: Annotated[
+        list[str] | None,
+        _method("Of uniform, smoothness, noise and both.", metavar="LIST", show_default="uniform"),
+    ] = None
+    importance_mix: Annotated[
+        float, _method("The share of --importance; the rest is uniform, or noise for both.")
+    ] = 0.5
+    schedule: Annotated[
+        list[str] | None,
+        _method(
+            "Of constant, cosine, linear, warmup-cosine, inverse-time and inverse-sqrt.",
+            metavar="LIST",
+            show_default="constant",
+        ),
+    ] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class GridOptions(MethodOptions):
     batch_size: Annotated[
         list[str] | None,
         _method(
@@ -131,41 +215,10 @@ class MethodOptions:
             show_default="a grid that suits the data",
         ),
     ] = None
-    optimizer: Annotated[
-        list[str] | None,
-        _method(
-            "Of sgd, momentum, adagrad, rmsprop, adam, polyak, newton, bfgs, lbfgs, random_search "
-            "and Optax's, such as optax.adamw and optax.contrib.muon.",
-            metavar="LIST",
-            show_default="sgd",
-        ),
-    ] = None
+    optimizer: Annotated[list[str] | None, _optimizers("sgd")] = None
     hyperparameter: Annotated[
         list[str] | None,
-        _method("Such as rho=0.5,0.9, for each optimizer that takes it.", metavar="NAME=LIST"),
-    ] = None
-    estimator: Annotated[
-        list[str] | None,
-        _method("Of minibatch, saga and svrg.", metavar="LIST", show_default="minibatch"),
-    ] = None
-    sampler: Annotated[
-        list[str] | None,
-        _method(
-            "Of nice, shuffle, replacement, independent, partition, single and full.",
-            metavar="LIST",
-            show_default="nice",
-        ),
-    ] = None
-    importance: Annotated[
-        list[str] | None,
-        _method("Of uniform, smoothness, noise and both.", metavar="LIST", show_default="uniform"),
-    ] = None
-    importance_mix: Annotated[
-        float, _method("The share of --importance; the rest is uniform, or noise for both.")
-    ] = 0.5
-    schedule: Annotated[
-        Literal["cosine", "linear", "warmup-cosine"] | None,
-        _method("cosine, linear or warmup-cosine: scales each step size.", metavar="NAME"),
+        _method("Such as rho=0.5,0.9, for each method that takes it.", metavar="NAME=LIST"),
     ] = None
     tolerance: Annotated[
         float | None,
@@ -186,22 +239,41 @@ class RunOptions:
         float | None,
         _run(
             "The work of a run, in gradient evaluations for each row, in place of --epochs.",
-            show_default="20 epochs, or 20 passes to compare optimizers or estimators",
+            show_default="20 epochs or passes",
         ),
     ] = None
     steps: Annotated[int | None, _run("The length of a run, in place of --epochs.")] = None
-    records: Annotated[int, _run("How many times a run's metrics are recorded.")] = 50
-    spacing: Annotated[Literal["linear", "log"], _run("How the records are spread.")] = "linear"
     metrics: Annotated[
-        list[str] | None, _run("What to record. 'loss' alone needs no optimum.", metavar="LIST")
+        list[str] | None,
+        _run(
+            "What to record, such as loss, accuracy, gradient_norm, nonzeros and noise_scale.",
+            metavar="LIST",
+        ),
     ] = None
-    time: Annotated[bool, _run("Also measure the time to the target.", "--time")] = False
     out: Annotated[
         Path | None, _run("The folder to write to.", show_default="a new one in sgdjax-out")
     ] = None
     overwrite: Annotated[
-        bool, _run("Replace a different or damaged sweep in --out.", "--overwrite")
+        bool, _run("Replace a different or damaged result in --out.", "--overwrite")
     ] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepOptions(RunOptions):
+    records: Annotated[int, _run("How many times a run's metrics are recorded.")] = 50
+    spacing: Annotated[Literal["linear", "log"], _run("How the records are spread.")] = "linear"
+    time: Annotated[bool, _run("Also measure the time to the target.", "--time")] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class TuneOptions(RunOptions):
+    budget: Annotated[
+        float | None,
+        _run(
+            "The work of the search for each method and batch size, in runs.",
+            show_default="by the number of settings",
+        ),
+    ] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,7 +283,10 @@ class ReportOptions:
     ] = None
     target_value: Annotated[
         float | None,
-        _report("Count the work to this value.", show_default="from the runs"),
+        _report(
+            "Count the work to this value, and with tune, minimise it.",
+            show_default="from the runs",
+        ),
     ] = None
     baseline: Annotated[
         str | None, _report("The method to compare others with.", show_default="the best")
@@ -249,8 +324,8 @@ def items(option: str, given: list[str] | None) -> list[str]:
 
 
 def choices(option: str, given: list[str] | None, known: Collection[str]) -> list[str]:
-    """The items of an option, which must be among `known`."""
-    listed = items(option, given)
+    """The items of an option, which must be among `known`. A dash may stand for an underscore."""
+    listed = list(dict.fromkeys(item.replace("-", "_") for item in items(option, given)))
     for item in listed:
         if item not in known:
             raise ValueError(f"{option} has no choice {item!r}. Choose from {', '.join(known)}.")
@@ -267,9 +342,9 @@ def numbers(
         try:
             values.add(kind(item))
         except ValueError:
+            wanted = f"{'whole numbers' if kind is int else 'numbers'} with commas between them"
             raise ValueError(
-                f"{option} takes {'whole numbers' if kind is int else 'numbers'} with commas "
-                f"between them, or {' or '.join(names)}, but got {item!r}."
+                f"{option} takes {', or '.join([wanted, *names])}, but got {item!r}."
             ) from None
     return sorted(values), [item for item in listed if item in names]
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +18,6 @@ from sgdjax.cli.options import DataOptions, PlanOptions, ProblemOptions
 from sgdjax.cli.report import rendered
 from sgdjax.planning import Measured, Plan, Runs, checked_tolerance, constants_for
 from sgdjax.plots.predictions import forecasts
-from sgdjax.problems import LinearProblem
 from sgdjax.problems.identity import data_fingerprint
 from sgdjax.results.intervals import margin
 from sgdjax.results.storage import write_atomically
@@ -28,6 +28,7 @@ _MEANINGS = {
     "measured": "confirmed by runs on seeds that had no part in the tuning",
     "too long to confirm": "from an approximate model alone; a larger --effort may confirm it",
 }
+_UPPER_BOUNDS = {name: f"{name} at most" for name in ("steps", "gradient evaluations", "passes")}
 _CONSTANTS = {
     "strong_convexity": "strong convexity (mu)",
     "smoothness": "smoothness (L)",
@@ -38,11 +39,14 @@ _CONSTANTS = {
 
 
 def run_plan(
-    data_options: DataOptions, problem_options: ProblemOptions, options: PlanOptions
+    file: str | None,
+    data_options: DataOptions,
+    problem_options: ProblemOptions,
+    options: PlanOptions,
 ) -> None:
     _check(options)
     with precision(problem_options):
-        data, problem, _ = load_problem(data_options, problem_options)
+        data, problem, _ = load_problem(file, data_options, problem_options)
         terminal.say(f"Planning for a tolerance of {options.tolerance:g}.")
         plan = planning.plan(
             problem,
@@ -55,10 +59,8 @@ def run_plan(
         constants = constants_for(problem)
         _print_constants(constants)
         plans = _with_proved_plans(constants, plan)
-        _print_table(plans, problem.n)
-        if plan.seconds is not None:
-            terminal.say(f"One run of the plan takes about {plan.seconds:.2g} s on this device.")
-        _print_code(plan, problem)
+        _print_tables(plans, problem.n)
+        _print_code(plan, problem, problem_options.delta)
         if options.verify:
             with jax.enable_x64(any(one.dtype == "float64" for one in plans.values())):
                 _verify(constants, plans, options, data.name)
@@ -88,8 +90,8 @@ def _with_proved_plans(constants: theory.Constants, plan: Plan) -> dict[str, Pla
     """The plan, and those that the theorems give. Prints why any of those does not apply."""
     proved = functools.partial(planning.recipe, constants, plan.tolerance)
     makers: dict[str, Callable[[], Plan]] = {
-        "paper's recipe": proved,
         "plan": lambda: plan,
+        "paper's recipe": proved,
         "SAGA": lambda: proved(estimator=estimators.saga()),
         "SVRG": lambda: proved(estimator=estimators.svrg()),
     }
@@ -104,8 +106,9 @@ def _with_proved_plans(constants: theory.Constants, plan: Plan) -> dict[str, Pla
     return plans
 
 
-def _print_table(plans: dict[str, Plan], n: int) -> None:
-    rows = [
+def _print_tables(plans: dict[str, Plan], n: int) -> None:
+    """The plan, and apart from it the bounds, which are of another kind."""
+    table = pd.DataFrame(
         {
             "method": name,
             "batch size": shown(plan.batch_size),
@@ -113,26 +116,39 @@ def _print_table(plans: dict[str, Plan], n: int) -> None:
             "steps": shown(plan.steps),
             "gradient evaluations": shown(round(plan.work)),
             "passes": shown(plan.work / n, 3),
-            "basis": plan.status,
         }
         for name, plan in plans.items()
-    ]
-    terminal.table(pd.DataFrame(rows))
-    statuses = {plan.status for plan in plans.values()}
-    terminal.say(*(f"{s.capitalize()}: {text}." for s, text in _MEANINGS.items() if s in statuses))
+    )
+    plan = plans["plan"]
+    terminal.say("", "SGD, tuned for this problem:")
+    terminal.table(table[:1].assign(basis=plan.status))
+    terminal.say(f"{plan.status.capitalize()}: {_MEANINGS[plan.status]}.")
+    terminal.say(f"Its sampling is {plan.sampling}, and it runs in {plan.dtype}.")
+    if plan.seconds is not None:
+        terminal.say(f"One run takes about {plan.seconds:.2g} s on this device.")
+    if len(table) > 1:
+        terminal.say("", "Worst-case guarantees, with nice sampling and untuned step sizes:")
+        terminal.table(table[1:].rename(columns=lambda name: _UPPER_BOUNDS.get(name, name)))
+        terminal.paragraphs(
+            "These bounds are often far above what tuned runs need, so they do not show that the "
+            "plan beats SAGA or SVRG. To tune all alike, give the same data to `sgdjax tune "
+            "--optimizer sgd --estimator minibatch,saga,svrg`."
+        )
 
 
-def _print_code(plan: Plan, problem: LinearProblem) -> None:
-    terminal.say(f"The plan's sampling is {plan.sampling}; the other methods' is nice.")
+def _print_code(plan: Plan, problem: Any, delta: float | None) -> None:
     model = "svm" if "hinge" in problem.name else problem.name
-    arguments = ["X", "y - y.mean()" if model == "ridge" and problem.intercept else "y"]
-    arguments.append(f"l2={float(np.max(problem.l2))}")
+    centred = {"ridge": "y - y.mean()", "huber": "y - np.median(y)"} if problem.intercept else {}
+    arguments = ["X", centred.get(model, "y"), f"l2={float(np.max(problem.l2))}"]
+    if problem.nonconvex is not None:
+        arguments.append(f"nonconvex={float(np.max(problem.nonconvex))}")
+    if delta is not None:
+        arguments.append(f"delta={delta}")
     if model == "svm":
         arguments.append("squared=True")
     if problem.intercept:
         arguments.append("intercept=True")
     terminal.say(
-        f"It runs in {plan.dtype}.",
         "",
         "# The plan in Optax. With X and y prepared as above:",
         f"# problem = sj.problems.{model}({', '.join(arguments)})",
@@ -161,6 +177,8 @@ def _verify(
         measured[name] = runs[name].until_crossing(first, max_steps[name])
     terminal.table(pd.DataFrame([_row(name, plans[name], measured[name]) for name in plans]))
     terminal.say("Measured work: where the mean over seeds first reaches the tolerance.")
+    if len(plans) > 1:
+        terminal.say("Only the plan is tuned. The others run at their theorems' safe step sizes.")
     for name, one in measured.items():
         if one.crossing is None and max_steps[name] < plans[name].steps:
             terminal.say(f"Time ran out for {name}. A larger --seconds runs it further.")
@@ -170,11 +188,12 @@ def _verify(
                 "Read its error with the 95% interval, which more --seeds narrow."
             )
 
+    labels = {name: name if name == "plan" else f"{name}, untuned" for name in plans}
     predicted = {
-        name: (plan.forecast.steps * plan.work / plan.steps, start * plan.forecast.errors)
+        labels[name]: (plan.forecast.steps * plan.work / plan.steps, start * plan.forecast.errors)
         for name, plan in plans.items()
     }
-    results = {name: one.result for name, one in measured.items()}
+    results = {labels[name]: one.result for name, one in measured.items()}
     ax = forecasts(results, predicted, options.tolerance * start)
     # Named after what it shows, so that it replaces no other plot.
     settings = [data_fingerprint(problem), problem.name, plans["plan"].dtype, repr(options)]
@@ -191,7 +210,7 @@ def _row(name: str, plan: Plan, measured: Measured) -> dict[str, str]:
     last = shown(round(measured.work[-1]))
     return {
         "method": name,
-        "predicted work": shown(round(plan.work)),
+        "predicted work": "at most " * (plan.status == "proved") + shown(round(plan.work)),
         "measured work": f"over {last}" if crossing is None else shown(round(crossing)),
         "work run": last,
         "error there": error,

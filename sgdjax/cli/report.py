@@ -1,27 +1,31 @@
-"""`sgdjax report`, which also ends every sweep: a result's tables and plots."""
+"""`sgdjax report`, which also ends every tuning and sweep: a result's verdict, tables and plots."""
 
 import dataclasses
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
-from sgdjax import plots, results
+from sgdjax import plots, results, tuning
 from sgdjax.cli import terminal
-from sgdjax.cli.folder import RESULT, TABLES, Result
+from sgdjax.cli.folder import BY_DATA_SET, RESULT, TABLE_FORMATS, Result, stem
 from sgdjax.cli.options import ReportOptions
-from sgdjax.plots.convergence import has_bound
+from sgdjax.problems import Problem
+from sgdjax.results.comparisons import metric_names, named_results
+from sgdjax.results.curves import bounded_metric
 from sgdjax.results.storage import write_atomically
 from sgdjax.results.tables import caption
 
 _DOTS_PER_INCH = 160
 
 
-def remember_options(result: Result, options: ReportOptions, optimal: int | None) -> None:
+def remember_options(result: Result, options: ReportOptions, optimal: int | None = None) -> None:
     """Keeps the choices for the report with the result, so that `sgdjax report` repeats them."""
     result.attrs["report"] = json.dumps(dataclasses.asdict(options) | {"optimal": optimal})
 
@@ -40,22 +44,85 @@ def report_stored(source: Path, options: ReportOptions) -> None:
     write_report(result, path, options)
 
 
-def write_report(result: Result, path: Path, options: ReportOptions) -> None:
-    """Reports on the result that is stored at `path`."""
+def write_report(
+    result: Result,
+    path: Path,
+    options: ReportOptions,
+    problems: Mapping[str, Problem] | None = None,
+) -> None:
+    """Reports on the result that is stored at `path`.
+
+    `problems` holds a tuning's problem for each data set, if they are at hand.
+    """
     table = results.summary(
         result, options.metric, target=options.target_value, baseline=options.baseline
     )
-    terminal.table(results.readable(table))
-    terminal.say(*caption(table))
+    texts = _as_files("summary", table)
+    if all("trials" in one.result.attrs for one in named_results(result)):
+        texts |= _print_verdict(result, options)
+        figures = _tuning_plots(result, options, problems or {})
+    else:
+        terminal.table(results.readable(table))
+        terminal.say(*caption(table))
+        figures = _plots(result, table, options.target_value)
 
+    files = {name: text.encode() for name, text in texts.items()}
+    files |= {f"{name}.{options.format}": rendered(ax, options.format) for name, ax in figures}
     # A result under another name must not replace the tables and plots of its neighbours.
     prefix = "" if path.name == RESULT else f"{path.stem}-"
-    files = {name: as_text(table).encode() for name, as_text in TABLES.items()}
-    for name, ax in _plots(result, table, options.target_value):
-        files[f"{name}.{options.format}"] = rendered(ax, options.format)
     for name, content in files.items():
-        write_atomically(path.with_name(prefix + name), content)
-    terminal.say("", f"In {path.parent}: {', '.join([path.name, *(prefix + n for n in files)])}")
+        write_atomically(path.parent / (prefix + name), content)
+    written = dict.fromkeys(prefix + Path(name).parts[0] for name in files)
+    terminal.say("")
+    terminal.paragraphs(f"In {path.parent}: {', '.join([path.name, *written])}")
+
+
+def _as_files(name: str, table: pd.DataFrame) -> dict[str, str]:
+    return {f"{name}.{kind}": as_text(table) for kind, as_text in TABLE_FORMATS.items()}
+
+
+def _print_verdict(result: Result, options: ReportOptions) -> dict[str, str]:
+    """Prints the verdict, one table and the winner's code. Returns the files that go with them."""
+    verdict = tuning.verdict(result, options.metric, target=options.target_value)
+    files = {"trials.csv": results.to_csv(tuning.trials(result))}
+    terminal.paragraphs(verdict)
+    if verdict.by_data:
+        ranking = results.ranking(result, options.metric, target=options.target_value)
+        terminal.table(results.readable(ranking, transpose=True))
+        terminal.paragraphs(" ".join(caption(ranking)))
+        files |= _as_files("ranking", ranking)
+    else:
+        terminal.say("", *verdict.table.splitlines())
+    if verdict.optax:
+        terminal.say("", *verdict.optax.splitlines())
+    return files | {"verdict.txt": f"{verdict}\n\n{verdict.table}\n\n{verdict.optax}\n"}
+
+
+def _data_folders(result: Result) -> dict[str, tuple[str, Any]]:
+    """Each data set's name and result, by where its files go."""
+    names = list(dict.fromkeys(one.data for one in named_results(result)))
+    if names == [""]:
+        return {"": ("", result)}
+    return {
+        f"{BY_DATA_SET}/{number}-{stem(name)}/": (name, result[name])
+        for number, name in enumerate(names, 1)
+    }
+
+
+def _tuning_plots(
+    result: Result, options: ReportOptions, problems: Mapping[str, Problem]
+) -> Iterator[tuple[str, Axes]]:
+    metric, target = options.metric, options.target_value
+    for place, (name, own) in _data_folders(result).items():
+        problem = problems.get(name) if name else next(iter(problems.values()), None)
+        yield f"{place}convergence", plots.convergence(own, metric, others=False)
+        yield f"{place}steps_to_target", plots.steps_to_target(own, metric, target=target)
+        ax = plots.best_step_size(own, metric, target=target, problem=problem)
+        yield f"{place}best_step_size", ax
+        yield f"{place}sensitivity", plots.sensitivity(own, metric, target=target)
+    if place:
+        yield "ranks", plots.ranks(result, metric, target=target)
+        yield "profile", plots.profile(result, metric, target=target)
 
 
 def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, Axes]]:
@@ -65,10 +132,21 @@ def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str,
     yield "batch_size", plots.batch_size(result, metric, target=target, optimal=optimal)
     if (table["runs"] > table["seeds"]).any():
         yield "heatmap", plots.heatmap(result, metric, tune_on=metric)
-    if has_bound(result):
-        yield "bound", plots.convergence(result, "squared_distance", others=False, tune_on=metric)
+    if bounded := _metric_with_a_bound(result):
+        yield "bound", plots.convergence(result, bounded, others=False, tune_on=metric)
     if "seconds_to_target" in table:
         yield "time", plots.batch_size(result, metric, target=target, y="seconds")
+
+
+def _metric_with_a_bound(result: Result) -> str | None:
+    """A recorded metric on which some method has a theorem's bound."""
+    found = named_results(result)
+    bounded = (
+        bounded_metric(one.result)
+        for one in found
+        if np.isfinite(one.result.get("bound", np.nan)).any()
+    )
+    return next((metric for metric in bounded if metric in metric_names(found)), None)
 
 
 def rendered(ax: Axes, format: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 from typing import Any
 
 from rich import box
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from sgdjax._text import printable
 
-_UNLIMITED_WIDTH = 10_000
+_PAGE_WIDTH, _UNLIMITED_WIDTH = 100, 10_000
 _NAME_COLUMNS = ("data", "method")
 
 
@@ -25,6 +26,14 @@ def say(*sentences: str) -> None:
     """Prints each sentence on a line of its own."""
     for sentence in sentences:
         _print(Text(printable(sentence)), _Console())
+
+
+def paragraphs(text: str) -> None:
+    """Prints each line of `text` wrapped between words, to the terminal or to 100 columns."""
+    console = _Console()
+    width = min(console.width, _PAGE_WIDTH) if console.is_terminal else _PAGE_WIDTH
+    for line in text.split("\n"):
+        say(*textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""])
 
 
 def error(message: str) -> None:

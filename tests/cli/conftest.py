@@ -34,4 +34,5 @@ def sgdjax(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def without_plots(monkeypatch):
     """Saves the second that drawing takes, in tests of other things."""
-    monkeypatch.setattr(report, "_plots", lambda *arguments: ())
+    for name in ("_plots", "_tuning_plots"):
+        monkeypatch.setattr(report, name, lambda *arguments: ())

@@ -263,6 +263,10 @@ def test_a_bad_file_gets_one_message(sgdjax, content, cause):
         ("sweep tiny --optimizer adam --hyperparameter rho=0.5", "has b1, b2"),
         ("sweep tiny --hyperparameter rho", "NAME=LIST"),
         ("sweep tiny --sampler nice --importance noise", "--importance needs"),
+        ("sweep tiny --sampler growing --hyperparameter factor=2,3", "only one value"),
+        ("sweep tiny --schedule fast", "inverse_time"),
+        ("sweep tiny --delta 2", "--loss huber"),
+        ("sweep tiny --loss poisson", "cannot be negative"),
         ("sweep tiny --sampler full --batch-size 4", "no --batch-size"),
         ("sweep tiny --seeds 0", "seeds"),
         ("sweep tiny --epochs 1 --steps 1", "not both"),
@@ -289,3 +293,16 @@ def test_bad_options_get_one_message_and_leave_nothing(sgdjax, line, cause):
     assert (status, err.count("\n")) == (1, 1)
     assert cause in err
     assert os.listdir() == ["tiny"]
+
+
+def test_an_average_is_plotted_under_its_bound(sgdjax):
+    line = "sweep tiny --optimizer averaged_sgd --learning-rate theory --batch-size 4 --seeds 2"
+    assert sgdjax(f"{line} --format svg --out out").status == 0
+    assert all(words in Path("out/bound.svg").read_text() for words in ("bound", "suboptimality"))
+
+
+def test_l1_leaves_exact_zeros(sgdjax, without_plots):
+    line = TINY.replace("0.1,1", "0.1") + " --l1 5 --optimizer sgd,subgradient"
+    assert sgdjax(f"{line} --metrics loss,nonzeros,gradient_norm").status == 0
+    results = sj.results.load("out/result.nc")
+    assert [one["nonzeros"].isel(record=-1).max() for one in results.children.values()] == [0, 2]

@@ -3,11 +3,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression, Ridge
+from scipy.special import huber
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 import sgdjax as sj
 from sgdjax.cli.data import load_problem
 from sgdjax.cli.options import DataOptions, ProblemOptions
+
+
+def load(file, problem=None, **options):
+    return load_problem(str(file), DataOptions(**options), problem or ProblemOptions())
 
 
 @pytest.fixture
@@ -28,12 +33,12 @@ def table(tmp_path):
 )
 def test_the_loss_suits_the_labels(tmp_path, labels, loss):
     (tmp_path / "data").write_text("".join(f"{label} 1:1\n" for label in labels))
-    assert load_problem(DataOptions(str(tmp_path / "data")), ProblemOptions()).problem.name == loss
+    assert load(tmp_path / "data").problem.name == loss
 
 
 def test_whole_number_scores_name_the_other_reading(tmp_path, capsys):
     (tmp_path / "data").write_text("".join(f"{3 + row % 4} 1:{row}\n" for row in range(12)))
-    load_problem(DataOptions(str(tmp_path / "data")), ProblemOptions())
+    load(tmp_path / "data")
     said = capsys.readouterr().out
     assert "Loss: softmax" in said and "--loss ridge" in said
 
@@ -43,18 +48,18 @@ def test_whole_number_scores_name_the_other_reading(tmp_path, capsys):
     [("hinge", "svm"), ("svm", "svm"), ("squared-hinge", "squared_hinge"), ("softmax", "softmax")],
 )
 def test_a_named_loss_is_used(table, loss, name):
-    _, problem, _ = load_problem(DataOptions(table), ProblemOptions(loss))
+    _, problem, _ = load(table, ProblemOptions(loss))
     assert (problem.name, problem.classes) == (name, ("x", "y"))
 
 
 def test_text_cannot_be_regressed_on(table):
     with pytest.raises(ValueError, match="'kind' holds text"):
-        load_problem(DataOptions(table), ProblemOptions("ridge"))
+        load(table, ProblemOptions("ridge"))
 
 
 def test_a_table_is_prepared_unless_told_otherwise(table):
     def features(**options):
-        return load_problem(DataOptions(table, **options), ProblemOptions()).problem.matrix
+        return load(table, **options).problem.matrix
 
     np.testing.assert_allclose(features().mean(axis=0), [0, 0, 1], atol=1e-12)
     np.testing.assert_allclose(features().std(axis=0), [1, 1, 0])
@@ -65,8 +70,7 @@ def test_a_table_is_prepared_unless_told_otherwise(table):
 
 def test_a_held_out_file_gets_the_training_scale_and_classes(table, tmp_path):
     (tmp_path / "test.csv").write_text("a,b,kind\n6,8,y\n")
-    options = DataOptions(table, test=str(tmp_path / "test.csv"))
-    _, problem, test = load_problem(options, ProblemOptions())
+    _, problem, test = load(table, test=str(tmp_path / "test.csv"))
     np.testing.assert_array_equal(test.matrix, problem.matrix[1:2])
     assert list(test.y) == [1]
 
@@ -74,7 +78,7 @@ def test_a_held_out_file_gets_the_training_scale_and_classes(table, tmp_path):
 @pytest.mark.parametrize(("entry", "is_said"), [("3:-5e3", True), ("3:5", False)])
 def test_unscaled_features_are_pointed_out(tmp_path, capsys, entry, is_said):
     (tmp_path / "data").write_text(f"1 1:1\n-1 {entry}\n")
-    load_problem(DataOptions(str(tmp_path / "data")), ProblemOptions())
+    load(tmp_path / "data")
     assert ("--standardize evens" in capsys.readouterr().out) == is_said
 
 
@@ -115,7 +119,7 @@ def test_a_shifted_target_changes_no_plan(sgdjax):
 
 def test_a_regression_has_the_weights_of_scikit_learn_and_keeps_its_indicators(tmp_path):
     X, y = write_houses(name := str(tmp_path / "houses.csv"), 1e5)
-    problem = load_problem(DataOptions(name), ProblemOptions(l2=0.5)).problem
+    problem = load(name, ProblemOptions(l2=0.5)).problem
     np.testing.assert_array_equal(problem.matrix[:, 2], X[:, 2])
     expected = Ridge(alpha=0.5 * 40).fit(problem.matrix[:, :3], y)
     weights = np.asarray(sj.solve(problem).params)
@@ -124,8 +128,7 @@ def test_a_regression_has_the_weights_of_scikit_learn_and_keeps_its_indicators(t
 
 
 def test_a_classifier_can_have_an_unpenalised_intercept(table):
-    options = DataOptions(table, penalize_intercept=False)
-    _, problem, _ = load_problem(options, ProblemOptions())
+    _, problem, _ = load(table, penalize_intercept=False)
     expected = LogisticRegression(tol=1e-10).fit(problem.matrix[:, :2], problem.y)
     weights = np.append(expected.coef_, expected.intercept_)
     np.testing.assert_allclose(sj.solve(problem).params, weights, atol=1e-5)
@@ -135,5 +138,24 @@ def test_a_classifier_can_have_an_unpenalised_intercept(table):
 def test_a_column_that_counts_the_rows_can_be_kept(tmp_path, keep, width):
     rows = [f"{row},{row * 7 % 5},{'xy'[row % 2]}\n" for row in range(12)]
     (tmp_path / "t.csv").write_text("id,a,kind\n" + "".join(rows))
-    options = DataOptions(str(tmp_path / "t.csv"), keep=keep)
-    assert load_problem(options, ProblemOptions()).problem.matrix.shape == (12, width)
+    assert load(tmp_path / "t.csv", keep=keep).problem.matrix.shape == (12, width)
+
+
+def test_poisson_regression_keeps_its_counts(tmp_path):
+    random = np.random.default_rng(0)
+    x = random.normal(size=60)
+    pd.DataFrame({"x": x, "y": random.poisson(np.exp(2 + x / 2))}).to_csv(tmp_path / "t.csv")
+    data, problem, _ = load(tmp_path / "t.csv", ProblemOptions("poisson", l2=0.1))
+    expected = PoissonRegressor(alpha=0.1, tol=1e-10).fit(data.X, data.y)
+    weights = np.append(expected.coef_, expected.intercept_)
+    assert data.y.min() >= 0
+    np.testing.assert_allclose(sj.solve(problem).params, weights, atol=1e-5)
+
+
+def test_huber_and_the_nonconvex_penalty_take_their_weights(tmp_path):
+    X, y = write_houses(name := str(tmp_path / "houses.svm"), 100)
+    problem = load(name, ProblemOptions("huber", delta=0.5, l2=0, nonconvex=2)).problem
+    w = np.array([1.0, -2.0, 3.0])
+    residuals = X @ w + 1 - (y - np.median(y))
+    expected = huber(0.5, residuals).mean() + 2 * np.sum(w**2 / (1 + w**2))
+    assert float(problem.loss(np.append(w, 1))) == pytest.approx(expected, rel=1e-5)

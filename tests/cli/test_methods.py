@@ -3,16 +3,16 @@ import optax
 import pytest
 
 import sgdjax as sj
-from sgdjax.cli.methods import sweep_arguments, variants
-from sgdjax.cli.options import MethodOptions
+from sgdjax.cli.options import GridOptions
+from sgdjax.cli.sweep import grids, sweep_arguments
 
 X = np.random.default_rng(0).normal(size=(70, 3))
 PROBLEM = sj.problems.ridge(X, X[:, 0] ** 2)
 
 
 def methods(problem=PROBLEM, **given):
-    options = MethodOptions(**given)
-    found = variants(options, problem)
+    options = GridOptions(**given)
+    found = grids(options, problem)
     return {name: sweep_arguments(variant, options, problem) for name, variant in found.items()}
 
 
@@ -67,6 +67,29 @@ def test_importance_reaches_the_sampler():
 
 @pytest.mark.parametrize(("name", "at_start"), [("cosine", 1), ("linear", 1), ("warmup-cosine", 0)])
 def test_schedules_peak_at_one_and_end_at_zero(name, at_start):
-    shape = methods(schedule=name)["sgd"]["schedule"]
+    shape = methods(schedule=[name])["sgd"]["schedule"]
     values = np.asarray(shape(20)(np.arange(21)))
     np.testing.assert_allclose([values[0], values.max(), values[-1]], [at_start, 1, 0], atol=1e-6)
+
+
+def test_every_sampler_and_estimator_of_the_library_has_its_name():
+    found = methods(sampler=["shuffle-once,cyclic,growing"], estimator=["sarah"])
+    assert [one["sampler"] for one in found.values()] == [getattr(sj.samplers, x) for x in found]
+    assert found["cyclic"]["estimator"] is sj.estimators.sarah
+
+
+def test_a_hyperparameter_goes_to_the_part_that_takes_it():
+    found = methods(
+        estimator=["minibatch,svrg"],
+        sampler=["growing"],
+        schedule=["constant,inverse-time"],
+        hyperparameter=["timescale=2.5,5", "refresh_probability=0.1", "factor=3"],
+    )
+    assert {name: one.get("hyperparameters") for name, one in found.items()} == {
+        "minibatch constant": None,
+        "minibatch inverse_time": {"timescale": [2.5, 5]},
+        "svrg constant": {"refresh_probability": 0.1},
+        "svrg inverse_time": {"timescale": [2.5, 5], "refresh_probability": 0.1},
+    }
+    assert found["svrg inverse_time"]["schedule"] is sj.schedules.inverse_time
+    assert found["svrg constant"]["sampler"].keywords == {"factor": 3}

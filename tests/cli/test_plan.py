@@ -19,8 +19,9 @@ def test_verify_measures_every_method_within_its_prediction(sgdjax, tmp_path, mo
     assert out.index("takes up to about") < out.index("Measured work")
     for method in ("paper's recipe", "SAGA", "SVRG"):
         planned, verified = _numbers(out, method)
-        assert planned[-1] == "proved" and planned[-3] == verified[0]
-        assert float(verified[1]) < float(verified[0])
+        assert verified[:3] == ["at", "most", planned[-2]]
+        assert float(verified[3]) < float(verified[2])
+    assert out.index("\n plan ") < out.index("Worst-case guarantees") < out.index("\n SAGA ")
     assert _numbers(out, "plan")[0][-1] == "exact"
     (plot,) = (tmp_path / "plots").iterdir()
     assert plot.read_bytes().startswith(b"\x89PNG")

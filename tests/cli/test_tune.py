@@ -1,0 +1,136 @@
+import json
+import os
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import sgdjax as sj
+from sgdjax.engine import dispatch
+
+QUICK = "tune tiny --optimizer sgd --batch-size 4 --seeds 4 --passes 5 --out out"
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path("out").rglob("[!.]*.*")}
+
+
+def test_the_verdict_comes_first_then_a_table_then_optax(sgdjax):
+    status, out, err = sgdjax("tune tiny --batch-size 2,8 --seeds 4")
+    (folder,) = Path("sgdjax-out").iterdir()
+    results = sj.results.load(folder / "result.nc")
+    assert (status, list(results.children)) == (0, ["sgd", "momentum", "adam"])
+    assert "Held out 4 rows" in err
+    verdict = sj.verdict(results)
+    assert out.split()[: len(verdict.split())] == verdict.split()
+    assert 0 < out.index(verdict.table) < out.index(verdict.optax)
+    assert "accuracy" in verdict and max(map(len, out.splitlines())) <= 100
+    assert len(pd.read_csv(folder / "trials.csv")) == len(sj.tuning.trials(results))
+    for plot in ("convergence", "steps_to_target", "best_step_size", "sensitivity"):
+        assert (folder / f"{plot}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_gives_what_python_gives(sgdjax, without_plots):
+    options = "--test 0 --metric loss --target-value 0.6 --learning-rate 0.01..3 --budget 30"
+    assert sgdjax(f"{QUICK} {options}").status == 0
+    data = sj.datasets.load("tiny")
+    expected = sj.tune(
+        sj.problems.logistic(data.X, data.y),
+        learning_rate=sj.between(0.01, 3),
+        **{"batch_size": [4], "seeds": 4, "passes": 5, "budget": 30},
+        metric="loss",
+        target=0.6,
+    )
+    xr.testing.assert_allclose(sj.results.load("out/result.nc")["sgd"].to_dataset(), expected)
+
+
+def test_a_range_is_searched_and_a_value_is_fixed(sgdjax, without_plots):
+    options = "--optimizer momentum --hyperparameter rho=0.1..0.9 --learning-rate 0.25"
+    assert sgdjax(QUICK.replace("--optimizer sgd", options)).status == 0
+    result = sj.results.load("out/result.nc")["momentum"]
+    assert json.loads(result.attrs["tuned"]) == ["rho"]
+    assert result["learning_rate"].item() == 0.25 and 0.1 <= result["rho"].item() <= 0.9
+
+
+def test_a_regression_is_told_its_rmse(sgdjax, without_plots):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"size": random.normal(size=50)})
+    frame.assign(price=500 + 30 * frame["size"] + random.normal(size=50)).to_csv("houses.csv")
+    out = sgdjax(QUICK.replace("tiny", "houses.csv")).out
+    loss = sj.results.load("out/result.nc")["sgd"]["test_loss"].isel(record=-1)
+    assert "RMSE" in out and 0.5 < np.sqrt(2 * loss).mean() < 2
+
+
+def test_it_resumes_and_reports_without_running(sgdjax, without_plots, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sj.results, "save", Mock(side_effect=KeyboardInterrupt))
+        assert sgdjax(QUICK).status == 130
+    monkeypatch.setattr(dispatch, "run", Mock(side_effect=AssertionError))
+    first = sgdjax(QUICK).out
+    assert "optax.sgd" in first
+    assert sgdjax(QUICK).out == sgdjax("report out").out == first
+
+
+def test_another_request_is_refused_unless_it_overwrites(sgdjax, without_plots):
+    sweep = "sweep tiny --batch-size 4 --learning-rate 1 --seeds 2 --epochs 1 --out out"
+    sgdjax(QUICK)
+    before = contents()
+    for other in (sweep, *(f"{QUICK} {x}" for x in ("--l2 1", "--seeds 3", "--target-value 0.1"))):
+        assert "different tuning" in sgdjax(other).err
+    assert contents() == before
+    assert sgdjax(f"{sweep} --overwrite").status == 0
+    assert os.listdir("out/checkpoint") == ["sweep-1"] and not Path("out/verdict.txt").exists()
+    assert "different sweep" in sgdjax(QUICK).err
+
+
+def test_overwrite_replaces_a_damaged_checkpoint(sgdjax, without_plots):
+    first = sgdjax(QUICK).out
+    os.truncate(next(Path("out").rglob("*.npz")), 40)
+    status, _, err = sgdjax(QUICK)
+    assert status == 1 and "damaged" in err and "--overwrite" in err
+    assert sgdjax(f"{QUICK} --overwrite").out == first
+
+
+def test_several_files_are_ranked(sgdjax):
+    Path("other").mkdir()
+    Path("other/tiny").write_text(Path("tiny").read_text().replace("2:0.", "2:0.0"))
+    line = "tune tiny other/tiny --optimizer sgd,adam --learning-rate adam=1e-6 --batch-size 4"
+    status, out, _ = sgdjax(f"{line} --seeds 4 --out out")
+    ranks = pd.read_csv("out/ranking.csv").pivot(index="data", columns="method", values="rank")
+    assert (status, list(ranks.index)) == (0, ["other/tiny", "tiny"])
+    assert (ranks["sgd"] == 1).all() and (ranks["adam"] == 2).all() and "mean rank" in out
+    assert Path("out/profile.png").exists()
+    assert "optax.sgd" in out and Path("out/by-data-set/2-tiny/sensitivity.png").exists()
+    assert sgdjax(f"{QUICK} --overwrite").status == 0
+    assert not Path("out/by-data-set").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tune tiny nowhere", "nowhere"),
+        ("tune tiny iris --test tiny", "one data set"),
+        ("tune tiny --learning-rate 0.1,1", "LOW..HIGH"),
+        ("tune tiny --learning-rate 1..0.1", "is empty"),
+        ("tune tiny --learning-rate 0..1", "positive"),
+        ("tune tiny --learning-rate a..b", "LOW..HIGH"),
+        ("tune tiny --hyperparameter rho=0.5,0.9", "LOW..HIGH"),
+        ("tune tiny --batch-size optimal", "sgdjax sweep"),
+        ("tune tiny --batch-size 21", "larger than the data"),
+        ("tune tiny --budget 1", "budget"),
+        ("tune tiny --target 0.95", "--target-value"),
+        ("tune tiny --test 0 --metric test_accuracy", "--test"),
+        ("tune tiny --model mlp:0", "mlp:64,64"),
+        ("tune tiny --model mlp --l1 1", "--l1 is for linear"),
+        ("tune tiny --model mlp --loss hinge", "hinge is for linear"),
+        ("tune tiny --model mlp --no-intercept", "intercept is for linear"),
+        ("sweep tiny --learning-rate 0.1..1", "sgdjax tune"),
+    ],
+)
+def test_bad_options_get_one_message_and_leave_nothing(sgdjax, line, cause):
+    status, _, err = sgdjax(line)
+    assert status == 1 and cause in err.splitlines()[-1]
+    assert os.listdir() == ["tiny"]
