@@ -138,7 +138,7 @@ def _draw_panel(
         _mark_divergence(ax, line, getattr(line.curve, x))
 
     ax.set(xlabel=WORK_UNITS[x], ylabel=canvas.metric_label(curves[0].metric))
-    _scale_work(ax, [getattr(curve, x) for curve in curves])
+    _scale_work(ax, [getattr(curve, x) for curve in curves], is_small)
     ax.grid(alpha=0.25, linewidth=0.5)
 
 
@@ -223,12 +223,15 @@ def _scale(ax: Axes, labelled: list[Curve], bounded: list[Curve]) -> tuple[float
     return ax.set_ylim(values.min() - margin, values.max() + margin)
 
 
-def _scale_work(ax: Axes, points: list[np.ndarray]) -> None:
+def _scale_work(ax: Axes, points: list[np.ndarray], is_small: bool) -> None:
     """Turns logarithmic if a linear axis would squeeze some curve's records to its left end."""
     end = max(x[-1] for x in points)
     if end > 0 and min(np.median(x) for x in points) < end / 10:
         first = min(x[x > 0].min(initial=end) for x in points)
-        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(first)), linscale=0.3)
+        if is_small:  # No room for a tick at zero.
+            ax.set_xscale("log", nonpositive="mask")
+        else:
+            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(first)), linscale=0.3)
     ax.margins(x=0)
 
 

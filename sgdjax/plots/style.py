@@ -93,7 +93,7 @@ def method_styles(
     methods also has a marker of its own.
     """
     looks = dict(earlier)
-    new = sorted({*names} - {*looks}, key=lambda name: (_slot(name) >= len(_USUAL_COLORS), name))
+    new = sorted({*names} - {*looks}, key=lambda name: (_slot(name), name))
     is_alone = len(looks) + len(new) == 1
     for name in new:
         color = colors.get(name, (*_USUAL_COLORS, *_OTHER_COLORS)[_slot(name)])

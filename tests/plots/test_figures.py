@@ -1,5 +1,7 @@
 """Panels, legends, colours and mathematics."""
 
+from itertools import pairwise
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -148,6 +150,16 @@ def test_long_titles_are_wrapped_clear_of_each_other():
     figure.draw_without_rendering()
     first, second = (ax.title.get_window_extent() for ax in figure.axes)
     assert not first.overlaps(second) and figure.axes[0].bbox.height > 0.6 * figure.dpi
+
+
+def test_ticks_of_a_logarithmic_axis_of_work_do_not_collide():
+    results = data_sets(2)
+    for methods in results.values():
+        methods["mine"]["gradient_evaluations"] = 1e4 * methods["mine"]["gradient_evaluations"]
+    ax = sj.plots.convergence(results)
+    ax.figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert ax.get_xscale() == "log" and not any(a.overlaps(b) for a, b in pairwise(boxes))
 
 
 def test_the_profile_and_the_ranks_are_the_rankings():
