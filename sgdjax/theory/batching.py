@@ -86,8 +86,9 @@ def _cheapest_of(cost: Callable[[int], float], sizes: Sequence[int]) -> int:
 def _crossing(constants: Constants, tolerance: float, *, is_nice: bool) -> float:
     """The batch size at which smoothness and noise limit the step size equally."""
     n, smoothness = constants.n, constants.smoothness
-    spread = np.mean(constants.squared_gradient_norms) - is_nice * constants.squared_mean_gradient
-    noise = noise_scale(constants, tolerance) * float(spread)
+    noise = noise_scale(constants, tolerance) * float(
+        np.mean(constants.squared_gradient_norms) - is_nice * constants.squared_mean_gradient
+    )
     excess = noise - constants.max_smoothness
     if excess <= 0:
         return 1.0
