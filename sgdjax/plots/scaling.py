@@ -78,7 +78,7 @@ def average_noise_scale(crossing: Crossing) -> float | None:
 
 def add_key(canvas: Canvas, label: str, **look: Any) -> None:
     """Explains a mark in the legend, below the methods."""
-    canvas.key(Line2D([], [], label=label, **{"color": style.KEY_COLOR} | look))
+    canvas.key(Line2D([], [], label=label, color=style.KEY_COLOR, **look))
 
 
 def _checked(scale: Any) -> float:

@@ -162,6 +162,7 @@ def _is_plain_sgd(curve: Curve) -> bool:
     attrs = curve.sweep.result.attrs
     return (
         attrs.get("factory") in (described(sgd), described(optax.sgd))
+        and attrs.get("step_kind", "gradient") == "gradient"
         and attrs.get("estimator") == "minibatch"
         and attrs.get("sampler") in ("nice", "full")
         and attrs.get("step_size_rule") in ("constant", "theory")
@@ -245,15 +246,15 @@ def _raced(contest: Contest, entry: Entry) -> pd.DataFrame:
 
 
 def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) -> None:
-    look = {"marker": "o"} | canvas.looks([entry.method])[entry.method]
+    look: style.Look = {"marker": "o"} | canvas.looks([entry.method])[entry.method]
     color, label = look["color"], canvas.text(canvas.name(entry.curve))
     if not canvas.is_split:
         label += f", batch size {shown(entry.batch_size)}"
     known = points.assign(value=points["value"].mask(points["is_bound"]))
     if "trials" in entry.curve.sweep.result.attrs:
-        marks = {"color": color, "marker": look["marker"], "linewidths": 0, "alpha": 0.7}
+        marks: style.Look = {"color": color, "marker": look["marker"], "linewidths": 0, "alpha": 0.7}
         ax.scatter(known["learning_rate"], known["value"], 12 * np.sqrt(known["seeds"]), **marks)
-        ax.plot([], [], markersize=5, label=label, **look | {"linestyle": "none"})
+        ax.plot([], [], markersize=5, label=label, **dict(look, linestyle="none"))
         add_key(canvas, "smaller marks: fewer seeds", marker=".", linestyle="none")
         if json.loads(entry.curve.sweep.result.attrs["tuned"]) == ["learning_rate"]:
             surest = known.sort_values("seeds").groupby("learning_rate")["value"].last()
@@ -266,5 +267,5 @@ def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) ->
         add_key(canvas, "more: ended before the target", **_ARROW)
     if not entry.failure:
         rate = entry.curve.settings["learning_rate"]
-        ax.plot(rate, entry.standing.score.mean, color=color, **RING | {"ms": 13})
+        ax.plot(rate, entry.standing.score.mean, color=color, **dict(RING, ms=13))
         add_key(canvas, "chosen", **RING)

@@ -115,9 +115,15 @@ class Contest:
         return next((self.choice(e.method) for e in self.entries if e.standing.is_best), None)
 
     @functools.cached_property
+    def tied(self) -> list[Entry]:
+        """The winner, and the entries that cannot be told from it or from the best."""
+        winner = self.winner
+        return [entry for entry in self.entries if winner and self._is_level(entry, winner)]
+
+    @property
     def leaders(self) -> list[str]:
-        """The best method and those that tie with it."""
-        return [m for m in self.methods if any(map(self._is_level, self.of(m)))]
+        """The winning method and those that tie with it."""
+        return list(dict.fromkeys(entry.method for entry in self.tied))
 
     def of(self, method: str) -> list[Entry]:
         """A method's entries, by batch size."""
@@ -142,7 +148,7 @@ class Contest:
         low, high = (end if math.isfinite(end) else mean for end in ends)
         high = max(high, WORK_TOLERANCE * mean) if self.is_race else high
         behind = [
-            rival.standing.curve
+            [rival.standing.curve]
             for rival in map(self.best, self.methods)
             if rival and rival.standing.rank > best.standing.rank
         ]
@@ -151,9 +157,8 @@ class Contest:
             standing = entry.standing
             if standing.rank != best.standing.rank or not low <= standing.score.mean <= high:
                 return False
-            # It must also beat, by itself, the methods that the best one beats.
-            own, *rivals = self.standings([[curve] for curve in (standing.curve, *behind)])
-            return own.is_best and not any(rival.is_tied for rival in rivals)
+            # Nor may it lose to a method that the best one beats.
+            return self.standings([[standing.curve], *behind])[0].is_tied
 
         larger = (e for e in self.of(method)[::-1] if e.batch_size > best.batch_size)
         return next((entry for entry in larger if not entry.failure and is_as_good(entry)), best)
@@ -162,16 +167,15 @@ class Contest:
         """Judges other groups of this contest's curves in the same way."""
         return _standings(groups, self.target if self.is_race else None)
 
-    def _is_level(self, entry: Entry) -> bool:
-        """Whether it ties, or just missed the target and was level when the best got there."""
-        if entry.failure != "not reached":
+    def _is_level(self, entry: Entry, winner: Entry) -> bool:
+        if entry.failure == "not reached":
+            # It may just have missed the target, so it is judged when the winner got there.
+            work = WORK_TOLERANCE * winner.passes
+            then = [dataclasses.replace(c, end=int(sum(c.passes <= work)) - 1) for c in entry.group]
+            return ties.by_final_value([[winner.curve], then])[1].is_tied
+        if entry.failure or entry.standing.is_tied or winner.standing.is_best:
             return entry.standing.is_tied
-        best = next(one for one in self.entries if one.standing.is_best)
-        then = [
-            dataclasses.replace(c, end=int(np.sum(c.passes <= WORK_TOLERANCE * best.passes)) - 1)
-            for c in entry.group
-        ]
-        return ties.by_final_value([[best.curve], then])[1].is_tied
+        return self.standings([[winner.standing.curve], [entry.standing.curve]])[1].is_tied
 
 
 def contests(

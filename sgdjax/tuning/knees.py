@@ -70,7 +70,7 @@ def on_batch_sizes(contest: Contest, method: str) -> list[str]:
     else:
         return [f"The steps vary too irregularly to show {question}."]
     if contest.target is None and entries[0].outcome not in ("", "fixed"):
-        sentences.append("That is rough: to measure it well, tune for a target.")
+        sentences.append("To measure that better, tune for a target.")
     elif entries[0].outcome in ("", "fixed") and all(len(e.group) == 1 for e in entries):
         sentences.append("That may change once the step size is tuned for each batch size.")
     return sentences

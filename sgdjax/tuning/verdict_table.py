@@ -76,7 +76,7 @@ def _word(contest: Contest, entry: Entry) -> str:
     words = ["at edge"] * entry.is_confined
     if entry is contest.winner:
         words.insert(0, "use" if contest.is_race or contest.target is None else "closest")
-    elif entry.standing.is_tied:
+    elif entry in contest.tied:
         words.insert(0, "tie")
     return ", ".join(words)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -160,8 +161,9 @@ def _rivals(contest: Contest, winner: Entry) -> list[Entry]:
 
 def _tied(contest: Contest, winner: Entry) -> list[Entry]:
     """The other methods that tie, each at the batch size to use."""
-    tied = (entry.method for entry in _rivals(contest, winner) if entry.standing.is_tied)
-    return list(filter(None, map(contest.choice, tied)))
+    tied = {e.method: e for e in contest.tied if e.method != winner.method and not e.failure}
+    choices = {method: contest.choice(method) for method in tied}
+    return [one if one and one in contest.tied else tied[name] for name, one in choices.items()]
 
 
 def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
@@ -169,7 +171,9 @@ def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
     if tied := _tied(contest, winner):
         names = _listed([f"{entry.method} ({_settings(entry)})" for entry in tied])
         sentences.append(f"It ties with {names}: these runs cannot tell them apart.")
-    if behind := [entry for entry in _rivals(contest, winner) if not entry.standing.is_tied]:
+    if behind := [
+        entry for entry in _rivals(contest, winner) if entry.method not in contest.leaders
+    ]:
         gaps = _listed([f"{entry.method} ({_gap(contest, entry)})" for entry in behind])
         is_sure = min(len(entry.curve.seeds) for entry in (winner, *behind)) > 1
         sentences.append(f"It {'beats' if is_sure else 'was ahead of'} {gaps}.")
@@ -220,12 +224,11 @@ def _advice(contest: Contest) -> list[str]:
 def _on_settings(contest: Contest, winner: Entry) -> list[str]:
     """Which other batch sizes and step sizes of the winning method cannot be told from it."""
     sentences = []
-    sizes = [e.batch_size for e in contest.of(winner.method) if e.standing.is_tied]
-    sizes.remove(winner.batch_size)
-    if sizes:
+    alike = (e for e in contest.of(winner.method) if e in contest.tied and not e.failure)
+    if sizes := [entry.batch_size for entry in alike if entry is not winner]:
         noun = "batch size" + "s" * (len(sizes) > 1)
         sentences.append(
-            f"For the same work, these runs show no clear difference at {noun} "
+            f"For the same work, no clear difference shows at {noun} "
             f"{_listed([*map(shown, sizes)])}."
         )
     if winner.outcome == "flat":
@@ -280,6 +283,8 @@ def _optax_lines(winner: Entry) -> str:
     size = settings.pop("batch_size")
     if attrs.get("estimator", "minibatch") != "minibatch":
         return printable(f"# Optax has no {attrs['estimator']} estimator. Run it with sj.method.")
+    if kind := re.search("proximal|projected", attrs.get("step_kind", "")):
+        return f"# Optax alone takes no {kind[0]} steps. Run this method with sj.method."
     # A result keeps only the name of a schedule, or of a setting that is not a number.
     is_named = any(isinstance(value, str) for value in settings.values())
     if not attrs.get("factory") or is_named or _is_scheduled(winner):

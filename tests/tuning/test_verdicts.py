@@ -32,7 +32,7 @@ def test_of_batch_sizes_that_take_equal_work_the_largest_is_recommended():
     assert verdict(tuned(steps=steps, noise=0)).winner["batch_size"] == 64
 
 
-def test_the_recommended_batch_size_itself_beats_the_methods_said_to_be_beaten():
+def test_methods_are_judged_against_the_batch_size_that_is_recommended():
     def sweep(*finals):
         values = np.stack([np.ones_like(finals), finals], axis=-1)
         return from_values(values, batch_size=[1, 10][: len(finals)])
@@ -40,8 +40,9 @@ def test_the_recommended_batch_size_itself_beats_the_methods_said_to_be_beaten()
     luck = np.tile([-0.1, 0.1], 4)
     ours, rival = sweep(0.5 + luck, 0.53 - luck), sweep(0.52 + luck)
     answer = verdict(methods(ours=ours, rival=rival))
-    assert "It beats rival" in answer
-    assert answer.winner["batch_size"] == 1
+    # The rival loses to batch size 1 on every seed, but not to batch size 10.
+    assert (answer.winner["batch_size"], answer.ties) == (10, ("rival",))
+    assert "beats" not in answer
     assert verdict(ours).winner["batch_size"] == 10
     # Four seeds cannot vouch for a tie.
     assert verdict(ours.isel(seed=slice(4))).winner["batch_size"] == 1
@@ -210,7 +211,13 @@ def test_the_optax_lines_run():
 
 
 @pytest.mark.parametrize(
-    "attrs", [{"factory": ""}, {"estimator": "saga"}, {"step_size_rule": "schedule"}]
+    "attrs",
+    [
+        {"factory": ""},
+        {"estimator": "saga"},
+        {"step_size_rule": "schedule"},
+        {"step_kind": "proximal"},
+    ],
 )
 def test_no_code_is_given_that_would_build_another_method(attrs):
     assert re.fullmatch("#.*", verdict(tuned(sizes=[4], **attrs)).optax)
