@@ -252,9 +252,15 @@ def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) ->
         label += f", batch size {shown(entry.batch_size)}"
     known = points.assign(value=points["value"].mask(points["is_bound"]))
     if "trials" in entry.curve.sweep.result.attrs:
-        marks: style.Look = {"color": color, "marker": look["marker"], "linewidths": 0, "alpha": 0.7}
-        ax.scatter(known["learning_rate"], known["value"], 12 * np.sqrt(known["seeds"]), **marks)
-        ax.plot([], [], markersize=5, label=label, **dict(look, linestyle="none"))
+        marks: style.Look = {
+            "color": color,
+            "marker": look["marker"],
+            "linewidths": 0,
+            "alpha": 0.7,
+        }
+        areas = (4 if canvas.panel_width else 10) * np.sqrt(known["seeds"])
+        ax.scatter(known["learning_rate"], known["value"], areas, **marks)
+        ax.plot([], [], color=color, marker=look["marker"], ms=5, linestyle="none", label=label)
         add_key(canvas, "smaller marks: fewer seeds", marker=".", linestyle="none")
         if json.loads(entry.curve.sweep.result.attrs["tuned"]) == ["learning_rate"]:
             surest = known.sort_values("seeds").groupby("learning_rate")["value"].last()
@@ -267,5 +273,5 @@ def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) ->
         add_key(canvas, "more: ended before the target", **_ARROW)
     if not entry.failure:
         rate = entry.curve.settings["learning_rate"]
-        ax.plot(rate, entry.standing.score.mean, color=color, **dict(RING, ms=13))
+        ax.plot(rate, entry.standing.score.mean, color=color, **RING)
         add_key(canvas, "chosen", **RING)
