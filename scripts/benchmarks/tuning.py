@@ -41,15 +41,15 @@ class Case(NamedTuple):
         return f"{self.data}, {self.model}, {self.optimizer}"
 
 
-#: The search was developed on the first three, and on none of the others.
+#: The search was developed on the first five, and on none of the others.
 CASES = (
     Case("heart_scale", "logistic", "sgd", (2, 16, 128), 0.1),
     Case("abalone_scale", "ridge", "sgd", (8, 128), 0.01),
     Case("heart_scale", "mlp", "adam", (16, 128), 0.01),
-    Case("breast_cancer", "logistic", "adam", (4, 64), 0.01),
     Case("diabetes", "ridge", "momentum", (1, 32), 0.001),
-    Case("a1a", "logistic", "sgd", (8, 256), 0.1),
     Case("wine", "softmax", "rmsprop", (4, 32), 0.01),
+    Case("breast_cancer", "logistic", "adam", (4, 64), 0.01),
+    Case("a1a", "logistic", "sgd", (8, 256), 0.1),
     Case("sonar.csv", "mlp", "sgd", (8, 64), 0.1),
 )
 

@@ -35,7 +35,7 @@ from sgdjax.tuning.scheduler import Store, run_together
 #: The default length of a run, and its cap when there is a target.
 _PASSES, _MOST_PASSES = 20, 100
 #: The default budget in runs: for one setting, without a target and with one; and for each other.
-_BUDGET, _BUDGET_WITH_TARGET, _BUDGET_PER_SETTING = 46, 32, 40
+_BUDGET, _BUDGET_WITH_TARGET, _BUDGET_PER_SETTING = 46, 36, 40
 _LEAST_BUDGET = 24
 #: Batch sizes grow by this factor, until one needs `_WASTE` times the least work.
 _GROWTH, _WASTE = 4, 4
@@ -71,7 +71,7 @@ def tune(
             the best value at the end. The length is then only a cap, by default of 100 passes.
         seeds: A count or a list, for the winners' runs.
         budget: The work of the search for each method and batch size, in runs as long as the
-            winner's. By default 46, or 32 with a target, and 40 more for each further setting.
+            winner's. By default 46, or 36 with a target, and 40 more for each further setting.
         progress: As in `sj.sweep`.
         checkpoint: A folder that keeps every race, so that no later call runs one again.
         **shared: Any other arguments of `sj.sweep`. The length is 20 passes by default. With no

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,22 +58,22 @@ def trials(results: Results) -> pd.DataFrame:
 
 def winning_runs(sweep: Sweep, optimum: Optimum, tuners: Sequence[Tuner]) -> Runs:
     """The winners' confirming runs, as if `sweep` had made them."""
-    results = [tuner.winner.results for tuner in tuners]
+    results, stops = [tuner.winner.results for tuner in tuners], sweep.stops()
     if tuners[0].goal.target is not None:
-        count = max(one.job.stops.searchsorted(one.step.max()) for one in results) + 1
+        count = max(int(one.job.stops.searchsorted(one.step.max())) for one in results) + 1
         results = [_cut(one, count) for one in results]
+        stops = np.stack([one.job.stops for one in results])
         sweep = dataclasses.replace(sweep, is_metered=False)
     step_sizes = [
         dataclasses.replace(sizes, rates=tuple(one.job.points.get("learning_rate", ())))
         for sizes, one in zip(sweep.step_sizes, results, strict=True)
     ]
     sweep = dataclasses.replace(sweep, jobs=[one.job for one in results], step_sizes=step_sizes)
-    stops = (
-        np.stack([one.job.stops for one in results])
-        if tuners[0].goal.target is not None
-        else sweep.stops()
-    )
-    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results, lambda: iter(()))
+
+    def advance() -> Generator[float, None, None]:
+        yield 1.0  # They have finished.
+
+    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results, advance)
 
 
 def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) -> xr.Dataset:

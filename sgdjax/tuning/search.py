@@ -33,6 +33,9 @@ _FEWEST_STEPS = 8
 _COARSE, _FINE = 0.5, 0.2
 #: A race for a target is given up at this multiple of the best length so far.
 _PATIENCE = 2
+#: Of the candidates within this factor of the least work to a target, the smallest step wins.
+#: It is then lowered by so many decades.
+_CLOSE, _CAUTION = 1.06, 0.05
 
 
 class Round(NamedTuple):
@@ -145,7 +148,7 @@ class Search:
     _seeds_used: int = 1
 
     def run(self) -> Pending[Trial]:
-        """The winner's last trial."""
+        """The winning point, with the trial that speaks for it."""
         best = yield from self._scout()
         if best.gain <= 0 and not best.has_reached:
             return best
@@ -222,7 +225,14 @@ class Search:
         unit = best.crossing if best.has_reached else one_run
         left = self.budget * unit - sum(trial.work for trial in self.trials)
         seeds = max(int(left / (WIDTH * one_run)), 2)
-        return (yield from self._around(best, seeds, spacing, extends=False))
+        best = yield from self._around(best, seeds, spacing, extends=False)
+        if not (best.has_reached and np.ptp(best.scores) > 0):
+            return best
+        # A noisy winner may owe its time to a lucky dip. A slightly smaller step loses a few
+        # percent, while one whose noise keeps the mean above the target never gets there.
+        close = [x for x in self.trials[-WIDTH:] if x.crossing <= _CLOSE * best.crossing]
+        position = self._position(min(close, key=lambda trial: trial.point, default=best))
+        return dataclasses.replace(best, point=self._point(position - directions[0] * _CAUTION))
 
     def _around(
         self,
