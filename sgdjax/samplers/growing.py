@@ -105,8 +105,9 @@ def growing(
         starts = [interval * growths for growths in range(len(sizes))]
     # Of the sizes that start together the last counts, and the step counter is an int32.
     size_from = {start: size for start, size in zip(starts, sizes, strict=True) if start < 2**31}
-    kept, firsts = np.unique(np.int32([*size_from.values()]), return_index=True)
-    return Growing(batch_size, kept, np.int32([*size_from])[firsts], n, int(kept[-1]))
+    stages = np.array([*size_from.items()], np.int32)
+    distinct, firsts = np.unique(stages[:, 1], return_index=True)
+    return Growing(batch_size, distinct, stages[firsts, 0], n, int(distinct[-1]))
 
 
 def _geometric_sizes(first: int, factor: float, largest: int) -> list[int]:
