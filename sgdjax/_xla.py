@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jaxlib
 
+from sgdjax._fingerprint import is_library_code
+
 #: jaxlib 0.10.2 gives wrong sums on a CPU when it fuses them with a matrix product
 #: (https://github.com/jax-ml/jax/issues/39103). This hands its library the products alone.
 WORKAROUNDS: dict[str, Any] = (
@@ -27,6 +29,23 @@ GEMV_AS_MATMUL = "gemv-rewriter"
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` with the `WORKAROUNDS`. JAX does not let it be called from inside another jit."""
     return jax.jit(function, compiler_options=WORKAROUNDS or None, **options)
+
+
+def jit_for(code: Any, function: Callable[..., Any], *static: str) -> Any:
+    """`jit(function)`, for arguments that hold `code`, such as a problem.
+
+    `jax.jit` knows a user's function by its identity, and would keep the old value of a variable
+    that it reads. So unless all of `code` is the library's, this compiles anew.
+    """
+    if is_library_code(code):
+        return _lasting_jit(function, static)
+    fresh = functools.wraps(function)(lambda *given, **named: function(*given, **named))
+    return jit(fresh, static_argnames=static)
+
+
+@functools.cache
+def _lasting_jit(function: Callable[..., Any], static: tuple[str, ...]) -> Any:
+    return jit(function, static_argnames=static)
 
 
 def cpu_options(is_serial: bool, skipped_passes: tuple[str, ...]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import scipy.linalg
 
+from sgdjax import _xla
 from sgdjax._arguments import whole_number
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
@@ -30,10 +31,6 @@ _TOLERANCE = 1e-3
 _SAMPLES = 8
 #: Limits on the rows, and on the numbers in their gradients, that are held at once.
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 128, 2**22
-
-
-_hessian_times = jax.jit(Probe.hessian_times, static_argnames="batch_size")
-_moments = jax.jit(Probe.moments, static_argnames="at_once")
 
 
 def top_curvature(
@@ -71,7 +68,8 @@ def top_curvature(
     rows = random.choice(problem.n, _row_count(problem, sample_size), replace=False).astype(
         np.int32
     )
-    times = functools.partial(_hessian_times, probe, key, rows, batch_size)
+    hessian_times = _xla.jit_for(problem, Probe.hessian_times, "batch_size")
+    times = functools.partial(hessian_times, probe, key, rows, batch_size)
     with full_precision():
         value, has_settled = _lanczos(times, random.standard_normal(probe.size))
     notes = []
@@ -152,10 +150,11 @@ def noise_scale(
     random, width = np.random.default_rng(seed), probe.size
     at_once = max(1, min(_ROWS_AT_ONCE // size, _NUMBERS_AT_ONCE // width, count))
     means, squares = np.empty((_SAMPLES, width)), np.empty(_SAMPLES)
+    moments = _xla.jit_for(problem, Probe.moments, "at_once")
     for sample, key in enumerate(jax.random.split(jax.random.key(seed), _SAMPLES)):
         batches = random.choice(n, (count, size), replace=False).astype(np.int32)
         with full_precision():
-            means[sample], squares[sample] = _moments(probe, key, batches, at_once)
+            means[sample], squares[sample] = moments(probe, key, batches, at_once)
     _require_finite(squares, "gradient")
 
     products = means @ means.T
@@ -213,11 +212,11 @@ def _probe(problem: Problem, params: PyTree, model_state: PyTree, seed: int) -> 
             f"{type(problem).__name__}."
         )
     problem, key = problem.on_device(), jax.random.key(whole_number("seed", seed, minimum=0))
+    start, start_state = _xla.jit_for(problem, _initial)(problem, key)
     if params is not None:
         params = np.asarray(params) if starts.is_list_of_numbers(params) else params
         params = starts.trained(params)
-        _check(params, _initial.eval_shape(problem, key)[0])
-    start, start_state = _initial(problem, key)
+        _check(params, start)
     return Probe(
         problem,
         start if params is None else starts.drawn(jax.tree.map(np.asarray, params), key),
@@ -240,7 +239,6 @@ def _require_finite(values: Any, what: str) -> None:
         )
 
 
-@jax.jit
 def _initial(problem: Problem, key: jax.Array) -> tuple[PyTree, PyTree]:
     return problem.initial(key)
 

@@ -164,8 +164,9 @@ def _are_alike(first: JobResults, second: JobResults) -> bool:
         (jax.tree.structure(factory), [np.shape(leaf) for leaf in jax.tree.leaves(factory)])
         for factory in _padded(factories)
     )
-    spans = np.array([[each.step, each.end] for each in (first, second)]) == NOT_STARTED
-    return one == other and np.array_equal(spans[0], spans[1])
+    unstarted = [np.array([each.step, each.end]) == NOT_STARTED for each in (first, second)]
+    is_same_grid = first.job.points.keys() == second.job.points.keys()
+    return one == other and is_same_grid and np.array_equal(unstarted[0], unstarted[1])
 
 
 def _padded(factories: list[MethodFactory]) -> list[MethodFactory]:

@@ -87,7 +87,10 @@ def jobs_for(
         start, shapes = trace(_start, factory if has_init else common, point)
         # A weak type would turn strong in the first step.
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
-        update, _ = trace(_update, common, point, shapes)
+        # A user's model or estimator may branch on the length of its batch.
+        length = 7 if is_library_code((problem, factory.estimator)) else sampler.capacity
+        rows = jax.ShapeDtypeStruct((length,), jnp.int32)
+        update, _ = trace(_update, common, point, shapes, rows)
         draws = sampler.name if is_library_code(sampler) else trace_fingerprint(_draw, sampler)
         whole = f"{fingerprint([start, draws])}-{update}"
         jobs.append(Job(factory, points, seeds, stops, shapes, whole))
@@ -179,9 +182,11 @@ def _start(problem: Problem, factory: MethodFactory, point: dict[str, Any]) -> C
     return Carry.of(factory.method(problem, point).init(key_of(0)))
 
 
-def _update(problem: Problem, factory: MethodFactory, point: dict[str, Any], carry: Carry) -> Any:
+def _update(
+    problem: Problem, factory: MethodFactory, point: dict[str, Any], carry: Carry, rows: jax.Array
+) -> Any:
     method, state = factory.method(problem, point), State(*carry, key_of(0), jnp.int32(0))
-    estimate = method.gradient(state, Batch(jnp.zeros(7, jnp.int32), jnp.ones(7)))
+    estimate = method.gradient(state, Batch(rows, jnp.ones(len(rows))))
     state = method.apply(state, estimate)
     return Carry.of(state), method.eval_params(state), estimate.extra_gradients
 

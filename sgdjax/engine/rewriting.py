@@ -88,7 +88,8 @@ def _unfolded(value: Any) -> Any:
     """A trace, or a parameter of one of its operations, with the convolutions in it unfolded."""
     if type(value) is tuple:
         return tuple(map(_unfolded, value))
-    if not isinstance(value, ClosedJaxpr | Jaxpr) or not patch_size(value):
+    is_trace = isinstance(value, ClosedJaxpr | Jaxpr)
+    if not (is_trace and patch_size(value)):
         return value
     if getattr(value, "jaxpr", value) is not value:
         return value.replace(jaxpr=_unfolded(value.jaxpr))

@@ -119,7 +119,7 @@ def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
 
     rows = jax.ShapeDtypeStruct((_PROBE_ROWS,), jnp.int32)
     examples = jax.eval_shape(lambda problem, rows: problem.take(rows), problem, rows)
-    jaxpr = jax.make_jaxpr(lambda *given: losses(*given, False))(problem, shapes, examples)
+    jaxpr = jax.make_jaxpr(losses, static_argnums=3)(problem, shapes, examples, False)
     results = [result.aval for equation in jaxpr.eqns for result in equation.outvars]
     computed = _size([result for result in results if _PROBE_ROWS in getattr(result, "shape", ())])
     example = _size(examples) // _PROBE_ROWS
@@ -136,7 +136,7 @@ def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
     # A linear model's activations are smaller than its rows, so pieces would save nothing.
     is_separable = not (is_linear or problem.mixes_examples or _size(shapes.model_state))
     if is_separable:
-        training = jax.make_jaxpr(lambda *given: losses(*given, True))(problem, shapes, examples)
+        training = jax.make_jaxpr(losses, static_argnums=3)(problem, shapes, examples, True)
         is_separable = all(x.primitive.name != "random_bits" for x in equations_in(training))
     sizes = example, activations, model, updated, table
     return *sizes, has_matrices, is_linear, is_predictable, patch_size(jaxpr), is_separable

@@ -1,6 +1,5 @@
 """Optimizers' paths over a function of two parameters."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -12,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, LinearSegmentedColormap
 
-from sgdjax import samplers
+from sgdjax import _xla, samplers
 from sgdjax._arguments import whole_number
 from sgdjax.engine.step import Method, method
 from sgdjax.landscapes import Window
@@ -110,7 +109,10 @@ def tracks(
     key = jax.random.key(whole_number("seed", seed, minimum=0))
     steps, sampler = whole_number("steps", steps), sampler or samplers.full(problem.n)
     runners = {name: method(problem, rule, sampler) for name, rule in optimizers.items()}
-    return {name: np.asarray(_track(runner, key, steps)) for name, runner in runners.items()}
+    return {
+        name: np.asarray(_xla.jit_for(runner, _track, "steps")(runner, key, steps))
+        for name, runner in runners.items()
+    }
 
 
 def _require_problem(problem: Any) -> None:
@@ -128,7 +130,6 @@ def _require_names(argument: str, given: Any) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def _track(runner: Method, key: jax.Array, steps: int) -> jax.Array:
     def advance(state: Any, _: None) -> tuple[Any, jax.Array]:
         return runner.step(state)[0], ravel_pytree(runner.eval_params(state))[0]
@@ -136,7 +137,6 @@ def _track(runner: Method, key: jax.Array, steps: int) -> jax.Array:
     return jax.lax.scan(advance, runner.init(key), length=steps + 1)[1]
 
 
-@jax.jit
 def _heights(problem: Problem, points: jax.Array) -> jax.Array:
     _, unravel = ravel_pytree(problem.initial(jax.random.key(0))[0])
     return jax.lax.map(jax.vmap(lambda point: problem.loss(unravel(point))), points)
@@ -172,7 +172,8 @@ def _around(lines: list[np.ndarray]) -> Window:
 
 def _draw_map(ax: Axes, problem: Problem, window: Window) -> None:
     x, y = np.meshgrid(*(np.linspace(low, high, _GRID) for low, high in window))
-    heights = np.ma.masked_invalid(_heights(problem, np.stack([x, y], axis=-1)))
+    points = np.stack([x, y], axis=-1)
+    heights = np.ma.masked_invalid(_xla.jit_for(problem, _heights)(problem, points))
     if heights.count() and heights.max() > heights.min():
         # Round a minimum, area grows as the radius squared, so these rings are evenly spaced.
         levels = np.unique(np.quantile(heights.compressed(), np.linspace(0, 1, _LEVELS) ** 2))

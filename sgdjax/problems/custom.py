@@ -183,7 +183,7 @@ def from_model(
     problem = ModelProblem(_stored_data(data), init, loss, regularizer, accuracy)._inspected()
 
     params, state = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
-    size = inputs.TRIAL_SIZE
+    size = inputs.GROUPABLE_SIZE
     batch = _batch_shapes(problem.data, size)
 
     def in_training(params: PyTree, state: PyTree, batch: PyTree) -> Any:

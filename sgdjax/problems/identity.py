@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from sgdjax._fingerprint import fingerprint, trace_fingerprint
 from sgdjax.problems.base import Problem, cached
+from sgdjax.problems.inputs import GROUPABLE_SIZE
 
 
 def problem_fingerprint(problem: Problem) -> str:
@@ -22,7 +23,7 @@ def data_fingerprint(problem: Problem) -> str:
 def _start_and_gradient(problem: Problem) -> Any:
     key = jax.random.key(0)
     params, state = problem.initial(key)
-    examples = problem.take(jnp.zeros(7, jnp.int32))
+    examples = problem.take(jnp.zeros(GROUPABLE_SIZE, jnp.int32))
 
     def objective(params: Any, train: bool) -> jax.Array:
         losses, _ = problem.losses(params, state, examples, key, train)

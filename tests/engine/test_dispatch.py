@@ -168,3 +168,13 @@ def test_hosts_meet_before_the_runs_so_that_a_late_finish_cannot_time_out(tasks,
     monkeypatch.setattr(dispatch, "wait_for_other_hosts", lambda: started.append(len(tasks)))
     sj.sweep(small_problem(), layout="cpu", **SETTINGS)
     assert started == [0] and tasks
+
+
+def test_jobs_with_other_settings_do_not_share_a_loop():
+    problem = small_problem()
+    usual = job_of(problem, sj.optim.momentum)
+    other = dataclasses.replace(usual, points={**usual.points, "rho": np.zeros(3)})
+    card, metrics = Devices.current("accelerator"), Metrics(None, None, ())
+    for jobs, count in [((usual, usual), 1), ((usual, other), 2)]:
+        results = [JobResults.blank(job, 1) for job in jobs]
+        assert len(dispatch.stacks_for(problem, metrics, results, card, [General])) == count

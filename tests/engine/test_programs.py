@@ -127,3 +127,26 @@ def test_only_programs_that_could_deadlock_a_cpu_run_alone(function, runs_alone)
     with jax.default_device(jax.devices("cpu")[0]):
         program = programs.Program(in_a_loop, lambda: function, Devices.current())
         assert program.compile(jnp.ones((2, 3, 3))).runs_alone == runs_alone
+
+
+def test_so_does_one_that_only_a_long_batch_reads():
+    def loss(params, state, batch, key, train):
+        groups = batch.reshape(-1, 4) if train else batch
+        shift = outside["shift"] if len(batch) >= 16 else 0
+        return (params - groups.ravel() - shift) ** 2 / 2, state
+
+    outside = {"shift": 0}
+    problem = sj.problems.from_model(loss, np.zeros(32), (0.0, None))
+    for outside["shift"] in (1.0, 3.0):
+        result = sj.sweep(problem, batch_size=16, **BRIEFLY)
+        np.testing.assert_allclose(result["params"], 0.1 * outside["shift"], rtol=1e-6)
+
+
+def test_diagnostics_and_paths_follow_a_changed_variable_too():
+    size = 1.0
+    problem = sj.problems.from_loss(lambda w, x: size * (w - x) @ (w - x) / 2, np.eye(2), [1, 1])
+    optimizers = {"SGD": sj.optim.sgd(0.1)}
+    for size in (1.0, 5.0):
+        assert float(sj.diagnostics.top_curvature(problem)) == pytest.approx(size, rel=1e-3)
+        track = sj.plots.tracks(problem, optimizers, steps=1, sampler=sj.samplers.full(2))["SGD"]
+        np.testing.assert_allclose(track[1], 1 - 0.1 * size / 2, rtol=1e-6)

@@ -94,7 +94,7 @@ def test_regression_has_no_accuracy():
         ({}, "methods must be a dict"),
         ({"good": {}, "bad": dict(batch_size=N + 1)}, "Method 'bad': batch_size 41"),
         ({"good": {}, "bad": dict(lr=0.1)}, "Method 'bad'.*'lr'"),
-        ({"good": {}, "bad": dict(memory=100)}, "Method 'bad'.*of one seed need"),
+        ({"good": {}, "bad": dict(memory=100)}, "Method 'bad'.*One run needs"),
         ({" ": {}}, "not blank"),
         ({"own": dict(seeds=3)}, "same seeds"),
     ],
