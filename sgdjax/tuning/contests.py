@@ -144,8 +144,9 @@ class Contest:
         if best is None or len(best.curve.seeds) < _SEEDS_TO_TRUST_A_TIE:
             return best
         mean, *ends = best.standing.score
-        # An open interval would admit anything.
-        low, high = (end if math.isfinite(end) else mean for end in ends)
+        # A very noisy entry ties with anything, so its score must also be near the best. The
+        # difference of two like means has sqrt(2) times the margin of one.
+        low, high = (mean + math.sqrt(2) * (x - mean) if math.isfinite(x) else mean for x in ends)
         high = max(high, WORK_TOLERANCE * mean) if self.is_race else high
         behind = [
             [rival.standing.curve]

@@ -65,7 +65,7 @@ def verdict(
     """Says in plain sentences which method, batch size and step size to use, and how sure that is.
 
     With a target, the winner reaches it with the least work. Without one, it ends best at equal
-    work. Of its batch sizes that do as well as its best, the largest is recommended.
+    work. Of its batch sizes that tie with its best and score near it, the largest is recommended.
 
     Args:
         results: What `sj.tune`, `sj.compare` or `sj.sweep` returned, or a dict of that by data set.
@@ -235,12 +235,13 @@ def _on_settings(contest: Contest, winner: Entry) -> list[str]:
         return [*sentences, "The exact settings matter little: those near them did as well."]
     fixed = {**winner.curve.settings, "learning_rate": None}
     line = [[c] for c in winner.group if {**c.settings, "learning_rate": None} == fixed]
-    rates = {s.curve.settings.get("learning_rate") for s in contest.standings(line) if s.is_tied}
-    if others := sorted(rates - {winner.curve.settings.get("learning_rate")}):
-        noun = "step size" + "s" * (len(others) > 1)
+    tied = (one.curve for one in contest.standings(line) if one.is_tied)
+    others = [curve.settings for curve in tied if curve.settings != winner.curve.settings]
+    if rates := sorted(settings["learning_rate"] for settings in others):
+        noun = "step size" + "s" * (len(rates) > 1)
         sentences.append(
             f"The best step size is uncertain: no clear difference shows at {noun} "
-            f"{_listed([shown(rate, 3) for rate in others])}."
+            f"{_listed([shown(rate, 3) for rate in rates])}."
         )
     return sentences
 
