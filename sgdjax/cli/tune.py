@@ -19,8 +19,6 @@ from sgdjax.cli.report import remember_options, write_report
 from sgdjax.results import as_tree
 from sgdjax.sweeping import checkpoints
 
-# Each batch size costs compilations, and the demonstration should be quick.
-_DEMO_BATCH_SIZES = ["1,8,64,256"]
 _OPTIMIZERS = ["sgd", "momentum", "adam"]
 _HELD_OUT_SHARE = "0.2"
 #: The length of a run, and its cap when there is a target.
@@ -35,8 +33,6 @@ def run_tune(
     run: TuneOptions,
     report: ReportOptions,
 ) -> None:
-    if not (files or method.batch_size or method.sampler or data_options.test):
-        method = dataclasses.replace(method, batch_size=_DEMO_BATCH_SIZES)
     chosen = {name: _checked(one) for name, one in variants(method, _OPTIMIZERS).items()}
     study.check_report(report, list(chosen))
     has_target = report.target_value is not None
