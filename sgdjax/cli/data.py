@@ -14,7 +14,7 @@ from sgdjax import datasets, problems
 from sgdjax._arguments import number
 from sgdjax._text import counted
 from sgdjax.cli import terminal
-from sgdjax.cli.networks import Network
+from sgdjax.cli.networks import Architecture
 from sgdjax.cli.options import DataOptions, ProblemOptions
 from sgdjax.datasets import Dataset
 from sgdjax.problems import LinearProblem, ModuleProblem, Problem
@@ -49,7 +49,7 @@ def load_problem(
     file: str | None, data_options: DataOptions, options: ProblemOptions, model: str = "linear"
 ) -> Loaded:
     """Reads and prepares the data, builds the problem, and prints what was decided on the way."""
-    network = Network.parse(model)
+    network = Architecture.parse(model)
     data = _read(file or DEMO_DATA, data_options, flatten=network is None)
     rows = len(data.y)
     terminal.say(f"Data: {data.name}, {counted(rows, 'row')} and {data.feature_count}.")

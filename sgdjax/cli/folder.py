@@ -37,7 +37,7 @@ _REPORTS = (*_TEXTS, *(f"{name}.{kind}" for name in _PLOTS for kind in ("png", "
 _ADVICE = "Choose another --out, or replace what it holds with --overwrite."
 
 
-class Request(NamedTuple):
+class Invocation(NamedTuple):
     """What a command is about to run.
 
     Attributes:
@@ -69,7 +69,7 @@ def require_folder(out: Path) -> None:
 def run_and_save(
     out: Path,
     run: Callable[[Path], Result],
-    request: Request,
+    invocation: Invocation,
     *,
     overwrite: bool,
     upgrade_advice: str = "",
@@ -79,13 +79,13 @@ def run_and_save(
     Args:
         out: The folder.
         run: Does the runs, with the checkpoint that it is given.
-        request: What those runs are.
+        invocation: What those runs are.
         overwrite: Whether to replace a different or damaged result, rather than refuse.
         upgrade_advice: Added to the refusal if version 0.1.0 made the checkpoint.
     """
     require_folder(out)
     refusals = []
-    for checkpoint in _candidates(out, request, overwrite):
+    for checkpoint in _candidates(out, invocation, overwrite):
         try:
             with _removed_if_refused(checkpoint):
                 result = run(checkpoint)
@@ -96,39 +96,41 @@ def run_and_save(
             advice = upgrade_advice if checkpoint.match("sweep-*-*") else ""
             refusals.append(f"{error} {_ADVICE} {advice}".rstrip())
         else:
-            result.attrs |= {"request": request.identity} if request.identity else {}
+            result.attrs |= {"request": invocation.identity} if invocation.identity else {}
             _save(out, result, checkpoint, overwrite)
             return result
     raise ValueError(refusals[0])
 
 
-def _candidates(out: Path, request: Request, overwrite: bool) -> list[Path]:
+def _candidates(out: Path, invocation: Invocation, overwrite: bool) -> list[Path]:
     """The checkpoints to try, in order."""
-    existing = sorted(out.glob(f"checkpoint/{request.command}-*"))
-    numbered = (out / "checkpoint" / f"{request.command}-{number}" for number in itertools.count(1))
+    existing = sorted(out.glob(f"checkpoint/{invocation.command}-*"))
+    numbered = (
+        out / "checkpoint" / f"{invocation.command}-{number}" for number in itertools.count(1)
+    )
     new = next(path for path in numbered if path not in existing)
     if overwrite:
         # An existing one may hold these very runs, stopped before their result was saved.
         return [*existing, new]
     if (out / RESULT).exists():
-        return [_checkpoint_of_result(out, request)]
+        return [_checkpoint_of_result(out, invocation)]
     for report in _reports(out):
         raise ValueError(f"{out} already holds {report.relative_to(out)}. {_ADVICE}")
     return existing or [new]
 
 
-def _checkpoint_of_result(out: Path, request: Request) -> Path:
-    """The checkpoint behind the stored result, provided that `request` would lose none of it."""
+def _checkpoint_of_result(out: Path, invocation: Invocation) -> Path:
+    """The checkpoint behind the stored result, provided that `invocation` would lose none of it."""
     try:
         stored = results.load(out / RESULT)
     except ValueError as error:
         raise ValueError(f"{error} {_ADVICE}") from error
-    if stored.attrs.get("request", "") != request.identity:
+    if stored.attrs.get("request", "") != invocation.identity:
         held = "tuning" if "request" in stored.attrs else "sweep"
         raise ValueError(f"{out} holds the result of a different {held}. {_ADVICE}")
-    compared, methods = list(getattr(stored, "children", ())), request.methods
+    compared, methods = list(getattr(stored, "children", ())), invocation.methods
     is_part = set(compared) <= set(methods) and (compared or len(methods) == 1)
-    if request.command == "sweep" and not is_part:
+    if invocation.command == "sweep" and not is_part:
         held = " and ".join(compared) or "one method"
         raise ValueError(f"{out} holds a different sweep, of {held}. {_ADVICE}")
     for checkpoint in _checkpoints(out):

@@ -14,7 +14,7 @@ _HIDDEN, _CHANNELS = "64,64", "16,32"
 _MAX_COLOURS = 4
 
 
-class Network(NamedTuple):
+class Architecture(NamedTuple):
     """The channels of each convolution, if any, and the width of each hidden layer after them."""
 
     channels: tuple[int, ...]

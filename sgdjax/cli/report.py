@@ -88,7 +88,9 @@ def _print_verdict(result: Result, options: ReportOptions) -> dict[str, str]:
     terminal.paragraphs(verdict)
     if verdict.by_data:
         ranking = results.ranking(result, options.metric, target=options.target_value)
-        terminal.table(results.readable(ranking, transpose=True))
+        cells = results.readable(ranking, transpose=True)
+        cells.iloc[:, 1:] = cells.iloc[:, 1:].replace(r" \[", "\n[", regex=True)
+        terminal.table(cells, terminal.PAGE_WIDTH)
         terminal.paragraphs(" ".join(caption(ranking)))
         files |= _as_files("ranking", ranking)
     else:
@@ -122,7 +124,10 @@ def _tuning_plots(
         yield f"{place}sensitivity", plots.sensitivity(own, metric, target=target)
     if place:
         yield "ranks", plots.ranks(result, metric, target=target)
-        yield "profile", plots.profile(result, metric, target=target)
+        # A profile compares ratios, which a score that is maximised or negative does not have.
+        ranking = results.ranking(result, metric, target=target)
+        measure = "passes" if ranking["ratio"].isna().any() else ranking["measure"].iloc[0]
+        yield "profile", plots.profile(result, metric, measure=measure, target=target)
 
 
 def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, Axes]]:

@@ -56,7 +56,7 @@ def run_sweep(
         result = folder.run_and_save(
             out,
             run_in,
-            folder.Request("sweep", list(methods)),
+            folder.Invocation("sweep", list(methods)),
             overwrite=run.overwrite,
             upgrade_advice=_upgrade_advice(earlier, data.notes),
         )

@@ -12,8 +12,10 @@ from rich.text import Text
 
 from sgdjax._text import printable
 
-_PAGE_WIDTH, _UNLIMITED_WIDTH = 100, 10_000
-_NAME_COLUMNS = ("data", "method")
+PAGE_WIDTH = 100
+
+_UNLIMITED_WIDTH = 10_000
+_NAME_COLUMNS = ("data", "data set", "method")
 
 
 class _Console(Console):
@@ -30,8 +32,7 @@ def say(*sentences: str) -> None:
 
 def paragraphs(text: str) -> None:
     """Prints each line of `text` wrapped between words, to the terminal or to 100 columns."""
-    console = _Console()
-    width = min(console.width, _PAGE_WIDTH) if console.is_terminal else _PAGE_WIDTH
+    width = _width(PAGE_WIDTH)
     for line in text.split("\n"):
         say(*textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""])
 
@@ -41,10 +42,9 @@ def error(message: str) -> None:
     _print(Text.assemble(("Error: ", "bold red"), lines), _Console(stderr=True))
 
 
-def table(cells: Any) -> None:
+def table(cells: Any, max_width: int = _UNLIMITED_WIDTH) -> None:
     """Prints a DataFrame of text. If it is too wide, its columns go into several tables."""
-    console = _Console()
-    width = console.width if console.is_terminal else _UNLIMITED_WIDTH
+    console, width = _Console(), _width(max_width)
     keys = [name for name in (*_NAME_COLUMNS, "batch size") if name in cells]
     rest = list(cells.columns.drop(keys))
 
@@ -61,6 +61,11 @@ def table(cells: Any) -> None:
         parts[-1].append(name)
     for part in parts:
         _print(_table(cells[keys + part]), _Console(width=width), soft_wrap=False)
+
+
+def _width(most: int) -> int:
+    console = _Console()
+    return min(console.width, most) if console.is_terminal else most
 
 
 def _table(cells: Any) -> Table:

@@ -77,8 +77,8 @@ def run_tune(
             remember_options(result, report)
             return result
 
-        request = folder.Request("tune", list(chosen), identity)
-        result = folder.run_and_save(out, run_in, request, overwrite=run.overwrite)
+        invocation = folder.Invocation("tune", list(chosen), identity)
+        result = folder.run_and_save(out, run_in, invocation, overwrite=run.overwrite)
         terminal.say("")
     with precision(model):
         problems = {name: one.problem for name, one in loaded.items()}

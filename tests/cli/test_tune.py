@@ -101,7 +101,8 @@ def test_several_files_are_ranked(sgdjax):
     status, out, _ = sgdjax(f"{line} --seeds 4 --out out")
     ranks = pd.read_csv("out/ranking.csv").pivot(index="data", columns="method", values="rank")
     assert (status, list(ranks.index)) == (0, ["other/tiny", "tiny"])
-    assert (ranks["sgd"] == 1).all() and (ranks["adam"] == 2).all() and "mean rank" in out
+    assert (ranks["sgd"] == 1).all() and (ranks["adam"] == 2).all() and "Rank is" in out
+    assert max(map(len, out.splitlines())) <= 100
     assert Path("out/profile.png").exists()
     assert "optax.sgd" in out and Path("out/by-data-set/2-tiny/sensitivity.png").exists()
     assert sgdjax(f"{QUICK} --overwrite").status == 0
