@@ -48,6 +48,7 @@ nav:
       - command.md
       - sweeps.md
       - tuning.md
+      - verdict.md
       - checkpoints.md
       - results.md
       - devices.md
