@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -134,8 +134,12 @@ def _choices(
         job = one.job.template or one.job
         seeds = math.ceil(len(job.seeds) / (jax.process_count() * devices.count))
         workload = Workload.of(problem, job, seeds).within(devices.budget)
-        offers = (kind.choose(problem, job, workload, devices) for kind in backends)
-        backend = next(filter(None, offers))
+        backend = _first_offer(backends, problem, job, workload, devices)
+        # With too few seeds to go round, the cores share the points. A template's shape is fixed.
+        shares = devices.threads // (seeds * len(results))
+        if backend.tiling.is_serial and shares > 1 and not one.job.template:
+            workload = workload._replace(points=math.ceil(workload.points / shares))
+            backend = _first_offer(backends, problem, job, workload, devices)
         for index, other in enumerate(choices):
             steps = max(workload.steps, other.workload.steps)
             joined = workload._replace(jobs=len(other.results) + 1, steps=steps)
@@ -150,6 +154,10 @@ def _choices(
         else:
             choices.append(_Choice([one], workload, backend))
     return choices
+
+
+def _first_offer(backends: Sequence[type[Backend]], *arguments: Any) -> Backend:
+    return next(filter(None, (kind.choose(*arguments) for kind in backends)))
 
 
 def _are_alike(first: JobResults, second: JobResults) -> bool:

@@ -9,6 +9,7 @@ import xarray as xr
 
 import sgdjax as sj
 from sgdjax.engine import devices, dispatch, task
+from sgdjax.engine.backends.dense_cpu import DenseCpu
 from sgdjax.engine.backends.general import General
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import NOT_STARTED, JobResults
@@ -178,3 +179,13 @@ def test_jobs_with_other_settings_do_not_share_a_loop():
     for jobs, count in [((usual, usual), 1), ((usual, other), 2)]:
         results = [JobResults.blank(job, 1) for job in jobs]
         assert len(dispatch.stacks_for(problem, metrics, results, card, [General])) == count
+
+
+def test_the_cores_share_the_step_sizes_of_a_lone_seed(tasks, monkeypatch):
+    expected = on_cpu_path().sel(batch_size=[8], seed=[0])
+    monkeypatch.setattr(devices, "core_count", lambda: 2)
+    monkeypatch.setattr(dispatch, "BACKENDS", [DenseCpu, General])
+    tasks.clear()
+    result = sj.sweep(small_problem(), layout="cpu", **{**SETTINGS, "batch_size": [8], "seeds": 1})
+    assert sorted(len(one.points) for one in tasks) == [1, 2]
+    assert_same(result, expected)
