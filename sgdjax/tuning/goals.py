@@ -15,7 +15,7 @@ from sgdjax.sweeping.labelling import FLOOR_IN_ULPS
 _FLOORS_TO_TARGET = 20
 
 
-class Curves(NamedTuple):
+class Records(NamedTuple):
     """Some runs so far, by seed, point and record. A diverged run has the value `inf`.
 
     Attributes:
@@ -88,11 +88,11 @@ class Goal:
                 f"meets the target of {self.target:g}. Choose a harder one."
             )
 
-    def curves(self, results: JobResults, metrics: Metrics, count: int) -> Curves:
+    def curves(self, results: JobResults, metrics: Metrics, count: int) -> Records:
         """The first `count` records of runs that were measured by `metrics`."""
         values = np.moveaxis(results.values[:, :, :count], -1, 0)
         losses, scores = (values[metrics.all_names.index(x)] for x in ("loss", self.engine_name))
         is_lost = np.logical_or.accumulate((values[0] == 0) | ~np.isfinite(losses), axis=-1)
         scores = np.where(is_lost | ~np.isfinite(scores), np.inf, self.sign * scores)
         steps = results.job.stops[:count]
-        return Curves(steps, scores, np.where(is_lost, np.inf, losses), values[-1])
+        return Records(steps, scores, np.where(is_lost, np.inf, losses), values[-1])

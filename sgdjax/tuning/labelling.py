@@ -166,9 +166,10 @@ def _outcome(tuner: Tuner) -> str:
 
 
 def _is_flat(tuner: Tuner) -> bool:
-    """Whether every full-length trial scored as the winner's runs do, up to noise and rounding."""
+    """Whether every stable full-length trial scored as the winner does, up to noise."""
     winner = tuner.winner.trial
     raced = [trial for trial in tuner.search.trials if trial.stage == "race"]
+    raced = [trial for trial in raced if not trial.has_diverged]
     if winner.has_reached or not raced or winner.score == math.inf:
         return False
     # About a standard deviation, but a few very bad runs do not inflate it.

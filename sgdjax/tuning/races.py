@@ -17,10 +17,10 @@ from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.workload import Workload
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.running import next_ends
-from sgdjax.tuning.goals import Curves, Goal
+from sgdjax.tuning.goals import Goal, Records
 from sgdjax.tuning.ranges import Range
-from sgdjax.tuning.scheduler import Request, Store
-from sgdjax.tuning.search import WIDTH, Pending, Point, Round, Search, Trial, best_of
+from sgdjax.tuning.scheduler import RunRequest, Store
+from sgdjax.tuning.search import WIDTH, Pending, Point, RacingSearch, Round, Trial, best_of
 
 #: With a target, confirming runs are measured each time that their step grows by this factor.
 RESOLUTION = 1.05
@@ -64,7 +64,7 @@ class Tuner:
         job: That of one batch size.
         ranges: The searched settings, by name.
         goal: What they are tuned for.
-        budget: As in `Search`.
+        budget: As in `RacingSearch`.
         metrics: What the confirming runs record.
         store: Gives runs, as far as a checkpoint has them.
         winner: Set by `run`.
@@ -82,9 +82,11 @@ class Tuner:
     rejected: list[Trial] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
-    def search(self) -> Search:
+    def search(self) -> RacingSearch:
         has_target = self.goal.target is not None
-        return Search([*self.ranges.values()], self._race, self.steps, self.budget, has_target)
+        return RacingSearch(
+            [*self.ranges.values()], self._race, self.steps, self.budget, has_target
+        )
 
     @property
     def batch_size(self) -> float:
@@ -143,7 +145,7 @@ class Tuner:
         results = self.store.runs(job, metrics, repr(terms), keep_carry=is_staged)
         limit = self._work_limit(self.steps if has_target else terms.steps)
 
-        def is_over(curves: Curves) -> bool:
+        def is_over(curves: Records) -> bool:
             if any(self._crossing(curves, index) for index in range(len(points))):
                 return True
             work, loss = curves.work[..., -1].mean(0), curves.losses[..., -1].mean(0)
@@ -180,12 +182,12 @@ class Tuner:
                 results.end[:] = next_ends(results, sweep.horizon.length * sweep.problem.n)
             if (results.end == results.step).all():
                 break
-            yield Request(results, self.metrics)
+            yield RunRequest(results, self.metrics)
         self.store.finish(results)
         # Metered runs each have their own end.
         records = job.stops.searchsorted(results.step)[..., None] * np.arange(3) // 2
         _, *arrays = self.goal.curves(results, self.metrics, len(job.stops))
-        curves = Curves(
+        curves = Records(
             job.stops[records[0, 0]], *(np.take_along_axis(x, records, -1) for x in arrays)
         )
         return Confirmed(self._trial(point, "confirm", curves, 0), results, np.empty(0))
@@ -201,14 +203,14 @@ class Tuner:
             job, self.metrics, terms, self.sweep.keeps_params, keep_carry=True
         )
 
-        def is_over(curves: Curves) -> bool:
+        def is_over(curves: Records) -> bool:
             now, is_there = curves.steps[-1], curves.scores[:, 0].mean(0) <= threshold
             if curves.work[..., -1].mean() >= self._work_limit(self.steps):
                 return True
             if not is_there.any():
                 return now >= patience or curves.losses[..., -1].max() == np.inf
             have_all = (curves.scores <= threshold).any(-1).all()
-            return have_all or now * RESOLUTION > _TOGETHER * curves.steps[is_there.argmax()]
+            return bool(have_all or now * RESOLUTION > _TOGETHER * curves.steps[is_there.argmax()])
 
         curves = yield from self._advance(results, self.metrics, 0.7 * expected, is_over)
         self.store.finish(results)
@@ -232,37 +234,31 @@ class Tuner:
                 break
             record = min(record + 4, last)
             late.end[~is_there.any(-1)] = stops[record]
-            yield Request(late, self.metrics)
+            yield RunRequest(late, self.metrics)
         first = is_there.argmax(-1)
         found = np.stack([stops[first], curves.work[np.arange(len(first)), 0, first]])
         return np.where(is_there.any(-1), found, np.inf), late.work.sum() - before
 
-    def _to_the_end(self, results: JobResults) -> Pending[None]:
-        if not self._is_by_work:
-            yield Request(results, self.metrics)
-            return
-        while True:
-            results.end[:] = next_ends(results, self.sweep.horizon.length * self.sweep.problem.n)
-            if (results.end == results.step).all():
-                return
-            yield Request(results, self.metrics)
-
     def _advance(
-        self, results: JobResults, metrics: Metrics, first: float, is_over: Callable[[Curves], bool]
-    ) -> Pending[Curves]:
+        self,
+        results: JobResults,
+        metrics: Metrics,
+        first: float,
+        is_over: Callable[[Records], bool],
+    ) -> Pending[Records]:
         """Takes runs to the step `first`, and then from record to record until they are over."""
         stops = results.job.stops
-        record = min(max(stops.searchsorted(first), 1), len(stops) - 1)
+        record = min(max(int(stops.searchsorted(first)), 1), len(stops) - 1)
         while True:
             results.end[:] = stops[record]
-            yield Request(results, metrics)
+            yield RunRequest(results, metrics)
             curves = self.goal.curves(results, metrics, record + 1)
             self.goal.require_unmet(curves.scores[..., 0].mean())
             if record == len(stops) - 1 or is_over(curves):
                 return curves
             record += 1
 
-    def _crossing(self, curves: Curves, index: int, hold: float = _HOLD) -> int:
+    def _crossing(self, curves: Records, index: int, hold: float = _HOLD) -> int:
         """The first record from which a point's mean is at the target to stay, or 0."""
         steps, mean = curves.steps, curves.scores[:, index].mean(0)
         for record in np.flatnonzero(mean <= self.goal.threshold):
@@ -272,7 +268,7 @@ class Tuner:
         return 0
 
     def _trial(
-        self, point: Point, stage: str, curves: Curves, index: int, limit: float = math.inf
+        self, point: Point, stage: str, curves: Records, index: int, limit: float = math.inf
     ) -> Trial:
         """A point's trial. Its runs count up to the target, or up to a `limit` of work."""
         work, losses = curves.work[:, index].mean(0), curves.losses[:, index].mean(0)

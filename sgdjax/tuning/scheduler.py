@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ _FORMAT_VERSION = 1
 _SECONDS_BETWEEN_WRITES = 5.0
 
 
-class Request(NamedTuple):
+class RunRequest(NamedTuple):
     """Runs to be taken to their `end`, and what to record of them."""
 
     results: JobResults
@@ -96,12 +96,12 @@ class Store:
 
 def run_together(
     problem: Problem, searches: Mapping[Store, Pending[None]], devices: Devices
-) -> Iterator[None]:
+) -> Generator[None, None, None]:
     """Serves all the searches' requests, a round of them at a time. Yields several times a second.
 
     The runs of one round compile and run side by side.
     """
-    waiting: dict[Store, Request | None] = dict.fromkeys(searches)
+    waiting: dict[Store, RunRequest | None] = dict.fromkeys(searches)
     due = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def save() -> None:
@@ -133,6 +133,6 @@ def run_together(
             save()
 
 
-def _next_request(search: Pending[None]) -> Request | None:
+def _next_request(search: Pending[None]) -> RunRequest | None:
     """The search's next request that a checkpoint has not already met."""
     return next((one for one in search if (one.results.step < one.results.end).any()), None)

@@ -126,7 +126,7 @@ def best_of(trials: Sequence[Trial]) -> Trial:
 
 
 @dataclasses.dataclass(eq=False)
-class Search:
+class RacingSearch:
     """The search for one method's settings at one batch size.
 
     Attributes:
@@ -163,19 +163,25 @@ class Search:
         lengths, growth = [self.steps], 4 if self.has_target else 8
         while lengths[0] > _FEWEST_STEPS and (self.has_target or len(lengths) < 3):
             lengths.insert(0, max(lengths[0] // growth, _FEWEST_STEPS // 2))
-        centre = np.array([sum(one.ends) / 2 for one in self.ranges])
+        middle = np.array([sum(one.ends) / 2 for one in self.ranges])
         low, high = _FIRST_DECADES if self.ranges[0] is ANY_STEP_SIZE else self.ranges[0].ends
         count = min(WIDTH * math.ceil((high - low + 1) / WIDTH), 4 * WIDTH)
-        centre[0] = (low + high) / 2
+        middle[0] = (low + high) / 2
         ladder = Round("scout", range(1), lengths[0], 1, (high - low) / (count - 1))
-        best = yield from self._line(centre, ladder, count=count)
+        best = yield from self._line(middle, ladder, count=count)
         for steps in lengths[1:] or lengths:
             if best.has_reached:
                 break
-            # The longer the run, the smaller its best step size.
-            centre = self._position(best) - np.eye(len(centre))[0] * _COARSE / 2
             stage = "scout" if steps < self.steps else "race"
-            best = yield from self._line(centre, Round(stage, range(1), steps, best.steps, _COARSE))
+            terms = Round(stage, range(1), steps, best.steps, _COARSE)
+            if best.gain > 0:
+                # The longer the run, the smaller its best step size.
+                centre = self._position(best) - np.eye(len(middle))[0] * _COARSE / 2
+                best = yield from self._line(centre, terms)
+            else:
+                # The first few batches can lead uphill at every step size.
+                terms = terms._replace(spacing=ladder.spacing)
+                best = yield from self._line(middle, terms, count=count)
         return best
 
     def _profile(self, best: Trial, index: int) -> Pending[tuple[Trial, np.ndarray]]:

@@ -7,7 +7,7 @@ import pytest
 
 import sgdjax as sj
 from sgdjax.tuning.ranges import ANY_STEP_SIZE
-from sgdjax.tuning.search import Search, Trial, best_of
+from sgdjax.tuning.search import RacingSearch, Trial, best_of
 
 STEPS = 1000
 
@@ -32,7 +32,7 @@ def searched(error, ranges=(ANY_STEP_SIZE,), noise=0.0, budget=46, luck=0):
             )
         return trials
 
-    search = Search(ranges, race, STEPS, budget)
+    search = RacingSearch(ranges, race, STEPS, budget)
     rounds = search.run()
     try:
         while True:
@@ -102,10 +102,16 @@ def test_it_keeps_to_a_range(low, high, end):
 
 
 @pytest.mark.parametrize("value", [math.inf, 1.0])
-def test_it_gives_up_early_where_nothing_helps(value):
+def test_it_gives_up_within_its_budget_where_nothing_helps(value):
     search, best = searched(lambda steps, rate: value)
     assert best.gain <= 0
-    assert sum(trial.work for trial in search.trials) < 10 * STEPS
+    assert sum(trial.work for trial in search.trials) < 46 * STEPS
+
+
+def test_short_runs_that_go_uphill_do_not_end_it():
+    error = noisy_quadratic(1.0)
+    _, best = searched(lambda steps, rate: error(steps, rate) if steps > 200 else 1 + rate)
+    assert error(STEPS, *best.point) < 1.1 * least(error, 1.0)
 
 
 def test_a_tie_goes_to_the_lower_loss_and_never_to_a_diverged_run():
