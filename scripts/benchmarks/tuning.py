@@ -178,7 +178,7 @@ def against_optuna(case: Case, problem: Any) -> tuple[float, list[float]]:
 
     It gets that much for each number of seeds in a trial, and the better of its picks counts.
     """
-    case, ratios = case._replace(optimizer="momentum"), []
+    ratios = []
     for size in case.batch_sizes:
         runs = {"batch_size": size, "epochs": EPOCHS}
         result, work = tuned(case, problem, hyperparameters={"rho": sj.between(*MOMENTA)}, **runs)
@@ -249,7 +249,10 @@ def main() -> None:
         if part == "time":
             times(options.data, options.release.resolve())
         else:
-            report(part, contests[part], [CASES[index] for index in options.cases], options.data)
+            cases = [CASES[index] for index in options.cases]
+            if part == "optuna":
+                cases = [case._replace(optimizer="momentum") for case in cases]
+            report(part, contests[part], cases, options.data)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ _MEASURING_ULPS = 16
 _DIVERGED = 1e15
 
 
-class Verdict(NamedTuple):
+class ReplayOutcome(NamedTuple):
     """What a replay showed.
 
     Attributes:
@@ -52,7 +52,7 @@ class Verdict(NamedTuple):
 
 def replay(
     problem: Problem, metrics: Metrics, job: Job, stored: StoredRuns, devices: Devices
-) -> Verdict:
+) -> ReplayOutcome:
     """Compares the furthest stored runs with those of `job`, which must have the same points."""
     end = stored.step.max()
     columns = np.flatnonzero(stored.step[stored.step.max(axis=1).argmax()] == end)
@@ -71,7 +71,9 @@ def replay(
     if stored.stops[count - 1] == end:
         params, carry = leaves[: len(both.params)], leaves[len(both.params) :]
         if name := _mismeasured(problem, metrics, job, params, carry, values):
-            return Verdict(f"its {name} is not what this sweep measures at the same parameters")
+            return ReplayOutcome(
+                f"its {name} is not what this sweep measures at the same parameters"
+            )
     _run_with_twins(problem, metrics, both, devices)
     size = len(jax.tree.leaves(job.shapes.params))
     names = (*metrics.all_names, "work")
@@ -141,7 +143,7 @@ def _compared(
     params: np.ndarray,
     new_values: np.ndarray,
     new_params: np.ndarray,
-) -> Verdict:
+) -> ReplayOutcome:
     """The verdict on stored runs, given their replays and then the twins along the first axis."""
     again, twin = np.split(_bounded(new_values[:, :, :-1]), 2)
     scale = _scale(values) + _scale(again) + np.finfo(float).tiny
@@ -156,16 +158,16 @@ def _compared(
     smooth = [index for index, name in enumerate(names) if name in ("loss", "squared_distance")]
     departs = is_off[..., smooth].any(axis=(2, 3)) | (end_off > _CLOSE + _MARGIN * end_drift)
     if _most(departs).any():
-        return Verdict("its runs take another path than this sweep's")
+        return ReplayOutcome("its runs take another path than this sweep's")
     for name, is_wrong in zip(names, np.moveaxis(is_off[:, :, 1:], -1, 0), strict=True):
         if _most(is_wrong.ravel()):
-            return Verdict(f"its runs record another {name} than this sweep's")
+            return ReplayOutcome(f"its runs record another {name} than this sweep's")
 
     def is_telling(off: np.ndarray, drift: np.ndarray) -> bool:
         return bool(_most((off < _CLOSE) | (_MARGIN * drift < _LOOSE)).any())
 
     later = np.s_[:, :, 1:, smooth]
-    return Verdict("", is_telling(off[later], drift[later]) or is_telling(end_off, end_drift))
+    return ReplayOutcome("", is_telling(off[later], drift[later]) or is_telling(end_off, end_drift))
 
 
 def _most(flags: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ _HOLD = 1.15
 # for the last seeds, and how long those then go on alone.
 _TOGETHER, _ALONE = 1.25, 8
 # The decades below the search's winner to fall back to, if the confirming runs fail.
-_RETREATS = 0.1, 0.3, 0.7
+_RETREATS = 0.1, 0.3, 0.7, 1.5, 3
 
 
 class Confirmed(NamedTuple):
@@ -124,7 +124,9 @@ class Tuner:
             if best and best.has_reached:
                 has_failed = not trial.has_reached
             else:
-                has_failed = trial.has_diverged or (len(attempts) == 1 and _has_outliers(trial))
+                # Outliers may not be the step size's fault, so they count only while it helps.
+                is_best = trial is best_of([attempt.trial for attempt in attempts])
+                has_failed = trial.gain <= 0 or (is_best and _has_outliers(trial))
             if not has_failed:
                 break
         kept = best_of([attempt.trial for attempt in attempts])

@@ -180,24 +180,25 @@ def test_an_accuracy_is_maximised():
     assert "tuned on test accuracy" in result.attrs["notes"]
 
 
-def test_a_winner_that_diverges_on_a_fresh_seed_gives_way():
-    """One seed starts where a step above 0.7 is fatal. For all others, a step of 1 is best."""
+@pytest.mark.parametrize("jump", [np.nan, 1e3])
+def test_a_winner_that_fails_on_a_fresh_seed_gives_way(jump):
+    """One seed starts where a step above 0.1 is fatal. For all others, a step of 1 is best."""
 
     def start(key):
         return jnp.array([1.0, jax.random.uniform(key)])
 
     def fragile(learning_rate):
         def update(gradient, state, params):
-            is_lost = (params[1] > 0.995) & (learning_rate > 0.7)
-            return jnp.where(is_lost, jnp.nan, -learning_rate * gradient), state
+            is_lost = (params[1] > 0.995) & (learning_rate > 0.1)
+            return jnp.where(is_lost, jump, -learning_rate * gradient), state
 
         return optax.GradientTransformation(lambda params: (), update)
 
     problem = sj.problems.from_loss(lambda w, x: w[0] ** 2 / 2 + 0 * x, np.zeros(1), init=start)
     result = sj.tune(problem, optimizer=fragile, steps=3, seeds=1000, metric="loss")
-    assert 0.3 < result["learning_rate"] <= 0.7
+    assert 0.01 < result["learning_rate"] <= 0.1
     assert not result["diverged"].any()
-    assert sj.tuning.trials(result).query("stage == 'rejected'")["diverged"].any()
+    assert sj.tuning.trials(result).query("stage == 'rejected'")["value"].min() > 100
     assert "smaller step size took its place" in result.attrs["notes"]
 
 
