@@ -121,7 +121,8 @@ def _tuning_plots(
         yield f"{place}steps_to_target", plots.steps_to_target(own, metric, target=target)
         ax = plots.best_step_size(own, metric, target=target, problem=problem)
         yield f"{place}best_step_size", ax
-        yield f"{place}sensitivity", plots.sensitivity(own, metric, target=target)
+        # The trials hold only what was tuned for, whatever this report is on.
+        yield f"{place}sensitivity", plots.sensitivity(own)
     if place:
         yield "ranks", plots.ranks(result, metric, target=target)
         # A profile compares ratios, which a score that is maximised or negative does not have.

@@ -33,7 +33,11 @@ def run_tune(
     run: TuneOptions,
     report: ReportOptions,
 ) -> None:
-    chosen = {name: _checked(one) for name, one in variants(method, _OPTIMIZERS).items()}
+    # The verdict says "Use NAME", so every name begins with its optimizer.
+    chosen = {
+        name if name.split()[0] == one.optimizer else f"{one.optimizer} {name}": _checked(one)
+        for name, one in variants(method, _OPTIMIZERS).items()
+    }
     study.check_report(report, list(chosen))
     has_target = report.target_value is not None
     # A schedule needs its number of steps, which a budget of work may leave open.

@@ -31,6 +31,8 @@ def test_the_verdict_comes_first_then_a_table_then_optax(sgdjax):
     assert len(pd.read_csv(folder / "trials.csv")) == len(sj.tuning.trials(results))
     for plot in ("convergence", "steps_to_target", "best_step_size", "sensitivity"):
         assert (folder / f"{plot}.png").read_bytes().startswith(b"\x89PNG")
+    status, out, _ = sgdjax(f"report {folder} --metric loss --target-value 0.65")
+    assert status == 0 and "a training loss of 0.65" in " ".join(out.split())
 
 
 def test_the_command_gives_what_python_gives(sgdjax, without_plots):
