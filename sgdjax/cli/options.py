@@ -52,7 +52,7 @@ _FILE = (
 File = Annotated[str | None, typer.Argument(help=_FILE)]
 Files = Annotated[
     list[str] | None,
-    typer.Argument(help=f"{_FILE} Over several, the methods are ranked.", metavar="[FILE]..."),
+    typer.Argument(help=f"{_FILE} Over several, the methods are ranked.", metavar="FILE"),
 ]
 
 
