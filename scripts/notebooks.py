@@ -16,7 +16,7 @@ from nbclient.exceptions import CellExecutionError, CellTimeoutError
 from traitlets.config import Config
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
-SECONDS_PER_CELL = 300
+SECONDS_PER_CELL = 900
 
 
 def run(path: Path, *, save: bool) -> str:

@@ -130,11 +130,19 @@ class Method:
     def init(self, key: jax.Array) -> State:
         """The state of a new run. `jax.random.key(s)` gives a sweep's seed `s`."""
         params, model_state = self.problem.initial(_KeyUse.INITIALISATION.of(key))
-        problem = self.differentiated
+        problem, optimizer_state = self.differentiated, protocols.init(self.optimizer, params)
+        if (
+            protocols.is_schedule_free(optimizer_state)
+            and self.problem.project(params) is not params
+        ):
+            raise ValueError(
+                "A schedule-free rule steps on its own copy of the parameters, which a constraint "
+                "or a proximal map cannot reach. Use another optimizer, such as sj.optim.averaged."
+            )
         return State(
             params,
             model_state,
-            reseeded(protocols.init(self.optimizer, params), _KeyUse.OPTIMIZER.of(key)),
+            reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key)),
             self.estimator.init(problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)),
             key,
             jnp.zeros((), jnp.int32),

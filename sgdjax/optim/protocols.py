@@ -201,6 +201,11 @@ def needs_example_gradients(state: optax.OptState) -> bool:
     return bool(_find(state, DpsgdState))
 
 
+def is_schedule_free(state: optax.OptState) -> bool:
+    """Whether the optimizer takes its steps on a second copy of the parameters, Optax's `z`."""
+    return bool(_find(state, ScheduleFreeState))
+
+
 def tracks_params(state: optax.OptState) -> bool:
     """Whether the optimizer keeps a copy of the parameters that rescaled updates would spoil."""
     return bool(_find(state, optax.LookaheadState, SAMState, ScheduleFreeState))

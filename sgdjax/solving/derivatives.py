@@ -42,7 +42,9 @@ def jit_as_of_now(function: Callable[..., Any], problem: Any, *like: Any) -> Cal
 
     slot = _recent_program(function, trace_fingerprint(of_leaves, leaves, *like), jax_settings())
     if not slot:
-        slot.append(_xla.jit(of_leaves))
+        # Only the executable is kept. While a float64 trace lives, jax 0.10 hands its copies of
+        # the loss's arrays to float32 traces, which then fail.
+        slot.append(_xla.compiled(jax.jit(of_leaves).lower(leaves, *like), {}))
     return functools.partial(slot[0], leaves)
 
 

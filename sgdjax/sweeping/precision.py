@@ -2,13 +2,16 @@
 
 An update much smaller than a parameter's last digit rounds away, and does so again in the next
 step, so the errors add up to a drift. The drift is estimated from the losses and final parameters
-alone. That works for any problem and optimizer, and needs no solve and no compilation.
+alone. That works for any problem and optimizer, and needs no solve.
 """
 
 import jax
 import numpy as np
 
+from sgdjax import _xla
+from sgdjax._pytree import PyTree
 from sgdjax.estimators import Minibatch
+from sgdjax.problems import Problem
 from sgdjax.problems.starts import Parts, is_function
 from sgdjax.sweeping.labelling import Runs, gradient_norm_floor, rounding_floor
 
@@ -17,10 +20,12 @@ _EPSILON = float(np.finfo(np.float32).eps)
 _HARMLESS_SHARE = 0.05
 # With no optimum to measure that error from, it is also harmless below this share of the loss.
 _HARMLESS_SHARE_OF_LOSS = 1e-4
-# The share of the loss that it loses in the last quarter of the records, if it is falling fast.
+# The share of the loss that it loses in the last quarter of the steps, if it is falling fast.
 _FAST_FALL = 0.1
 # A step of 1/(k L) rounds away once the gradient norm is down to about k times its floor.
 _STALL_IN_FLOORS = 250
+# Usual random starts are far below this size.
+_LARGE_PARAMETER = 30
 # More seeds than this would only make the check slower.
 _SEEDS = 8
 
@@ -52,7 +57,8 @@ def _rounding_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
         # Each parameter drifts by the same share of itself, so one can stand for all.
         params, start = np.ones((*final.shape, 1)), np.zeros(1)
     else:
-        params, start = runs.params[..., :_SEEDS, :].astype(np.float64), _start(runs)
+        params = runs.params[..., :_SEEDS, :].astype(np.float64)
+        start = _start(runs, params[np.isfinite(final)])
     # The curvature of a parabola from the start to the end. A run that never moved is suspect.
     travel = np.square(params - start).sum(-1)
     curvature = np.where(travel > 0, 2 * np.abs(curves[..., 0] - final) / travel, np.inf)
@@ -90,12 +96,13 @@ def _harmless_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
             _HARMLESS_SHARE * error, np.where(_is_noisy(runs), 0, rounding_floor(runs))
         )
     # The error is unknown, but at least what the loss still varies by, late on and over seeds.
-    late = curves[..., -max(curves.shape[-1] // 4, 1) :]
+    late = curves[..., (runs.steps > 0.75 * runs.steps[:, -1:]).all(0)]
     varies = np.ptp(late, axis=(-2, -1))[..., None]
     # A loss that still falls fast, as a network's does on its way to zero, has not stalled. The
-    # estimate is then much too high, and counts only once it exceeds the whole loss.
+    # estimate is then much too high, and counts only once it nears the whole loss.
     is_falling = (np.diff(late) <= 0).all(-1) & (late[..., 0] - final > _FAST_FALL * np.abs(final))
-    share = np.where(is_falling, 1, _HARMLESS_SHARE_OF_LOSS)
+    # It is closer for plain SGD, whose memory is known.
+    share = np.where(is_falling, 0.25 if runs.sweep.is_plain_sgd else 1, _HARMLESS_SHARE_OF_LOSS)
     return np.maximum(_HARMLESS_SHARE * varies, share * np.abs(final))
 
 
@@ -107,11 +114,19 @@ def _is_noisy(runs: Runs) -> np.ndarray:
     return np.reshape(is_noisy, (-1, *[1] * len(sweep.axes)))
 
 
-def _start(runs: Runs) -> np.ndarray:
-    """The first parameters, flat. A random start is taken as zero, since drawing it compiles."""
+def _start(runs: Runs, params: np.ndarray) -> np.ndarray:
+    """The first parameters, flat, of runs that ended at `params`."""
     init, shapes = getattr(runs.sweep.problem, "init", None), runs.sweep.jobs[0].shapes.params
     init = init.params if isinstance(init, Parts) else init
     leaves = [] if is_function(init) else jax.tree.leaves(init)
     if list(map(np.shape, leaves)) != [leaf.shape for leaf in jax.tree.leaves(shapes)]:
-        return np.zeros(1)
+        # Drawing a start compiles, so it is taken as zero unless it may be far from there.
+        if not (np.abs(params) > _LARGE_PARAMETER).any():
+            return np.zeros(1)
+        problem = runs.sweep.problem.on_device()
+        leaves = jax.tree.leaves(_xla.jit_for(problem, _first_params)(problem))
     return np.concatenate([np.ravel(leaf) for leaf in leaves]).astype(np.float32)
+
+
+def _first_params(problem: Problem) -> PyTree:
+    return problem.initial(jax.random.key(0))[0]

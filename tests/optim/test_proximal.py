@@ -150,3 +150,11 @@ def test_saga_at_its_default_step_size_finds_scikit_learns_support_exactly(loss)
     for params in result["params"].values:
         np.testing.assert_array_equal(params != 0, expected != 0)
         np.testing.assert_allclose(params, expected, atol=1e-4)
+
+
+def test_a_schedule_free_rule_is_refused_under_a_constraint():
+    ridge = sj.problems.ridge(np.eye(3), -np.ones(3))
+    problem = sj.problems.constrained(ridge, optax.projections.projection_non_negative)
+    settings = dict(batch_size=1, learning_rate=0.1, seeds=1, steps=5)
+    with pytest.raises(ValueError, match="schedule-free rule steps on its own copy"):
+        sj.sweep(problem, optimizer=optax.contrib.schedule_free_sgd, **settings)

@@ -117,3 +117,13 @@ def test_compiled_programs_keep_only_recent_losses_alive():
     losses = [compiled(float(target)) for target in range(1, 13)]
     gc.collect()
     assert [loss() for loss in losses[:4]] == [None] * 4
+
+
+def test_a_solve_leaves_no_float64_copy_for_a_sweep_to_meet():
+    centre = np.ones(3)
+    problem = sj.problems.from_loss(
+        lambda w, x: ((x - centre - w) ** 2).sum(), np.eye(3), [0, 0, 0]
+    )
+    solution = sj.solve(problem)
+    result = sj.sweep(problem, sampler=sj.samplers.full, learning_rate=0.5, seeds=1, steps=1)
+    np.testing.assert_allclose(result["params"][0], solution.params, rtol=1e-5)

@@ -118,3 +118,19 @@ def test_a_checkpoint_moves_to_float64_when_a_longer_run_needs_it(tmp_path):
     np.testing.assert_allclose(final(moved), final(sweep(1000, dtype="float64")), rtol=1e-6)
     xr.testing.assert_identical(sweep(1000, checkpoint=tmp_path), moved)
     xr.testing.assert_equal(sweep(1000, checkpoint=tmp_path, dtype="float64"), moved)
+
+
+@pytest.mark.parametrize(
+    "init, settings",
+    [
+        (lambda key: np.float32(1e5 - 1), dict(steps=8000, records=8)),
+        (0.0, dict(steps=30_000, spacing="log")),
+        (0.0, dict(steps=8000)),
+    ],
+)
+def test_a_loss_of_ones_own_near_a_large_target_gets_float64(init, settings):
+    targets = 1e5 + 0.3 * np.random.default_rng(0).normal(size=64)
+    problem = sj.problems.from_loss(lambda w, y: (w - y) ** 2 / 2, targets, init)
+    result = sj.sweep(problem, batch_size=8, learning_rate=0.002, seeds=2, **settings)
+    assert result.attrs["dtype"] == "float64"
+    np.testing.assert_allclose(result["loss"][:, -1], targets.var() / 2, rtol=0.02)
