@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import sgdjax as sj
-from sgdjax.planning import Runs
+from sgdjax.planning import Measurer
 from sgdjax.results.intervals import margin
 
 TOLERANCES = (1e-2, 1e-3)
@@ -60,7 +60,7 @@ def recipes_crossing(problem: Any, recipe: sj.planning.Plan) -> float:
         at = np.unique(np.append(0, np.geomspace(1, recipe.steps, 20_000).round()))
         curve = sj.exact.squared_distance(problem, recipe.sampler, recipe.learning_rate, at)
         return recipe.batch_size * at[np.argmax(curve <= recipe.tolerance * curve[0])]
-    runs = Runs(problem, {**recipe.arguments, "seeds": RECIPE_SEEDS}, recipe.tolerance)
+    runs = Measurer(problem, {**recipe.arguments, "seeds": RECIPE_SEEDS}, recipe.tolerance)
     return runs.until_crossing(math.ceil(0.35 * recipe.steps), recipe.steps).crossing or math.nan
 
 
@@ -68,7 +68,7 @@ def fresh_error(problem: Any, plan: sj.planning.Plan) -> tuple[float, float]:
     """The mean final error over the tolerance, and half of its 95% interval."""
     affordable = ENTRIES_READ / (plan.work * problem.init.size)
     seeds = 2 ** int(math.log2(np.clip(affordable, FEWEST_SEEDS, MOST_SEEDS)))
-    runs = Runs(problem, {**plan.arguments, "seeds": seeds}, plan.tolerance)
+    runs = Measurer(problem, {**plan.arguments, "seeds": seeds}, plan.tolerance)
     distances = runs.measure(plan.steps, records=1).result["squared_distance"].values
     shares = distances[:, -1] / distances[:, 0] / plan.tolerance
     return shares.mean(), float(margin(shares))

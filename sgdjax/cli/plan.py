@@ -16,7 +16,7 @@ from sgdjax.cli import folder, terminal
 from sgdjax.cli.data import load_problem, precision
 from sgdjax.cli.options import DataOptions, PlanOptions, ProblemOptions
 from sgdjax.cli.report import rendered
-from sgdjax.planning import Measured, Plan, Runs, checked_tolerance, constants_for
+from sgdjax.planning import Measured, Measurer, Plan, checked_tolerance, constants_for
 from sgdjax.plots.predictions import forecasts
 from sgdjax.problems.identity import data_fingerprint
 from sgdjax.results.intervals import margin
@@ -164,7 +164,9 @@ def _verify(
     options.out.mkdir(parents=True, exist_ok=True)
     runs, max_steps, seconds = {}, {}, 0.0
     for name, plan in plans.items():
-        runs[name] = Runs(problem, {**plan.arguments, "seeds": options.seeds}, options.tolerance)
+        runs[name] = Measurer(
+            problem, {**plan.arguments, "seeds": options.seeds}, options.tolerance
+        )
         per_step = runs[name].seconds_per_step(plan.steps)
         max_steps[name] = min(plan.steps, math.ceil(options.seconds / per_step))
         seconds += max_steps[name] * per_step

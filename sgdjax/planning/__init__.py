@@ -7,6 +7,6 @@ from sgdjax.planning.plans import checked_tolerance as checked_tolerance
 from sgdjax.planning.schedules import DecaySchedule
 from sgdjax.planning.search import StepCost, step_cost
 from sgdjax.planning.validate import Measured as Measured
-from sgdjax.planning.validate import Runs as Runs
+from sgdjax.planning.validate import Measurer as Measurer
 
 __all__ = ["DecaySchedule", "Plan", "StepCost", "plan", "recipe", "step_cost"]

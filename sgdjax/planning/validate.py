@@ -294,7 +294,7 @@ class Measured(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Runs:
+class Measurer:
     """One method on one problem. `arguments` are those of `sj.sweep`."""
 
     problem: Problem

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.planning import Runs, StepCost
+from sgdjax.planning import Measurer, StepCost
 
 N, D = 200, 4
 RANDOM = np.random.default_rng(0)
@@ -74,7 +74,7 @@ def test_plans_hold_on_random_quadratics_with_indefinite_terms(seed):
 def test_a_measured_plan_holds_on_fresh_seeds_and_reports_its_progress():
     problem, fractions = sj.problems.logistic(X, Y > 0, intercept=True), []
     plan = sj.plan(problem, 3e-2, importance=False, progress=fractions.append)
-    runs = Runs(problem, {**plan.arguments, "seeds": 2048}, 3e-2).measure(plan.steps, records=1)
+    runs = Measurer(problem, {**plan.arguments, "seeds": 2048}, 3e-2).measure(plan.steps, records=1)
     assert plan.status == "measured" and 0.6 * 3e-2 < runs.errors[-1] < 1.1 * 3e-2
     assert fractions == sorted(fractions) and fractions.count(1) == 1 and len(fractions) > 4
 
@@ -83,7 +83,9 @@ def test_a_measured_plan_holds_on_fresh_seeds_and_reports_its_progress():
 def test_an_unconfirmed_plan_holds_on_nearly_separable_classes(tolerance):
     problem = sj.problems.logistic(X, X.sum(axis=1) > 0, l2=1e-4)
     plan = sj.plan(problem, tolerance, effort=0)
-    runs = Runs(problem, {**plan.arguments, "seeds": 32}, tolerance).measure(plan.steps, records=1)
+    runs = Measurer(problem, {**plan.arguments, "seeds": 32}, tolerance).measure(
+        plan.steps, records=1
+    )
     assert plan.status == "too long to confirm" and runs.errors[-1] < tolerance
     assert plan.work < sj.planning.recipe(problem, tolerance).work / 5
 
@@ -170,7 +172,7 @@ def test_a_plan_that_is_mostly_about_the_intercept_says_so():
 @pytest.mark.parametrize("name", ["saga", "svrg"])
 def test_the_recipe_of_a_variance_reduced_method_reaches_its_tolerance(name):
     plan = sj.planning.recipe(RIDGE, 1e-2, estimator=getattr(sj.estimators, name)())
-    runs = Runs(RIDGE, {**plan.arguments, "seeds": 8}, 1e-2).measure(plan.steps, records=1)
+    runs = Measurer(RIDGE, {**plan.arguments, "seeds": 8}, 1e-2).measure(plan.steps, records=1)
     assert runs.errors[-1] <= 1e-2 and runs.work[-1] == pytest.approx(plan.work, rel=0.5)
     with pytest.raises(ValueError, match="Only plain SGD"):
         _ = plan.code
