@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 
 PyTree: TypeAlias = Any
 _Class = TypeVar("_Class", bound=type)
@@ -35,3 +36,12 @@ def pytree(cls: _Class) -> _Class:
     # now and then `jit` would run one class's program for another.
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
+
+
+def with_new_views(tree: PyTree) -> PyTree:
+    """`tree` with a new view of each NumPy array, to hand to JAX in either float.
+
+    Once a jitted function has closed over an array, JAX answers for that object with its copy in
+    the float of that time. A float64 program would then be given float32.
+    """
+    return jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, tree)

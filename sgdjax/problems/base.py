@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from sgdjax._arguments import is_traced
 from sgdjax._indexing import lookup
 from sgdjax._precision import full_precision
-from sgdjax._pytree import PyTree
+from sgdjax._pytree import PyTree, with_new_views
 
 _Value = TypeVar("_Value")
 _CACHES: weakref.WeakKeyDictionary["Problem", dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -112,7 +112,11 @@ class Problem(abc.ABC):
             return self
         setting = jax.dtypes.canonicalize_dtype(float), jax.default_device.value
         with jax.ensure_compile_time_eval():
-            return cached(self, ("on_device", setting), lambda: jax.device_put(self._for_runs()))
+            return cached(
+                self,
+                ("on_device", setting),
+                lambda: jax.device_put(with_new_views(self._for_runs())),
+            )
 
     def _for_runs(self) -> Self:
         """The same problem with its data in the form that runs read fastest."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from sgdjax import _xla
 from sgdjax._fingerprint import is_library_code, jax_settings, trace_fingerprint
+from sgdjax._pytree import with_new_views
 from sgdjax.problems import LinearProblem, losses
 
 _VALUE = operator.attrgetter("value")
@@ -35,7 +36,7 @@ def jit_as_of_now(function: Callable[..., Any], problem: Any, *like: Any) -> Cal
     `jax.jit` knows a loss by its identity, and would keep the old value of a variable that it
     reads. Here, a program is used again only for the same trace.
     """
-    leaves, structure = jax.tree.flatten(problem)
+    leaves, structure = jax.tree.flatten(with_new_views(problem))
 
     def of_leaves(leaves: list[Any], *arguments: Any) -> Any:
         return function(jax.tree.unflatten(structure, leaves), *arguments)
@@ -103,7 +104,7 @@ def example_losses(problem: LinearProblem, scale: float = 1.0) -> ExampleLosses:
     weights = np.ones(problem.n) if problem.sample_weight is None else problem.sample_weight
     programs = programs_for(problem.prediction_loss, _VALUE)
     return ExampleLosses(
-        programs, (np.asarray(problem.y),), scale * np.asarray(weights, np.float64)
+        programs, with_new_views((np.asarray(problem.y),)), scale * np.asarray(weights, np.float64)
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.optimize
 from jax.flatten_util import ravel_pytree
 
-from sgdjax._pytree import PyTree
+from sgdjax._pytree import PyTree, with_new_views
 from sgdjax.problems import Problem
 from sgdjax.solving.derivatives import jit_as_of_now
 from sgdjax.solving.newton import conjugate_gradients
@@ -50,7 +50,7 @@ class _Function:
     """A problem's objective as a function of a NumPy vector."""
 
     def __init__(self, problem: Problem, like: PyTree, progress: Progress) -> None:
-        x, fixed = ravel_pytree(like)[0], jax.device_put((problem, like))
+        x, fixed = ravel_pytree(like)[0], jax.device_put((with_new_views(problem), like))
         self._value_and_gradient = jit_as_of_now(_value_and_gradient, fixed, x)
         self._hessian_times = jit_as_of_now(_hessian_times, fixed, x, x)
         self.progress = progress

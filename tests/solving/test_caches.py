@@ -127,3 +127,13 @@ def test_a_solve_leaves_no_float64_copy_for_a_sweep_to_meet():
     solution = sj.solve(problem)
     result = sj.sweep(problem, sampler=sj.samplers.full, learning_rate=0.5, seeds=1, steps=1)
     np.testing.assert_allclose(result["params"][0], solution.params, rtol=1e-5)
+
+
+def test_a_problem_that_a_jit_closed_over_still_runs_in_float64():
+    X, y = np.array([[1.0], [2.0], [-1.0]]), np.array([1, 0, 0])
+    problem, twin = (sj.problems.logistic(X, y) for _ in range(2))
+    loss = jax.jit(lambda w: problem.loss(w))
+    loss(np.zeros(1))
+    assert sj.solve(problem).loss == sj.solve(twin).loss
+    settings = dict(batch_size=1, learning_rate=0.1, seeds=1, steps=3, dtype="float64")
+    assert sj.sweep(problem, **settings)["loss"].equals(sj.sweep(twin, **settings)["loss"])
