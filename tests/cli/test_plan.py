@@ -13,7 +13,7 @@ def _numbers(text, method):
 
 
 def test_verify_measures_every_method_within_its_prediction(sgdjax, tmp_path, monkeypatch):
-    monkeypatch.setattr(planning.Runs, "seconds_per_step", lambda runs, most: 1e-4)
+    monkeypatch.setattr(planning.Measurer, "seconds_per_step", lambda runs, most: 1e-4)
     status, out, _ = sgdjax("plan tiny --loss ridge --tolerance 0.01 --verify --out plots")
     assert status == 0 and "strong convexity" in out and "optax.sgd(learning_rate)" in out
     assert out.index("takes up to about") < out.index("Measured work")
