@@ -173,6 +173,11 @@ def _parts(value: Any) -> Iterator[Any]:
         yield _ADDRESS.sub("", repr(value))
 
 
+@functools.lru_cache(maxsize=1024)  # A trace names few types, thousands of times.
+def _type_name(aval: Any) -> str:
+    return aval.str_short()
+
+
 def _operations(jaxpr: Any) -> Iterator[Any]:
     places: dict[Any, int] = {}
 
@@ -181,7 +186,7 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
             if isinstance(atom, Literal):
                 yield from _parts(np.asarray(atom.val))
             else:
-                yield f"{places.setdefault(atom, len(places))} {atom.aval.str_short()}"
+                yield f"{places.setdefault(atom, len(places))} {_type_name(atom.aval)}"
 
     yield from variables((*jaxpr.constvars, *jaxpr.invars))
     for equation in jaxpr.eqns:

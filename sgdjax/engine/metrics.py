@@ -114,6 +114,7 @@ class MetricTiling:
         is_serial: Whether each operation keeps to one core of a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
         unfolds: Whether convolutions are computed as matrix products.
+        shares_products: Whether a group is measured side by side, and not one after another.
         derivative: How the metrics that take derivatives are cut up.
     """
 
@@ -122,6 +123,7 @@ class MetricTiling:
     is_serial: bool = False
     skipped_passes: tuple[str, ...] = ()
     unfolds: bool = False
+    shares_products: bool = True
     derivative: DerivativeTiling = dataclasses.field(default_factory=DerivativeTiling)
 
     @classmethod
@@ -160,16 +162,17 @@ class MetricTiling:
         if count * cost > 2 * costly or (group - count) * cost > costly / 5:
             # Every segment ends on a padded group, so keep it quick, unless one record fills it.
             group = even_part(count, min(most, max(costly / cost, at_record + 1)))
+        is_serial = workload.seeds >= devices.threads
         if not workload.is_linear:
             # Other models' snapshots share no product, so a group only spreads the cost of a call.
-            group = clip(2**22 / (n * (workload.model + activations)), 1, most)
-        is_multiclass = workload.is_linear and workload.has_matrices
+            group = even_part(count, min(2**26 / (n * (workload.model + activations)), 32))
+            rows = clip(cached / activations, 64, rows)
+            return cls(rows, group, is_serial, unfolds=unfolds, shares_products=False)
         return cls(
             clip(cached / (group * activations), 64, rows),
             group,
-            is_serial=workload.seeds >= devices.threads,
-            skipped_passes=(_xla.LIBRARY_CALLS,) if is_multiclass else (),
-            unfolds=unfolds,
+            is_serial,
+            skipped_passes=(_xla.LIBRARY_CALLS,) if workload.has_matrices else (),
         )
 
 
@@ -178,10 +181,12 @@ def measure_group(
 ) -> jax.Array:
     """The metrics of snapshots that lie along one axis, in the order of `all_names`."""
     measure = functools.partial(_measure, problem, metrics, tiling=tiling)
+    count = len(jax.tree.leaves(snapshots)[0])
+    if not tiling.shares_products:
+        return jax.lax.map(measure, snapshots)
     if not metrics.differentiating:
         return jax.vmap(measure)(snapshots)
     # A size that divides the count leaves no remainder to compile.
-    count = len(jax.tree.leaves(snapshots)[0])
     size = max(size for size in range(1, tiling.derivative.snapshots + 1) if count % size == 0)
     return jax.lax.map(measure, snapshots, batch_size=size)
 
@@ -222,33 +227,54 @@ def _measure(
     problem: Problem, metrics: Metrics, snapshot: Snapshot, tiling: MetricTiling
 ) -> jax.Array:
     params = snapshot.params
+    held_out = [name for name in metrics.names if name.startswith("test_") and metrics.test]
+    trained = [name for name in metrics.names if name not in held_out]
+    means = _means(problem, trained, snapshot, tiling) | _means(
+        metrics.test, held_out, snapshot, tiling
+    )
 
     def built_in(name: str) -> jax.Array:
-        data = metrics.test if name.startswith("test_") and metrics.test else problem
-        data = rewritten(data, tiling.unfolds)
-        if name.endswith("accuracy"):
-            return _mean(data, lambda examples: data.hits(*snapshot, examples), tiling)
+        if name in means:
+            # A held-out loss says how well the model predicts, so it has no regulariser.
+            return means[name] + problem.regularizer(params) if name == "loss" else means[name]
         if name == "squared_distance":
             return _total(lambda x, best: jnp.square(x - best), params, metrics.optimum)
         if name == "nonzeros":
             return _total(lambda x: x != 0, params)
         if name == "gradient_norm":
             return _gradient_norm(problem, snapshot, tiling)
-        probe, cut = derivatives.Probe(data, *snapshot), tiling.derivative
+        probe = derivatives.Probe(rewritten(problem, tiling.unfolds), *snapshot)
         if name == "noise_scale":
-            return derivatives.noise_scale(probe, cut.rows, cut.gradients)
-        if name == "top_curvature":
-            return derivatives.top_curvature(probe, cut.rows)
-        mean = _mean(data, functools.partial(_losses, data, snapshot), tiling)
-        # A held-out loss says how well the model predicts, which the regulariser has no part in.
-        return mean + problem.regularizer(params) if name == "loss" else mean
+            return derivatives.noise_scale(
+                probe, tiling.derivative.rows, tiling.derivative.gradients
+            )
+        return derivatives.top_curvature(probe, tiling.derivative.rows)
 
     values = [
-        _total(lambda x: ~jnp.isfinite(x), params) == 0,
+        # Only a number that is not finite gives NaN here, and a float sum is the fastest kind.
+        _total(lambda x: x - x, params) == 0,
         *map(built_in, metrics.names),
         *(function(problem.combine(*snapshot)) for _, function in metrics.functions),
     ]
     return jnp.stack([jnp.asarray(value, float) for value in values])
+
+
+def _means(
+    problem: Any, names: list[str], snapshot: Snapshot, tiling: MetricTiling
+) -> dict[str, jax.Array]:
+    """The loss and the accuracy among `names`. In one pass, XLA runs the model once for both."""
+    names = [name for name in names if name.endswith(("loss", "accuracy"))]
+    problem = rewritten(problem, tiling.unfolds)
+
+    def scores(examples: PyTree) -> dict[str, jax.Array]:
+        return {
+            name: _losses(problem, snapshot, examples)
+            if name.endswith("loss")
+            else problem.hits(*snapshot, examples)
+            for name in names
+        }
+
+    return _mean(problem, scores, tiling) if names else {}
 
 
 def _losses(problem: Problem, snapshot: Snapshot, examples: PyTree) -> jax.Array:
@@ -277,10 +303,10 @@ def _total(term: Callable[..., jax.Array], *trees: PyTree) -> jax.Array:
 
 def _mean(
     problem: Problem,
-    scores: Callable[[PyTree], jax.Array],
+    scores: Callable[[PyTree], PyTree],
     tiling: MetricTiling,
     recomputes: bool = False,
-) -> jax.Array:
+) -> Any:
     """The mean score over the data, in chunks of equal size, about `tiling.rows` at most.
 
     If it `recomputes`, a backward pass holds the activations of only one chunk at a time.
@@ -291,13 +317,17 @@ def _mean(
         # A CPU is faster on whole SIMD vectors.
         rows += -rows % 16
 
-    def chunk_sum(first: jax.Array) -> jax.Array:
+    def chunk_sums(first: jax.Array) -> PyTree:
         indices = first + jnp.arange(rows, dtype=jnp.int32)
-        examples = problem.take(jnp.minimum(indices, problem.n - 1))
-        values, is_new = scores(examples).astype(float), (indices < problem.n).astype(float)
-        # A CPU is faster at the product; an accelerator fuses the sum into the loss.
-        return values @ is_new if tiling.group else jnp.sum(values * is_new)
+        is_new = (indices < problem.n).astype(float)
+
+        def total(values: jax.Array) -> jax.Array:
+            values = values.astype(float)
+            # A CPU is faster at the product; an accelerator fuses the sum into the loss.
+            return values @ is_new if tiling.group else jnp.sum(values * is_new)
+
+        return jax.tree.map(total, scores(problem.take(jnp.minimum(indices, problem.n - 1))))
 
     firsts = rows * jnp.arange(chunks, dtype=jnp.int32)
-    sums = jax.lax.map(jax.checkpoint(chunk_sum) if recomputes else chunk_sum, firsts)
-    return jnp.sum(sums) / problem.n
+    sums = jax.lax.map(jax.checkpoint(chunk_sums) if recomputes else chunk_sums, firsts)
+    return jax.tree.map(lambda sums: jnp.sum(sums) / problem.n, sums)

@@ -61,12 +61,14 @@ class Program:
         key: Gives all that decides what it computes, but the shapes of its arguments.
         devices: Where it runs.
         options: For XLA.
+        spent: The position of an argument that a call uses up, so that results take its memory.
     """
 
     function: Callable[..., Any]
     key: Callable[[], Hashable]
     devices: Devices
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    spent: int | None = None
     _executable: _Executable | None = None
 
     def __call__(self, *arguments: PyTree) -> Any:
@@ -105,7 +107,9 @@ class Program:
                 return function(*jax.tree.unflatten(structure, leaves))
 
         on_leaves.__name__ = function.__name__
-        return jax.jit(on_leaves).trace(*leaves)
+        owners = [at for at, argument in enumerate(arguments) for _ in jax.tree.leaves(argument)]
+        spent = [place for place, owner in enumerate(owners) if owner == self.spent]
+        return jax.jit(on_leaves, donate_argnums=spent).trace(*leaves)
 
 
 def start_program(job: Job, backend: Backend, devices: Devices) -> Program:
@@ -134,7 +138,7 @@ def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
     outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
     spread = _over_jobs_and_devices(advance, devices, (_BY_SEED, P(), P()), outputs)
     options = backend.compiler_options(devices)
-    return Program(spread, lambda: (backend, _identity(job)), devices, options)
+    return Program(spread, lambda: (backend, _identity(job)), devices, options, spent=2)
 
 
 def measure_program(

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from sgdjax._fingerprint import equations_in
 from sgdjax._pytree import PyTree, pytree, static
+from sgdjax.engine.rules import with_rules
 from sgdjax.problems import Problem
 from sgdjax.problems.composite import Wrapped
 
@@ -47,10 +47,7 @@ class Rewritten(Wrapped):
         return self._call(lambda: self.problem.hits(params, state, examples))
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        if not self.unfolds:
-            return function()
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_unfolded(jaxpr))())
+        return with_rules(function, _unfolding)() if self.unfolds else function()
 
 
 def rewritten(problem: Problem, unfolds: bool, piece: int | None = None) -> Problem:
@@ -84,26 +81,8 @@ def _patches_of(equation: Any) -> int:
     return size if is_small and equation.params["batch_group_count"] == 1 else 0
 
 
-def _unfolded(value: Any) -> Any:
-    """A trace, or a parameter of one of its operations, with the convolutions in it unfolded."""
-    if type(value) is tuple:
-        return tuple(map(_unfolded, value))
-    is_trace = isinstance(value, ClosedJaxpr | Jaxpr)
-    if not (is_trace and patch_size(value)):
-        return value
-    if getattr(value, "jaxpr", value) is not value:
-        return value.replace(jaxpr=_unfolded(value.jaxpr))
-    equations = []
-    for equation in value.eqns:
-        if _patches_of(equation):
-            product = jax.jit(functools.partial(_as_product, equation))
-            shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
-            (call,) = jax.make_jaxpr(product)(*shapes).eqns
-            equations.append(call.replace(invars=equation.invars, outvars=equation.outvars))
-        else:
-            params = {name: _unfolded(param) for name, param in equation.params.items()}
-            equations.append(equation.replace(params=params))
-    return value.replace(eqns=equations)
+def _unfolding(equation: Any, _: Any) -> Callable[..., jax.Array] | None:
+    return functools.partial(_as_product, equation) if _patches_of(equation) else None
 
 
 def _as_product(convolution: Any, inputs: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ Between segments the host measures snapshots, saves the runs and hears Ctrl-C.
 """
 
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -22,6 +23,7 @@ from sgdjax.engine.metrics import Metrics, MetricTiling
 from sgdjax.engine.programs import Program
 from sgdjax.engine.workload import Workload, clip
 from sgdjax.problems import Problem
+from sgdjax.problems.storage import aligned_zeros
 
 #: A segment is short enough for Ctrl-C and progress, and long enough to hide the cost of a call.
 SECONDS_PER_SEGMENT = 0.7
@@ -82,10 +84,14 @@ class Stack:
 
     def compile_metrics(self) -> None:
         """Compiles `measure` before there are any snapshots, if the host will gather them."""
-        if group := self.metric_tiling.group:
-            shapes = self.results[0].job.shapes
-            snapshots = stacked_shapes((shapes.params, shapes.model_state), group)
-            self.measure.compile(self.problem, self.metrics, snapshots)
+        if self.metric_tiling.group:
+            self.measure.compile(self.problem, self.metrics, self.group_shapes)
+
+    @property
+    def group_shapes(self) -> list[Any]:
+        """The leaves of a group of snapshots that the host has gathered."""
+        shapes = self.results[0].job.shapes
+        return stacked_shapes((shapes.params, shapes.model_state), self.metric_tiling.group or 0)
 
 
 @dataclasses.dataclass(eq=False)
@@ -138,6 +144,7 @@ class Task:
             # A segment also ends at its last snapshot, so go by the steps really taken.
             if taken := int((self.steps - before).max()):
                 length = next_length(stack, taken, now - began)
+        vars(self).pop("_group", None)
 
     def _segment(
         self, tiles: list[Tile], carries: list[_Leaves], work: np.ndarray, length: int
@@ -184,21 +191,30 @@ class Task:
         if group is None:
             parts = [measure(leaves, np.int32(count)) for leaves in snapshots]
             return self._joined(parts, seed_axis=2)[:, :count]
-        leaves = [
-            self._joined([np.asarray(part)[:, :count] for part in parts], seed_axis=2)
+        shape = *snapshots[0][0].shape[:1], count, *snapshots[0][0].shape[2:4]
+        places = np.arange(len(snapshots) * math.prod(shape)).reshape(-1, *shape)
+        wanted = self._joined(places, seed_axis=2)
+        # A view of each snapshot, by leaf, so that a large one is copied only into its group.
+        views = [
+            [x for part in parts for x in np.asarray(part)[0, :count].reshape(-1, *part.shape[4:])]
             for parts in zip(*snapshots, strict=True)
         ]
-        leading = leaves[0].shape[:4]
-        leaves = [leaf.reshape(math.prod(leading), *leaf.shape[4:]) for leaf in leaves]
         # Runs that start from the same parameters need one measurement between them.
-        is_new = _differs_from_previous(leaves)
-        distinct = np.flatnonzero(is_new)
-        groups = (
-            distinct[_padded_range(first, group, len(distinct))]
-            for first in range(0, len(distinct), group)
-        )
-        values = np.concatenate([measure([leaf[rows] for leaf in leaves]) for rows in groups])
-        return values[np.cumsum(is_new) - 1].reshape(*leading, -1)
+        is_new, flat = np.ones(wanted.size, bool), wanted.ravel()
+        for at in range(1, wanted[0, 0].size if self.steps[0] == NOT_STARTED else 0):
+            is_new[at] = not all(np.array_equal(x[flat[at]], x[flat[at - 1]]) for x in views)
+        distinct, values = flat[is_new], []
+        for first in range(0, len(distinct), group):
+            rows = distinct[_padded_range(first, group, len(distinct))]
+            for leaf, buffer in zip(views, self._group, strict=True):
+                np.stack([leaf[row] for row in rows], out=buffer)
+            values.append(measure(self._group))
+        return np.concatenate(values)[np.cumsum(is_new) - 1].reshape(*wanted.shape, -1)
+
+    @functools.cached_property
+    def _group(self) -> list[np.ndarray]:
+        """Memory for the snapshots that are measured together, which the device reads in place."""
+        return [aligned_zeros(leaf.shape, leaf.dtype) for leaf in self.stack.group_shapes]
 
     def _save(self, carries: list[_Leaves], snapshots: list[_Leaves], work: np.ndarray) -> None:
         kept = self.stack.results[0]
@@ -291,8 +307,3 @@ def _concatenated(arrays: list[np.ndarray], axis: int) -> np.ndarray:
 
 def _padded_range(first: int, length: int, end: int) -> np.ndarray:
     return np.minimum(np.arange(first, first + length), end - 1)
-
-
-def _differs_from_previous(leaves: list[np.ndarray]) -> np.ndarray:
-    flat = [leaf.reshape(len(leaf), -1) for leaf in leaves]
-    return np.append(True, np.any([(leaf[1:] != leaf[:-1]).any(1) for leaf in flat], axis=0))

@@ -194,7 +194,7 @@ def widened(X: Any, width: int, dtype: Any) -> np.ndarray:
     return copy
 
 
-def aligned_zeros(shape: tuple[int, int], dtype: Any) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Zeros that start on a multiple of 64 bytes, which a CPU device takes without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)

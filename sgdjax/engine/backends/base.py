@@ -69,7 +69,10 @@ class Tiling:
     def largest(cls, workload: Workload, devices: Devices, most_points: float) -> "Tiling":
         """The largest tile that fits the memory, with blocks of one step."""
         # The more records a call passes, the fewer calls. Snapshots get an eighth of the room.
-        seeds, most = (1, 2**20) if devices.shares_host_memory else (workload.seeds, 2**26)
+        seeds, most = workload.seeds, 2**26
+        if devices.shares_host_memory:
+            # Each call fills new memory for a tile's snapshots, which soon costs more than a call.
+            seeds, most = 1, 2**17 * math.ceil(workload.points / max(most_points, 1))
         room = min(most, (devices.budget - workload.needed(1, 1)) / 8)
         snapshots = clip(room / (workload.jobs * seeds * workload.points * workload.model), 1, 32)
         shared, one = workload.needed(0, snapshots), workload.needed(1, snapshots)

@@ -6,19 +6,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from sgdjax import _xla
 from sgdjax._indexing import entry
 from sgdjax._pytree import PyTree
-from sgdjax.engine.backends.base import FUSES_LOOPS, KEEPS_BARRIERS, Backend, Tile, Tiling
+from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling
 from sgdjax.engine.backends.linear import is_dense_linear
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.rewriting import rewritten
-from sgdjax.engine.step import Carry, Method, State, examples_of
+from sgdjax.engine.rules import reciprocals, small_products, with_rules
+from sgdjax.engine.step import Carry, State, examples_of
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
-from sgdjax.estimators import Estimate
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
 from sgdjax.samplers.uniform import takes_all
@@ -35,7 +34,7 @@ class General(Backend):
         unroll: If not 0, a block always runs its full length, this many steps to an iteration,
             and the steps that are not wanted are masked.
         copies_batches: Whether each point gathers its own copy of the seed's batch.
-        transposes_gradients: Whether gradients are laid out like the parameters before the update.
+        has_rules: Whether a step goes through the `rules` that speed up a network on a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
         unfolds: Whether convolutions are computed as matrix products.
         piece: If not None, a batch is summed in pieces of so many rows.
@@ -43,7 +42,7 @@ class General(Backend):
 
     unroll: int = 0
     copies_batches: bool = False
-    transposes_gradients: bool = False
+    has_rules: bool = False
     skipped_passes: tuple[str, ...] = ()
     unfolds: bool = False
     piece: int | None = None
@@ -64,48 +63,50 @@ class General(Backend):
         batches: Batch,
         count: jax.Array,
     ) -> tuple[Carry, jax.Array]:
-        problem, keys = rewritten(problem, self.unfolds, self.piece), tile.keys
+        problem, runs = (
+            rewritten(problem, self.unfolds, self.piece),
+            (len(tile.seeds), self.tiling.points),
+        )
+
+        def one_run(key: Any, point: Any, carry: Carry, batch: Batch, step: jax.Array) -> Any:
+            method = tile.factory.method(problem, point)
+            state, info = method.step_on(
+                State(*carry, key, step), batch, examples_of(method, batch)
+            )
+            return Carry.of(state), info.gradient_evaluations
+
+        step_all = with_rules(one_run, reciprocals, small_products) if self.has_rules else one_run
+        keys, points, start = tile.keys, tile.points, (carry, jnp.zeros(runs))
+        # An axis of length 1 is dropped. It takes time to trace, and XLA lays out products worse.
+        if runs[1] > 1:
+            # A batch that is not vmapped over the points is gathered once for them all.
+            step_all = jax.vmap(step_all, (None, 0, 0, 0 if self.copies_batches else None, None))
+        else:
+            points, start = _squeezed(points, 0), _squeezed(start, 1)
+        if runs[0] > 1:
+            step_all = jax.vmap(step_all, (0, None, 0, 0, None))
+        else:
+            keys, batches, start = keys[0], _squeezed(batches, 1), _squeezed(start, 0)
+
+        def copied(leaf: jax.Array) -> jax.Array:
+            return jnp.repeat(leaf[..., None, :], runs[1], axis=-2)
 
         def one_step(offset: jax.Array, before: Any) -> Any:
             batch = entry(batches, offset)
-            carry, work = self._step(
-                problem, tile, keys, before[0], step + jnp.int32(offset), batch
-            )
+            batch = jax.tree.map(copied, batch) if self.copies_batches and runs[1] > 1 else batch
+            carry, work = step_all(keys, points, before[0], batch, step + jnp.int32(offset))
             return carry, before[1] + work
 
         def masked_step(offset: jax.Array, before: Any) -> Any:
             after = one_step(offset, before)
             return jax.tree.map(lambda new, old: jnp.where(offset < count, new, old), after, before)
 
-        start = carry, jnp.zeros((len(keys), self.tiling.points))
         if self.unroll:
-            return jax.lax.fori_loop(0, self.tiling.block, masked_step, start, unroll=self.unroll)
-        return jax.lax.fori_loop(jnp.int32(0), count, one_step, start)
-
-    def _step(
-        self,
-        problem: Problem,
-        tile: Tile,
-        keys: jax.Array,
-        carry: Carry,
-        step: jax.Array,
-        batch: Batch,
-    ) -> tuple[Carry, jax.Array]:
-        """One step of every run."""
-
-        def one_run(key: jax.Array, point: dict[str, Any], carry: Carry, batch: Batch) -> Any:
-            method = tile.factory.method(problem, point)
-            if self.transposes_gradients:
-                method = _RowMajorMethod(**vars(method))
-            state = State(*carry, key, step)
-            state, info = method.step_on(state, batch, examples_of(method, batch))
-            return Carry.of(state), info.gradient_evaluations
-
-        if self.copies_batches:
-            batch = jax.tree.map(lambda x: jnp.repeat(x[:, None], self.tiling.points, 1), batch)
-        # A batch that is not vmapped over the points is gathered once for them all.
-        over_points = jax.vmap(one_run, (None, 0, 0, 0 if self.copies_batches else None))
-        return jax.vmap(over_points, (0, None, 0, 0))(keys, tile.points, carry, batch)
+            end = jax.lax.fori_loop(0, self.tiling.block, masked_step, start, unroll=self.unroll)
+        else:
+            end = jax.lax.fori_loop(jnp.int32(0), count, one_step, start)
+        lone_axes = [axis for axis, length in enumerate(runs) if length == 1]
+        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, lone_axes), end)
 
     def compiler_options(self, devices: Devices) -> dict[str, Any]:
         return devices.compiler_options(self.tiling.is_serial, self.skipped_passes)
@@ -119,12 +120,14 @@ class General(Backend):
 
     @classmethod
     def _for_cpu(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self:
-        tiling = Tiling.largest(workload, devices, most_points=64)
+        is_network = workload.has_matrices and not workload.is_linear
+        # A network's runs share no product, so only small ones gain from sharing a tile.
+        most_points = min(64, 2**14 / workload.touched(1)) if is_network else 64
+        tiling = Tiling.largest(workload, devices, most_points)
         points, capacity = tiling.points, workload.capacity
         # The smallest matrix products are slow. With a batch for each point they are dot products.
         copies = FUSES_LOOPS and 1 < capacity <= 4 and 1 < points <= 6 - capacity
         by_vectors = not workload.has_matrices and (copies or 1 in (points, capacity))
-        is_network = workload.has_matrices and not workload.is_linear
         if FUSES_LOOPS and by_vectors:
             # A fused step should stay in the L1 cache, with enough seeds to hide latency.
             numbers, most = 2**14, 32
@@ -146,9 +149,7 @@ class General(Backend):
         return cls(
             tiling.for_cpu(workload, devices, seeds),
             copies_batches=copies,
-            # A layer's gradient comes out transposed, and a transpose that is fused into the
-            # update is not vectorised.
-            transposes_gradients=KEEPS_BARRIERS and is_network and capacity >= 8,
+            has_rules=is_network,
             skipped_passes=skipped,
             unfolds=workload.patches > 0,
             piece=workload.piece,
@@ -177,14 +178,5 @@ class General(Backend):
         )
 
 
-class _RowMajorMethod(Method):
-    """Copies each gradient matrix into row-major order before the update."""
-
-    def apply(self, state: State, estimate: Estimate) -> State:
-        def row_major(leaf: jax.Array) -> jax.Array:
-            if leaf.ndim < 2:
-                return leaf
-            order = Layout(tuple(range(leaf.ndim)))
-            return jax.lax.optimization_barrier(with_layout_constraint(leaf, order))
-
-        return super().apply(state, estimate._replace(grad=jax.tree.map(row_major, estimate.grad)))
+def _squeezed(tree: PyTree, axis: int) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.squeeze(axis), tree)

@@ -1,0 +1,117 @@
+"""Replaces operations in a function's trace by equal ones that a CPU takes faster."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.lax import optimization_barrier as barrier
+
+#: Takes an operation and those that use its result. Gives a function to call instead, or None.
+Rule = Callable[[Any, list[Any]], Callable[..., jax.Array] | None]
+
+# On smaller arrays than this, no rule gains what it costs to compile.
+_LARGE = 512
+# Up to this many terms, a fused sum of outer products beats a library's matrix product.
+_FEW_TERMS = 16
+
+
+def with_rules(function: Callable[..., Any], *rules: Rule) -> Callable[..., Any]:
+    """`function`, in which each operation is replaced by the first rule that has a replacement."""
+
+    def replaced(*arguments: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        results = jaxpr_as_fun(_replaced(jaxpr, rules))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return replaced
+
+
+def reciprocals(equation: Any, _: list[Any]) -> Callable[..., jax.Array] | None:
+    """An array over a number, as a product. Two of the three divisions in Adam are such."""
+    if equation.primitive.name != "div":
+        return None
+    array, divisor = (atom.aval for atom in equation.invars)
+    if array.size < _LARGE or divisor.size > 1 or array.dtype not in (jnp.float32, jnp.float64):
+        return None
+    return lambda array, divisor: array * barrier(1 / divisor)
+
+
+def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] | None:
+    """A small matrix product, in a form that XLA computes itself instead of calling a library.
+
+    With few terms, as in a layer's gradient on a small batch, that is a sum of outer products.
+    Otherwise it is a product in which no matrix is transposed, as those of a backward pass are.
+    """
+    if equation.primitive.name != "dot_general":
+        return None
+    summed, (batch_axes, _) = equation.params["dimension_numbers"]
+    operands, result = [atom.aval for atom in equation.invars], equation.outvars[0].aval
+    terms = math.prod(operands[0].shape[axis] for axis in summed[0])
+    if batch_axes or not terms * result.size or any(x.dtype != result.dtype for x in operands):
+        return None
+    rows, columns = (operand.size // terms for operand in operands)
+    # JAX transposes a layer's gradient after its product, which swapping the operands undoes.
+    kept = operands[0].ndim - len(summed[0])
+    swap = (*range(kept, result.ndim), *range(kept))
+    swaps = [tuple(user.params.get("permutation", ())) for user in users] == [swap]
+    is_outer = terms <= _FEW_TERMS and result.size >= _LARGE and (rows if swaps else columns) >= 16
+    if not is_outer:
+        leads = [tuple(axes) == tuple(range(len(axes))) for axes in summed]
+        is_small = max(terms, rows, columns) <= 128 and 1 < min(rows, columns) <= 32
+        if not is_small or leads == [False, True]:
+            return None
+        # One of the operands must be transposed, and the smaller costs less.
+        swaps = swaps or (leads == [False, False] and 2 * rows < columns)
+
+    def product(*operands: jax.Array) -> jax.Array:
+        left, right = (
+            jnp.moveaxis(array, axes, range(len(axes))).reshape(terms, -1)
+            for array, axes in zip(operands, summed, strict=True)
+        )
+        left, right = (right, left) if swaps else (left, right)
+        if is_outer:
+            total = functools.reduce(jnp.add, map(jnp.outer, *barrier((left, right))))
+        else:
+            total = barrier(left.T) @ barrier(right)
+        return (barrier(total).T if swaps else barrier(total)).reshape(result.shape)
+
+    return product
+
+
+def _replaced(value: Any, rules: tuple[Rule, ...]) -> Any:
+    """A trace, or a parameter of one of its operations, after the rules: itself if none acts."""
+    if type(value) is tuple:
+        items = tuple(_replaced(item, rules) for item in value)
+        return items if _any_new(items, value) else value
+    if not isinstance(value, ClosedJaxpr | Jaxpr):
+        return value
+    if getattr(value, "jaxpr", value) is not value:
+        inner = _replaced(value.jaxpr, rules)
+        return value if inner is value.jaxpr else value.replace(jaxpr=inner)
+    users = collections.defaultdict(list)
+    for equation in value.eqns:
+        for atom in equation.invars:
+            if not isinstance(atom, Literal):
+                users[atom].append(equation)
+
+    def new(equation: Any) -> Any:
+        own_users = [user for result in equation.outvars for user in users[result]]
+        if function := next(filter(None, (rule(equation, own_users) for rule in rules)), None):
+            shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+            (call,) = jax.make_jaxpr(jax.jit(function))(*shapes).eqns
+            return call.replace(invars=equation.invars, outvars=equation.outvars)
+        params = {name: _replaced(param, rules) for name, param in equation.params.items()}
+        is_new = _any_new(params.values(), equation.params.values())
+        return equation.replace(params=params) if is_new else equation
+
+    equations = [*map(new, value.eqns)]
+    return value.replace(eqns=equations) if _any_new(equations, value.eqns) else value
+
+
+def _any_new(items: Any, originals: Any) -> bool:
+    return any(item is not original for item, original in zip(items, originals, strict=True))

@@ -1,0 +1,52 @@
+"""A trace gives the same values after the rules have replaced some of its operations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sgdjax._fingerprint import equations_in
+from sgdjax.engine.rules import reciprocals, small_products, with_rules
+
+
+def operations(function, *arguments):
+    return [*equations_in(jax.make_jaxpr(function)(*arguments).jaxpr)]
+
+
+@pytest.mark.parametrize("rows", [1, 5, 16, 30, 200])
+@pytest.mark.parametrize(
+    "spelling", ["bi,io->bo", "bi,oi->bo", "ib,oi->ob", "bti,iho->btho", "bthi,hio->bto"]
+)
+def test_layers_and_their_gradients(spelling, rows):
+    random, sizes = np.random.default_rng(rows), dict(b=rows, i=20, o=33, t=2, h=3)
+    inputs = [
+        random.normal(size=[sizes[axis] for axis in axes]).astype("f4")
+        for axes in spelling.partition("->")[0].split(",")
+    ]
+    function = jax.value_and_grad(lambda *x: jnp.square(jnp.einsum(spelling, *x)).sum(), (0, 1))
+    replaced = with_rules(function, small_products)
+    for ours, theirs in zip(
+        *(jax.tree.leaves(f(*inputs)) for f in (replaced, function)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_a_backward_pass_on_a_small_batch_transposes_inside_no_product():
+    function = jax.grad(lambda x, W: jnp.sin(x @ W).sum(), (0, 1))
+    found = operations(with_rules(function, small_products), jnp.ones((8, 40)), jnp.ones((40, 50)))
+    products = [
+        x.params["dimension_numbers"][0] for x in found if x.primitive.name == "dot_general"
+    ]
+    assert products == [((1,), (0,))] * 2
+
+
+def test_only_an_array_over_a_number_becomes_a_product_also_inside_loops():
+    def function(x, divisor):
+        return jax.lax.fori_loop(0, 3, lambda _, y: (y / divisor) / x, x)
+
+    x, replaced = jnp.linspace(1, 2, 1000), with_rules(function, reciprocals)
+    divided = [
+        y.outvars[0].aval.size for y in operations(replaced, x, 3.0) if y.primitive.name == "div"
+    ]
+    assert divided == [1, 1000]
+    np.testing.assert_allclose(replaced(x, 3.0), 1 / (27 * x**2), rtol=1e-6)
