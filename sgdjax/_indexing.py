@@ -22,3 +22,8 @@ def entry(arrays: Any, index: Any) -> Any:
         )
 
     return jax.tree.map(of, arrays)
+
+
+def with_entry(array: jax.Array, index: Any, value: Any) -> jax.Array:
+    """`array.at[index].set(value)`, at an index that is known to be in range."""
+    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -71,6 +71,7 @@ class Case:
             *["averaged"] * self.is_averaged,
             *["1/k schedule"] * self.decays,
             *["default metrics"] * self.has_default_metrics,
+            *[f"{self.epochs:g} epochs"] * (self.data == "news20.bz2"),
             *[f"{self.records} records"] * (self.records not in (1, 10)),
         ]
         return ", ".join(parts)
@@ -84,6 +85,20 @@ class Case:
         return math.ceil(self.epochs * n / batch_size)
 
 
+#: Data, epochs and what else differs. The second has ten times the columns of the first.
+SPARSE: list[tuple[str, int, dict[str, Any]]] = [
+    ("20000x30000/50", 5, {}),
+    ("20000x300000/50", 5, {}),
+    ("50000x100000/10", 5, {}),
+    ("4000x50000/400", 5, {}),
+    ("news20.bz2", 1, {}),
+    ("news20.bz2", 5, {}),
+    ("news20.bz2", 3, {"l1": 1e-5}),
+    ("news20.bz2", 3, {"is_averaged": True}),
+    ("news20.bz2", 3, {"estimator": "saga"}),
+    ("news20.bz2", 3, {"estimator": "saga", "l1": 1e-5}),
+    ("20000x30000/50", 3, {"estimator": "saga"}),
+]
 SUITES = {
     "main": [
         Case("a9a", (1,), 1, 10),
@@ -163,7 +178,11 @@ SUITES = {
         Case("5000x1000", (1,), 1, 20, seeds=16, records=1),
         Case("a9a", (1,), 1, 30, seeds=16, records=1),
         Case("w8a", (1,), 1, 20, seeds=16, records=1),
-        Case("news20.bz2", (1,), 1, 1, seeds=16, records=1),
+    ],
+    "sparse": [
+        Case(data, (1,), step_sizes, epochs, seeds=16 // min(step_sizes, 4), records=1, **options)
+        for data, epochs, options in SPARSE
+        for step_sizes in (1, 8)
     ],
     "accelerator": [
         Case("a9a", tuple(2**k for k in range(12)), 8, 4, seeds=256),

@@ -1,12 +1,15 @@
 """The peers outside JAX, for SGD on logistic regression."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 import scipy.sparse
 import threadpoolctl
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import SGDClassifier
+from sklearn.linear_model._sag import sag_solver
 
 from scripts.benchmarks.cases import Case, Run
 from sgdjax._machine import core_count
@@ -29,32 +32,45 @@ def numba_loop(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
 
 
 def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
-    """`SGDClassifier` at batch size 1, on all cores, sparse for the files; the last loss."""
+    """Its SGD or SAGA at batch size 1, on all cores, sparse for the files; the last loss."""
     X, y = X.astype(np.float32), y.astype(np.float32)
-    rows = X
-    if case.is_file:
-        rows = scipy.sparse.csr_array(X)
+    rows, n, epochs = X, len(y), int(case.epochs)
+    if case.is_file or scipy.sparse.issparse(X):
+        rows = scipy.sparse.csr_matrix(X)
         rows.indices, rows.indptr = scipy.sparse.safely_cast_index_arrays(rows)
 
-    def fit(rate: float, seed: int) -> np.ndarray:
+    def sgd(rate: float, seed: int) -> np.ndarray:
         model = SGDClassifier(
             "log_loss",
-            alpha=1 / len(y),
+            penalty="elasticnet" if case.l1 else "l2",
+            alpha=1 / n + case.l1,
+            l1_ratio=case.l1 / (1 / n + case.l1),
             fit_intercept=False,
             learning_rate="constant",
             eta0=rate,
-            max_iter=int(case.epochs),
+            max_iter=epochs,
             tol=None,
             random_state=seed,
+            average=case.is_averaged,
         )
         return model.fit(rows, y).coef_
+
+    def saga(rate: float, seed: int) -> np.ndarray:
+        # The solver behind LogisticRegression, which takes its step size from this bound.
+        bound = 2 / rate - 4
+        options = {"check_input": False, "max_squared_sum": bound, "is_saga": True}
+        settings = {"alpha": 1.0, "beta": n * case.l1, "max_iter": epochs, "tol": 0}
+        return sag_solver(rows, labels, random_state=seed, **settings, **options)[0]
+
+    fit, labels = saga if case.estimator == "saga" else sgd, (y > 0).astype(np.float32)
+    warnings.simplefilter("ignore", ConvergenceWarning)
 
     def run() -> np.ndarray:
         runs = [(rate, seed) for rate in case.learning_rates for seed in range(case.seeds)]
         with ThreadPoolExecutor(core_count()) as pool:
             params = np.vstack(list(pool.map(fit, *zip(*runs, strict=True))))
         total = np.logaddexp(0, -y[:, None] * (rows @ params.T)).sum(0) + (params**2).sum(1) / 2
-        return (total / len(y)).reshape(1, case.step_sizes, case.seeds, 1)
+        return (total / n + case.l1 * np.abs(params).sum(1)).reshape(1, case.step_sizes, case.seeds, 1)
 
     return run
 

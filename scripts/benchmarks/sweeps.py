@@ -83,7 +83,7 @@ def race(case: Case, options: argparse.Namespace) -> tuple[str, dict[str, float]
 
 
 def contenders_for(case: Case, suite: str) -> list[str]:
-    if suite == "scikit-learn":
+    if suite in ("scikit-learn", "sparse"):
         return [OURS, "scikit-learn"]
     kind = case.model, case.optimizer, case.dtype
     is_plain = suite not in ("parts", "baselines") and kind == ("logistic", "sgd", "float32")

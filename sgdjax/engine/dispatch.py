@@ -94,7 +94,7 @@ def stacks_for(
     backends: Sequence[type[Backend]],
 ) -> list[Stack]:
     """The jobs with their backends and programs. Nothing is compiled yet."""
-    on_devices = devices.everywhere(problem), devices.everywhere(metrics)
+    everywhere = functools.cache(devices.everywhere)
     # All jobs share the problem, so their snapshots have the same shapes.
     fingerprint = functools.cache(lambda: metrics.fingerprint(problem, results[0].job.shapes))
     stacks = []
@@ -110,10 +110,10 @@ def stacks_for(
                 backend,
                 metric_tiling,
                 devices,
-                problem=on_devices[0],
+                problem=everywhere(problem),
                 prepared=devices.everywhere(backend.prepare(problem)),
                 factory=devices.everywhere(factory),
-                metrics=on_devices[1],
+                measured=(*map(everywhere, metric_tiling.data(problem, metrics)),),
                 start=programs.start_program(job, backend, devices),
                 advance=programs.advance_program(job, backend, devices),
                 measure=programs.measure_program(job, fingerprint, metric_tiling, devices),

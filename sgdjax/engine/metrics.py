@@ -14,14 +14,14 @@ from sgdjax import _xla
 from sgdjax._fingerprint import trace_fingerprint
 from sgdjax._machine import readable_bytes
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.engine import derivatives
+from sgdjax.engine import derivatives, sparse_rows
 from sgdjax.engine.backends import Tiling
-from sgdjax.engine.backends.base import CHEAP_PADDING
+from sgdjax.engine.backends.base import CHEAP_PADDING, SMALL_LOOP_PASSES
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.rewriting import rewritten
 from sgdjax.engine.step import Carry
 from sgdjax.engine.workload import Workload, clip, even_part
-from sgdjax.problems import Problem
+from sgdjax.problems import Problem, SparseMatrix
 
 #: Always measured: 1 where every parameter is finite, else 0.
 FINITE = "finite"
@@ -114,6 +114,7 @@ class MetricTiling:
         is_serial: Whether each operation keeps to one core of a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
         unfolds: Whether convolutions are computed as matrix products.
+        is_sparse: Whether the data come as `sparse_rows.by_length` gives them.
         shares_products: Whether a group is measured side by side, and not one after another.
         derivative: How the metrics that take derivatives are cut up.
     """
@@ -123,6 +124,7 @@ class MetricTiling:
     is_serial: bool = False
     skipped_passes: tuple[str, ...] = ()
     unfolds: bool = False
+    is_sparse: bool = False
     shares_products: bool = True
     derivative: DerivativeTiling = dataclasses.field(default_factory=DerivativeTiling)
 
@@ -138,9 +140,29 @@ class MetricTiling:
         passes = 1 + sum(_PASSES[name] for name in metrics.differentiating)
         chosen = cls._for_losses(problem.n, passes, workload, tiling, devices)
         if not metrics.differentiating:
-            return chosen
+            return chosen._if_sparse(problem, metrics, workload)
         derivative = DerivativeTiling.choose(problem, workload, devices)
         return dataclasses.replace(chosen, derivative=derivative)
+
+    def data(self, problem: Problem, metrics: Metrics) -> tuple[Problem, Metrics]:
+        """The problem and the metrics in the form that they are measured in."""
+        if not self.is_sparse:
+            return problem, metrics
+        test = metrics.test and sparse_rows.by_length(metrics.test.on_device())
+        return sparse_rows.by_length(problem), dataclasses.replace(metrics, test=test)
+
+    def _if_sparse(self, problem: Any, metrics: Metrics, workload: Workload) -> "MetricTiling":
+        """The tiling for sparse products, if those are faster; or else this one."""
+        is_alike = metrics.test is None or type(metrics.test) is type(problem)
+        if not (self.group and is_alike and sparse_rows.is_sparse(problem)):
+            return self
+        group, classes = self.group, workload.model // problem.X.shape[1]
+        if isinstance(problem.X, SparseMatrix):
+            at_record = workload.seeds * workload.points
+            group = even_part(at_record, min(64 / classes, 2**22 / workload.model))
+        elif group * classes < 64 or problem.X.size < 2**20:
+            return self  # The dense product of so little takes less time than a sparse copy.
+        return MetricTiling(sparse_rows.ROWS, group, self.is_serial, SMALL_LOOP_PASSES, is_sparse=True)
 
     @classmethod
     def _for_losses(
@@ -182,6 +204,8 @@ def measure_group(
     """The metrics of snapshots that lie along one axis, in the order of `all_names`."""
     measure = functools.partial(_measure, problem, metrics, tiling=tiling)
     count = len(jax.tree.leaves(snapshots)[0])
+    if tiling.is_sparse:
+        return jax.vmap(measure)(snapshots, _means(problem, metrics, snapshots, tiling))
     if not tiling.shares_products:
         return jax.lax.map(measure, snapshots)
     if not metrics.differentiating:
@@ -220,18 +244,19 @@ def measure_in_place(
 
 
 def _measure_somehow(problem: Problem, metrics: Metrics, snapshot: Snapshot) -> jax.Array:
-    return _measure(problem, metrics, snapshot, MetricTiling(rows=64, group=None))
+    return _measure(problem, metrics, snapshot, tiling=MetricTiling(rows=64, group=None))
 
 
 def _measure(
-    problem: Problem, metrics: Metrics, snapshot: Snapshot, tiling: MetricTiling
+    problem: Problem,
+    metrics: Metrics,
+    snapshot: Snapshot,
+    known_means: dict[str, jax.Array] | None = None,
+    *,
+    tiling: MetricTiling,
 ) -> jax.Array:
     params = snapshot.params
-    held_out = [name for name in metrics.names if name.startswith("test_") and metrics.test]
-    trained = [name for name in metrics.names if name not in held_out]
-    means = _means(problem, trained, snapshot, tiling) | _means(
-        metrics.test, held_out, snapshot, tiling
-    )
+    means = _means(problem, metrics, snapshot, tiling) if known_means is None else known_means
 
     def built_in(name: str) -> jax.Array:
         if name in means:
@@ -260,21 +285,41 @@ def _measure(
 
 
 def _means(
-    problem: Any, names: list[str], snapshot: Snapshot, tiling: MetricTiling
+    problem: Problem, metrics: Metrics, snapshot: Snapshot, tiling: MetricTiling
 ) -> dict[str, jax.Array]:
-    """The loss and the accuracy among `names`. In one pass, XLA runs the model once for both."""
-    names = [name for name in names if name.endswith(("loss", "accuracy"))]
-    problem = rewritten(problem, tiling.unfolds)
+    """The losses and accuracies. In one pass over a data set, XLA runs the model once for both."""
+    means: dict[str, jax.Array] = {}
+    for data, prefix in (problem, ""), (metrics.test or problem, "test_"):
+        if kinds := [kind for kind in ("loss", "accuracy") if prefix + kind in metrics.names]:
+            scorer = _sparse_scorer if tiling.is_sparse else _scorer
+            found = _mean(data, scorer(rewritten(data, tiling.unfolds), snapshot, kinds), tiling)
+            means |= {prefix + kind: mean for kind, mean in zip(kinds, found, strict=True)}
+    return means
 
-    def scores(examples: PyTree) -> dict[str, jax.Array]:
-        return {
-            name: _losses(problem, snapshot, examples)
-            if name.endswith("loss")
-            else problem.hits(*snapshot, examples)
-            for name in names
-        }
 
-    return _mean(problem, scores, tiling) if names else {}
+def _scorer(problem: Problem, snapshot: Snapshot, kinds: list[str]) -> Callable[[PyTree], PyTree]:
+    """A function from examples to their losses or hits, as `kinds` says."""
+    functions = {
+        "loss": functools.partial(_losses, problem, snapshot),
+        "accuracy": functools.partial(problem.hits, *snapshot),
+    }
+    return lambda examples: [functions[kind](examples) for kind in kinds]
+
+
+def _sparse_scorer(problem: Any, group: Snapshot, kinds: list[str]) -> Callable[[PyTree], PyTree]:
+    """`_scorer` for a whole group of snapshots, whose weights for a feature lie side by side."""
+    by_feature = jnp.moveaxis(group.params, 0, 1)
+    flat = by_feature.reshape(len(by_feature), -1)
+    columns = jnp.pad(flat, ((0, 0), (0, -flat.shape[1] % 16 if flat.shape[1] > 4 else 0)))
+    functions = {"loss": problem.weighted_losses, "accuracy": problem.weighted_hits}
+
+    def scores(examples: PyTree) -> PyTree:
+        extents, *rest = examples
+        products = sparse_rows.products(problem.X, extents, columns)[:, : flat.shape[1]]
+        predictions = products.reshape(len(extents), *by_feature.shape[1:])
+        return [jax.vmap(functions[kind], (1, None, None), 1)(predictions, *rest) for kind in kinds]
+
+    return scores
 
 
 def _losses(problem: Problem, snapshot: Snapshot, examples: PyTree) -> jax.Array:
@@ -324,10 +369,10 @@ def _mean(
         def total(values: jax.Array) -> jax.Array:
             values = values.astype(float)
             # A CPU is faster at the product; an accelerator fuses the sum into the loss.
-            return values @ is_new if tiling.group else jnp.sum(values * is_new)
+            return is_new @ values if tiling.group else jnp.sum(values * is_new)
 
         return jax.tree.map(total, scores(problem.take(jnp.minimum(indices, problem.n - 1))))
 
     firsts = rows * jnp.arange(chunks, dtype=jnp.int32)
     sums = jax.lax.map(jax.checkpoint(chunk_sums) if recomputes else chunk_sums, firsts)
-    return jax.tree.map(lambda sums: jnp.sum(sums) / problem.n, sums)
+    return jax.tree.map(lambda sums: sums.sum(axis=0) / problem.n, sums)

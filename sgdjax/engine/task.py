@@ -53,7 +53,7 @@ class Stack:
     problem: Problem
     prepared: PyTree
     factory: MethodFactory
-    metrics: Metrics
+    measured: tuple[Problem, Metrics]
     start: Program
     advance: Program
     measure: Program
@@ -85,7 +85,7 @@ class Stack:
     def compile_metrics(self) -> None:
         """Compiles `measure` before there are any snapshots, if the host will gather them."""
         if self.metric_tiling.group:
-            self.measure.compile(self.problem, self.metrics, self.group_shapes)
+            self.measure.compile(*self.measured, self.group_shapes)
 
     @property
     def group_shapes(self) -> list[Any]:
@@ -183,9 +183,7 @@ class Task:
         """The metrics at the first `count` stops, by job, stop, seed and point."""
 
         def measure(*arguments: Any) -> Any:
-            return self._call(
-                self.stack.measure, self.stack.problem, self.stack.metrics, *arguments
-            )
+            return self._call(self.stack.measure, *self.stack.measured, *arguments)
 
         group = self.stack.metric_tiling.group
         if group is None:

@@ -80,4 +80,6 @@ def scales_gradient(optimizer: Rule) -> bool:
         elif from_params.intersection(inputs):
             from_params.update(equation.outvars)
     scaled, *kept = (not isinstance(x, Literal) and x in multiples for x in traced.jaxpr.outvars)
-    return scaled and not any(kept)
+    # A number that the rule keeps of the parameters, such as their norm, could steer later steps.
+    numbers = (x for x in traced.jaxpr.outvars if not (isinstance(x, Literal) or x.aval.ndim))
+    return scaled and not any(kept) and from_params.isdisjoint(numbers)

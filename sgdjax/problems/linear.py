@@ -124,7 +124,11 @@ class LinearProblem(Problem):
         if self.prediction_loss.margins is None:
             return super().hits(params, state, examples)
         rows, y, sample_weight = examples
-        hits = self.prediction_loss.is_right(self.predictions(rows, params), y).astype(float)
+        return self.weighted_hits(self.predictions(rows, params), y, sample_weight)
+
+    def weighted_hits(self, predictions: jax.Array, y: Any, sample_weight: Any) -> jax.Array:
+        """`hits`, given the examples' predictions."""
+        hits = self.prediction_loss.is_right(predictions, y).astype(float)
         return hits if sample_weight is None else sample_weight * hits
 
     def predict(self, params: Any, X: Any) -> np.ndarray:

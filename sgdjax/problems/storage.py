@@ -172,8 +172,6 @@ def _linear_map(
 
 def fastest_form(X: np.ndarray | SparseMatrix) -> np.ndarray | SparseMatrix:
     """`X` as a sparse matrix, a float array or an int8 array, with exactly the same values."""
-    import scipy.sparse
-
     n, d = X.shape
     if isinstance(X, SparseMatrix):
         matrix = X.to_scipy()
@@ -182,9 +180,20 @@ def fastest_form(X: np.ndarray | SparseMatrix) -> np.ndarray | SparseMatrix:
         dtype = _narrowest_type(matrix.data, n * d)
         return matrix.astype(dtype).toarray(out=aligned_zeros((n, d), dtype))
     if d > _NARROW and _is_faster_sparse(np.count_nonzero(X), n, d):
-        return SparseMatrix.from_scipy(scipy.sparse.csr_array(X))
+        return SparseMatrix.from_scipy(compressed(X))
     dtype = _narrowest_type(X.ravel(), n * d)
     return X if dtype == X.dtype else widened(X, d, dtype)
+
+
+def compressed(X: np.ndarray) -> Any:
+    """`X` as a CSR array. This is several times faster than SciPy's own conversion."""
+    import scipy.sparse
+
+    n, d = X.shape
+    positions = np.flatnonzero(X != 0)
+    starts = np.searchsorted(positions, d * np.arange(n + 1))
+    values = X.ravel()[positions].astype(np.float64, copy=False)
+    return scipy.sparse.csr_array((values, positions % d, starts), X.shape)
 
 
 def widened(X: Any, width: int, dtype: Any) -> np.ndarray:

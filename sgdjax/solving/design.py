@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse
 import threadpoolctl
 
 from sgdjax._machine import core_count
+from sgdjax.problems.storage import compressed
 
 #: The most unknowns for which a dense matrix is formed and factored.
 DENSE_LIMIT = 2048
@@ -153,8 +153,4 @@ def _compressed_if_faster(X: np.ndarray) -> Any:
     sample = X[:: 1 + len(X) // 256]
     if X.size < 2**17 or np.count_nonzero(sample) > sample.size / 4:
         return X
-    # Several times faster than SciPy's own conversion.
-    n, d = X.shape
-    positions = np.flatnonzero(X != 0)
-    starts = np.searchsorted(positions, d * np.arange(n + 1))
-    return scipy.sparse.csr_array((X.ravel()[positions], positions % d, starts), X.shape)
+    return compressed(X)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 
+from sgdjax import _xla
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.factory import MethodFactory
@@ -18,10 +19,19 @@ from sgdjax.samplers import Batch
 
 #: From 0.12, XLA compiles a small CPU loop into one kernel, unless it calls a library.
 FUSES_LOOPS = jax.__version_info__ >= (0, 12)
-#: From 0.11, XLA keeps optimization barriers until it has fused operations.
-KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
+#: The passes that loops over short rows are faster without. Before 0.11, the last drops barriers.
+SMALL_LOOP_PASSES: tuple[str, ...] = (_xla.LIBRARY_CALLS, _xla.TREE_REDUCTIONS) + (
+    () if jax.__version_info__ >= (0, 11) else ("cse_barrier_expander",)
+)
 #: Padding that touches fewer numbers than this costs less than compiling a better fit.
 CHEAP_PADDING = 2e8
+
+
+def small_loop_options(devices: Devices) -> dict[str, Any]:
+    """XLA's options for a CPU loop of short rows, whose fusions are laid out by barriers."""
+    options = devices.compiler_options(True, SMALL_LOOP_PASSES)
+    # Level 3 unrolls the loop over a short row, and loses SIMD.
+    return options | {"xla_backend_optimization_level": 2}
 
 
 @pytree

@@ -17,12 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
-from sgdjax import _xla
 from sgdjax._fingerprint import remembered
 from sgdjax._indexing import entry, lookup
 from sgdjax._pytree import PyTree
 from sgdjax.engine.backends import linear
-from sgdjax.engine.backends.base import FUSES_LOOPS, KEEPS_BARRIERS, Backend, Tile, Tiling
+from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, small_loop_options
 from sgdjax.engine.backends.linear import Sums, targets_and_weights
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
@@ -115,11 +114,7 @@ class DenseCpu(Backend):
         return _unpacked(carry, problem.X.shape[1], axis=2) if self.stays_packed else carry
 
     def compiler_options(self, devices: Devices) -> dict[str, Any]:
-        # Where barriers do not last, it is this pass that drops them.
-        early = () if KEEPS_BARRIERS else ("cse_barrier_expander",)
-        options = devices.compiler_options(True, (_xla.LIBRARY_CALLS, _xla.TREE_REDUCTIONS, *early))
-        # Level 3 unrolls the loop over a short row, and loses SIMD.
-        return options | {"xla_backend_optimization_level": 2}
+        return small_loop_options(devices)
 
     def run_block(
         self,
