@@ -1,5 +1,6 @@
 """The peers outside JAX, for SGD on logistic regression."""
 
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,7 @@ import numpy as np
 import scipy.sparse
 import threadpoolctl
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import SGDClassifier
-from sklearn.linear_model._sag import sag_solver
+from sklearn.linear_model import SGDClassifier, _sag
 
 from scripts.benchmarks.cases import Case, Run
 from sgdjax._machine import core_count
@@ -56,12 +56,13 @@ def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
         return model.fit(rows, y).coef_
 
     def saga(rate: float, seed: int) -> np.ndarray:
-        # The solver behind LogisticRegression, which takes its step size from this bound.
-        bound = 2 / rate - 4
-        options = {"check_input": False, "max_squared_sum": bound, "is_saga": True}
-        settings = {"alpha": 1.0, "beta": n * case.l1, "max_iter": epochs, "tol": 0}
-        return sag_solver(rows, labels, random_state=seed, **settings, **options)[0]
+        # The solver behind LogisticRegression. It has no argument for the step size.
+        thread.rate = rate
+        settings = {"beta": n * case.l1, "max_iter": epochs, "tol": 0, "check_input": False}
+        return _sag.sag_solver(rows, labels, random_state=seed, is_saga=True, **settings)[0]
 
+    thread = threading.local()
+    _sag.get_auto_step_size = lambda *_, **__: thread.rate
     fit, labels = saga if case.estimator == "saga" else sgd, (y > 0).astype(np.float32)
     warnings.simplefilter("ignore", ConvergenceWarning)
 
@@ -70,7 +71,9 @@ def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
         with ThreadPoolExecutor(core_count()) as pool:
             params = np.vstack(list(pool.map(fit, *zip(*runs, strict=True))))
         total = np.logaddexp(0, -y[:, None] * (rows @ params.T)).sum(0) + (params**2).sum(1) / 2
-        return (total / n + case.l1 * np.abs(params).sum(1)).reshape(1, case.step_sizes, case.seeds, 1)
+        return (total / n + case.l1 * np.abs(params).sum(1)).reshape(
+            1, case.step_sizes, case.seeds, 1
+        )
 
     return run
 

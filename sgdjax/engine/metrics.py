@@ -140,7 +140,7 @@ class MetricTiling:
         passes = 1 + sum(_PASSES[name] for name in metrics.differentiating)
         chosen = cls._for_losses(problem.n, passes, workload, tiling, devices)
         if not metrics.differentiating:
-            return chosen._if_sparse(problem, metrics, workload)
+            return chosen._if_sparse(problem, metrics, workload, tiling)
         derivative = DerivativeTiling.choose(problem, workload, devices)
         return dataclasses.replace(chosen, derivative=derivative)
 
@@ -151,18 +151,22 @@ class MetricTiling:
         test = metrics.test and sparse_rows.by_length(metrics.test.on_device())
         return sparse_rows.by_length(problem), dataclasses.replace(metrics, test=test)
 
-    def _if_sparse(self, problem: Any, metrics: Metrics, workload: Workload) -> "MetricTiling":
+    def _if_sparse(
+        self, problem: Any, metrics: Metrics, workload: Workload, tiling: Tiling
+    ) -> "MetricTiling":
         """The tiling for sparse products, if those are faster; or else this one."""
         is_alike = metrics.test is None or type(metrics.test) is type(problem)
         if not (self.group and is_alike and sparse_rows.is_sparse(problem)):
             return self
         group, classes = self.group, workload.model // problem.X.shape[1]
         if isinstance(problem.X, SparseMatrix):
-            at_record = workload.seeds * workload.points
+            at_record = min(tiling.seeds_per_task, workload.seeds) * workload.points
             group = even_part(at_record, min(64 / classes, 2**22 / workload.model))
         elif group * classes < 64 or problem.X.size < 2**20:
             return self  # The dense product of so little takes less time than a sparse copy.
-        return MetricTiling(sparse_rows.ROWS, group, self.is_serial, SMALL_LOOP_PASSES, is_sparse=True)
+        return MetricTiling(
+            sparse_rows.ROWS, group, self.is_serial, SMALL_LOOP_PASSES, is_sparse=True
+        )
 
     @classmethod
     def _for_losses(

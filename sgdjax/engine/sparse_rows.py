@@ -51,7 +51,9 @@ def products(X: SparseMatrix, extents: jax.Array, columns: jax.Array) -> jax.Arr
     def add(strip: jax.Array, total: jax.Array) -> jax.Array:
         places = starts + strip * _STRIP + jnp.arange(_STRIP, dtype=starts.dtype)[:, None]
         is_entry = places < stops
-        values, features = (lookup(x, jnp.where(is_entry, places, 0)) for x in (X.values, X.columns))
+        values, features = (
+            lookup(x, jnp.where(is_entry, places, 0)) for x in (X.values, X.columns)
+        )
         values, features = jax.lax.optimization_barrier((jnp.where(is_entry, values, 0), features))
         terms = (x[:, None] * lookup(columns, at) for x, at in zip(values, features, strict=True))
         return functools.reduce(jnp.add, terms, total)

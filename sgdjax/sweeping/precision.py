@@ -45,22 +45,27 @@ def needs_float64(runs: Runs) -> bool:
         runs.has_diverged[..., :_SEEDS, -1:], np.nan, runs.values[name][..., :_SEEDS, :]
     )
     with np.errstate(all="ignore"):
-        matters = _rounding_error(runs, name, curves) > _harmless_error(runs, name, curves)
+        harmless = _harmless_error(runs, name, curves)
+        matters = _rounding_error(runs, name, curves, harmless) > harmless
     return bool((matters.mean(-1) >= 0.5).any())
 
 
-def _rounding_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
-    """For each run, about how much rounding could have changed its final loss."""
+def _rounding_error(runs: Runs, name: str, curves: np.ndarray, harmless: np.ndarray) -> np.ndarray:
+    """For each run, about how much rounding could have changed its final loss.
+
+    If that is `harmless` for all, the answer may be a rougher bound that is harmless too.
+    """
     final = curves[..., -1]
     memory = runs.steps[:, -1].reshape(-1, *[1] * (final.ndim - 1))
     if runs.params is None:
         # Each parameter drifts by the same share of itself, so one can stand for all.
         params, start = np.ones((*final.shape, 1)), np.zeros(1)
     else:
-        params = runs.params[..., :_SEEDS, :].astype(np.float64)
-        start = _start(runs, params[np.isfinite(final)])
+        params = runs.params[..., :_SEEDS, :]
+        start = _start(runs, params, np.isfinite(final))
     # The curvature of a parabola from the start to the end. A run that never moved is suspect.
-    travel = np.square(params - start).sum(-1)
+    size = _squared_norm(params)
+    travel = _squared_norm(params - start) if start.any() else size
     curvature = np.where(travel > 0, 2 * np.abs(curves[..., 0] - final) / travel, np.inf)
 
     # Errors add up for as long as the method remembers them: all its steps, unless we know better.
@@ -71,18 +76,24 @@ def _rounding_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
         rates = np.reshape([sizes.rates for sizes in sweep.step_sizes], (*final.shape[:-1], 1))
         memory = np.where(_is_noisy(runs), np.clip(1 / (rates * curvature), 1, memory), memory)
 
-    # Seeds that end further apart than a random walk in the last digit took larger steps than
-    # that digit. Such steps round up as often as down, and do not drift.
-    digits = _EPSILON * np.abs(params)
-    is_drifting = ~(params.std(-2, keepdims=True) > digits * np.sqrt(memory)[..., None])
-    drift = np.square(digits * is_drifting).sum(-1) * (memory / 4) ** 2
-
     # The loss is also measured with rounded predictions, whose errors average out over the data.
-    blur = curvature * np.square(digits).sum(-1) / 16
+    blur = curvature * _EPSILON**2 * size / 16
     measuring = (
         blur + np.sqrt(2 * np.abs(final) * blur / sweep.problem.n) + _EPSILON * np.abs(final)
     )
-    return curvature / 2 * drift + measuring
+    cost_of_drift = curvature / 2 * (_EPSILON * memory / 4) ** 2
+    if not ((bound := cost_of_drift * size + measuring) > harmless).any():
+        return bound
+
+    # Seeds that end further apart than a random walk in the last digit took larger steps than
+    # that digit. Such steps round up as often as down, and do not drift.
+    walk = _EPSILON * np.abs(params) * np.sqrt(memory)[..., None]
+    is_drifting = ~(params.std(-2, np.float64, keepdims=True) > walk)
+    return cost_of_drift * _squared_norm(params * is_drifting) + measuring
+
+
+def _squared_norm(params: np.ndarray) -> np.ndarray:
+    return np.einsum("...i,...i", params, params, dtype=np.float64)
 
 
 def _harmless_error(runs: Runs, name: str, curves: np.ndarray) -> np.ndarray:
@@ -114,14 +125,14 @@ def _is_noisy(runs: Runs) -> np.ndarray:
     return np.reshape(is_noisy, (-1, *[1] * len(sweep.axes)))
 
 
-def _start(runs: Runs, params: np.ndarray) -> np.ndarray:
+def _start(runs: Runs, params: np.ndarray, is_finite: np.ndarray) -> np.ndarray:
     """The first parameters, flat, of runs that ended at `params`."""
     init, shapes = getattr(runs.sweep.problem, "init", None), runs.sweep.jobs[0].shapes.params
     init = init.params if isinstance(init, Parts) else init
     leaves = [] if is_function(init) else jax.tree.leaves(init)
     if list(map(np.shape, leaves)) != [leaf.shape for leaf in jax.tree.leaves(shapes)]:
         # Drawing a start compiles, so it is taken as zero unless it may be far from there.
-        if not (np.abs(params) > _LARGE_PARAMETER).any():
+        if not (np.maximum(params.max(-1), -params.min(-1))[is_finite] > _LARGE_PARAMETER).any():
             return np.zeros(1)
         problem = runs.sweep.problem.on_device()
         leaves = jax.tree.leaves(_xla.jit_for(problem, _first_params)(problem))

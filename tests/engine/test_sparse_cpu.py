@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ import scipy.sparse
 import sgdjax as sj
 from sgdjax.engine.backends.general import General
 from sgdjax.engine.backends.sparse_cpu import SparseCpu
-from tests.support.backends import prefer
+from sgdjax.engine.devices import Devices
+from tests.support.backends import job_of, prefer, stack_of
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a backend for CPUs")
 ROWS, FEATURES = 60, 900
@@ -93,7 +95,9 @@ def test_step_sizes_that_shrink_the_scale_to_nothing_or_flip_it(monkeypatch, est
 def test_a_million_steps_in_float32(monkeypatch):
     problem, settings = problem_of(l2=1e-3, l1=1e-4), dict(seeds=1, steps=10**6, learning_rate=0.05)
     optimizer = sj.optim.averaged(sj.optim.sgd, decay=0.999)
-    assert_same_iterates(monkeypatch, problem, 2e-4, optimizer=optimizer, dtype="float32", **settings)
+    assert_same_iterates(
+        monkeypatch, problem, 2e-4, optimizer=optimizer, dtype="float32", **settings
+    )
 
 
 def test_a_diverging_run_leaves_its_neighbour_alone(monkeypatch):
@@ -106,7 +110,9 @@ def test_a_diverging_run_leaves_its_neighbour_alone(monkeypatch):
 
 def test_a_checkpoint_goes_on_under_the_other_backend(monkeypatch, tmp_path):
     settings = dict(optimizer=sj.optim.averaged(sj.optim.sgd), estimator=sj.estimators.saga)
-    settings |= dict(batch_size=2, learning_rate=[0.1, 0.3], seeds=2, metrics=["loss"], dtype="float64")
+    settings |= dict(
+        batch_size=2, learning_rate=[0.1, 0.3], seeds=2, metrics=["loss"], dtype="float64"
+    )
     problem = problem_of("softmax", 3)
     sj.sweep(problem, steps=50, records=1, checkpoint=tmp_path, **settings)
     prefer(monkeypatch, General)
@@ -138,3 +144,24 @@ def test_other_rules_and_regularisers_keep_the_general_step(monkeypatch, changes
     seen, problem = prefer(monkeypatch, SparseCpu), dataclasses.replace(problem_of(), **changes)
     sj.sweep(problem, batch_size=1, learning_rate=0.1, seeds=1, steps=1, metrics=[], **settings)
     assert not seen
+
+
+@pytest.mark.parametrize("batch_size, classes", [(1, 2), (4, 3)])
+@pytest.mark.parametrize("estimator", [sj.estimators.minibatch, sj.estimators.saga])
+def test_no_step_copies_an_array_of_all_features_or_rows(estimator, batch_size, classes):
+    problem = problem_of("svm", classes, l1=0.01, intercept=classes > 2)
+    job = job_of(problem, sj.optim.sgd, sj.samplers.nice(ROWS, batch_size), estimator)
+    stack = stack_of(problem, job, SparseCpu, Devices.current())
+    text = stack.advance.compile(*stack.loop_arguments()).call.as_text()
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.S | re.M))
+
+    def copies(name, loops):
+        """The lengths of the arrays that are copied inside so many loops or more."""
+        found = re.findall(r"= \w+\[(\d+)\S* copy\(", bodies[name]) if loops <= 0 else []
+        for kind, inner in re.findall(r"(body|to_apply)=%([^ ,\n]+)", bodies[name]):
+            found += copies(inner, loops - (kind == "body"))
+        return found
+
+    # The loops are over records, blocks, windows and steps.
+    inside_steps = copies(re.search(r"^ENTRY %(\S+)", text, re.M)[1], loops=4)
+    assert inside_steps and max(map(int, inside_steps)) < ROWS

@@ -82,11 +82,15 @@ def job_of(problem, optimizer=sj.optim.sgd, sampler=None, estimator=sj.estimator
     return jobs_for(problem, np.uint32([0, 1]), [part])[0]
 
 
+def stack_of(problem, job, backend, devices):
+    results, metrics = [JobResults.blank(job, 1)], Metrics(None, None, ())
+    return dispatch.stacks_for(problem.on_device(), metrics, results, devices, [backend])[0]
+
+
 def lowered(problem, job, platforms, backend=General):
     """The StableHLO of the job's loop on an accelerator, which this machine need not have."""
     with jax.default_device(jax.devices()[0]):
         devices = Devices.current("accelerator")
-    results, metrics = [JobResults.blank(job, 1)], Metrics(None, None, ())
-    (stack,) = dispatch.stacks_for(problem.on_device(), metrics, results, devices, [backend])
+    stack = stack_of(problem, job, backend, devices)
     traced = stack.advance.trace(*stack.loop_arguments())
     return traced.lower(lowering_platforms=(*platforms,)).as_text()

@@ -27,9 +27,11 @@ SMALL_LOOP_PASSES: tuple[str, ...] = (_xla.LIBRARY_CALLS, _xla.TREE_REDUCTIONS) 
 CHEAP_PADDING = 2e8
 
 
-def small_loop_options(devices: Devices) -> dict[str, Any]:
+def small_loop_options(
+    devices: Devices, skipped: tuple[str, ...] = SMALL_LOOP_PASSES
+) -> dict[str, Any]:
     """XLA's options for a CPU loop of short rows, whose fusions are laid out by barriers."""
-    options = devices.compiler_options(True, SMALL_LOOP_PASSES)
+    options = devices.compiler_options(True, skipped)
     # Level 3 unrolls the loop over a short row, and loses SIMD.
     return options | {"xla_backend_optimization_level": 2}
 

@@ -9,7 +9,6 @@ so v moves in a straight line against the running sum of the pushes, and bends o
 zero. A few tables of running sums therefore *catch up* any number of steps at once.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -147,39 +146,23 @@ class Window(NamedTuple):
             return Features(soft(v, between(seen, step)), None, None, step)
 
         # The slopes of v against `pushed`, before it meets zero and from there on.
-        later = soft(drift + jnp.zeros_like(v), 1.0)
-        sooner = jnp.where(v == 0, later, drift + jnp.sign(v) * problem.l1)
+        sooner, later = drift + jnp.sign(v) * problem.l1, soft(drift + jnp.zeros_like(v), 1.0)
+        bits = (len(self.pushed) - 1).bit_length()
 
-        def is_past_zero(steps: jax.Array) -> jax.Array:
-            return (v - sooner * between(seen, steps)) * jnp.sign(v) <= 0
+        def halved(turn: jax.Array, before: jax.Array) -> jax.Array:
+            tried = jnp.minimum(before + (jnp.int32(2 ** (bits - 1)) >> turn), step)
+            is_short = (v - sooner * between(seen, tried)) * jnp.sign(v) > 0
+            return jnp.where(is_short, tried, before)
 
-        # The step of the bend matters only if v goes on from zero, or is averaged on the way.
-        bends = (v != 0) & is_past_zero(step) & ((later != 0) | (average is not None))
-        low, high = _bisected(is_past_zero, bends, seen, step)
-        span = between(low, high)
-        at_high = soft(v - sooner * between(seen, low) - drift * span, span)
+        # Bisection finds the last step before the bend.
+        before = jax.lax.fori_loop(jnp.int32(0), bits, halved, jnp.full(v.shape, seen))
+        after = jnp.minimum(before + 1, step)
+        span = between(before, after)
+        bent = soft(v - sooner * between(seen, before) - drift * span, span)
         if average is not None:
-            bend = jnp.maximum(high - 1, seen)
-            average += averaged(v, seen, sooner, seen, bend)
-            average += averaged(at_high, high, later, bend, step)
-        return Features(at_high - later * between(high, step), mean_gradient, average, step)
-
-
-def _bisected(
-    is_past: Callable[[jax.Array], jax.Array], wanted: jax.Array, low: Any, high: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Where `wanted`, the two adjacent steps between which `is_past` turns true; else the ends."""
-
-    def is_open(ends: Any) -> jax.Array:
-        return wanted & (ends[1] - ends[0] > 1)
-
-    def halved(ends: Any) -> Any:
-        middle = (ends[0] + ends[1]) >> 1
-        moves, is_high = is_open(ends), is_past(middle)
-        return jnp.where(moves & ~is_high, middle, ends[0]), jnp.where(moves & is_high, middle, ends[1])
-
-    ends = jnp.full(wanted.shape, low), jnp.full(wanted.shape, high)
-    return jax.lax.while_loop(lambda ends: is_open(ends).any(), halved, ends)
+            average += averaged(v, seen, sooner, seen, before)
+            average += averaged(bent, after, later, before, step)
+        return Features(bent - later * between(after, step), mean_gradient, average, step)
 
 
 def _after(value: float, table: jax.Array) -> jax.Array:

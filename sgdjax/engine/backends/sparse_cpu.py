@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import optimization_barrier as barrier
 
+from sgdjax import _xla
 from sgdjax._fingerprint import remembered
 from sgdjax._indexing import entry, with_entry
 from sgdjax._pytree import PyTree
@@ -65,16 +66,19 @@ class SparseCpu(Backend):
             return None
         features, *outputs = job.shapes.params.shape
         classes = math.prod(outputs)
-        # Before 0.12, XLA makes one kernel only of a loop whose step reads very few numbers.
-        is_plain = workload.updated < 2 * workload.model and not (workload.table or problem.has_prox)
-        tiling = Tiling.largest(workload, devices, (64 if FUSES_LOOPS or is_plain else 8) // classes)
+        keeps_more = workload.table or _averages(job.shapes.optimizer_state)
+        # Before 0.12, XLA makes one kernel only of a loop that reads very few numbers.
+        most = 64 if FUSES_LOOPS or not (problem.has_prox or keeps_more) else 8
+        # The search for a weight's bend takes as long for each column as for one alone.
+        most = 1 if problem.has_prox and keeps_more else most
+        tiling = Tiling.largest(workload, devices, most // classes)
         columns = tiling.points * classes
         # LLVM uses SIMD only from 32 numbers, which then take the time of about 10 without it.
         columns = columns if columns <= 12 else max(32, columns + -columns % 16)
         # A block ends with a pass over all features, which its entries should outweigh.
         entries = workload.capacity * len(problem.X.values) / problem.n
         longest = min(2**16 / workload.capacity, 2**19 / columns)
-        block = power_of_two(clip(16 * features / entries, 1, longest))
+        block = power_of_two(clip(8 * features / entries, 1, longest))
         tiling = tiling.for_cpu(workload, devices, seeds=1)
         groups = 2 if np.ndim(problem.l2) or np.ndim(problem.l1) else 1
         return cls(
@@ -82,7 +86,8 @@ class SparseCpu(Backend):
         )
 
     def compiler_options(self, devices: Devices) -> dict[str, Any]:
-        return small_loop_options(devices)
+        # Before 0.11, a loop that has kept its barriers cannot be compiled into one kernel.
+        return small_loop_options(devices, (_xla.LIBRARY_CALLS, _xla.TREE_REDUCTIONS))
 
     def pack(self, problem: Problem, carry: Carry) -> Carry:
         def packed(leaf: jax.Array) -> jax.Array:
@@ -125,14 +130,13 @@ class SparseCpu(Backend):
         def run_window(runs: Any) -> Any:
             first, features, table = runs
             window = barrier(Window.of(rates, first, count))
-            steps = _Steps(self, problem, window)
-            features, table = jax.lax.fori_loop(
-                first,
-                window.last,
-                lambda at, runs: steps.taken(at, entry(rows, at), *runs),
-                (steps.opened(features), table),
-            )
-            return window.last, steps.closed(features), table
+            steps = _Steps(self, problem, window, has_mean_gradient=saga is not None)
+
+            def one_step(at: jax.Array, before: Any) -> Any:
+                return steps.taken(at, entry(rows, at), *before)
+
+            ledger, table = _loop(first, window.last, one_step, (steps.opened(features), table))
+            return window.last, steps.closed(ledger), table
 
         start = jnp.int32(0), Features(params, mean_gradient, average, None), table
         _, features, table = jax.lax.while_loop(lambda runs: runs[0] < count, run_window, start)
@@ -179,72 +183,98 @@ class SparseCpu(Backend):
 
 
 class _Steps(NamedTuple):
-    """The steps of one window."""
+    """The steps of one window. They work on a *ledger*, whose rows are the joined `Features`.
+
+    With one array to read and then write, XLA is sure to write it in place.
+    """
 
     backend: SparseCpu
     problem: Any
     window: Window
+    has_mean_gradient: bool
 
-    def opened(self, features: Features) -> Features:
-        """The features as the window's steps take them."""
+    def opened(self, features: Features) -> jax.Array:
+        """The ledger before the window's first step."""
         weights, mean_gradient, average, _ = features
         if average is not None:
             average = self.window.old_share * average + self.window.first_share * weights
-        lags = self.problem.has_prox or mean_gradient is not None or average is not None
-        seen = jnp.zeros(len(weights), jnp.int32) if lags else None
-        return Features(weights, mean_gradient, average, seen)
+        seen = jnp.zeros(len(weights)) if self._lags else None
+        return _joined(Features(weights, mean_gradient, average, seen))
 
-    def closed(self, features: Features) -> Features:
+    def closed(self, ledger: jax.Array) -> Features:
         """The features after the window's last step, with their true weights."""
-        count, last = len(features.weights), self.window.last
-        if features.seen is not None:
-            features = _loop(0, count, lambda j, all: self._visited(all, j, last)[0], features)
-        scale = entry(self.window.scale, last)
+        count, last = len(ledger), self.window.last
+        if self._lags:
+            ledger = _loop(0, count, lambda j, ledger: self._visited(ledger, j, last), ledger)
+        features, scale = self._split(ledger), entry(self.window.scale, last)
         scale = jnp.where(jnp.arange(count)[:, None] < count - 1, scale[:1], scale[-1:])
         return features._replace(weights=scale * features.weights, seen=None)
 
-    def taken(self, step: jax.Array, rows: _Rows, features: Features, table: Any) -> Any:
-        """The features and SAGA's table after a step on `rows`."""
+    def taken(self, step: jax.Array, rows: _Rows, ledger: jax.Array, table: Any) -> Any:
+        """The ledger and SAGA's table after a step on `rows`."""
         scale, push = entry((self.window.scale, self.window.push), step)
 
         def predict(place: jax.Array, before: Any) -> Any:
             def add(feature: jax.Array, value: jax.Array, sums: Any) -> Any:
-                features, weights = self._visited(sums[0], feature, step)
-                return features, _added(sums[1], self._group(feature), value * weights)
+                ledger = self._visited(sums[0], feature, step)
+                weights = entry(ledger, feature)[: self.backend.columns]
+                return ledger, _added(sums[1], self._group(feature), value * weights)
 
             row = entry(rows, place)
-            features, sums = self._over_entries(row, add, (before[0], jnp.zeros_like(scale)))
+            ledger, sums = self._over_entries(row, add, (before[0], jnp.zeros_like(scale)))
             slopes = self._slopes(jnp.sum(scale * sums, axis=0), row)
-            change = slopes if table is None else slopes - entry(table, row.indices)
-            found = (None if table is None else slopes), change
-            return features, jax.tree.map(lambda x, y: with_entry(x, place, y), before[1], found)
+            found = [slopes] if table is None else [slopes - entry(table, row.indices), slopes]
+            return ledger, with_entry(before[1], place, barrier(jnp.stack(found)))
 
         def update(place: jax.Array, before: Any) -> Any:
-            (features, table), (row, (slopes, change)) = before, entry((rows, found), place)
-            move, shift = row.weights * change, None
+            (ledger, table), (row, (change, *slopes)) = before, entry((rows, found), place)
+            terms = -push * (row.weights * change)[None]
             if table is not None:
                 # A row that is drawn twice finds itself stored the second time.
-                old = barrier(entry(table, row.indices))
-                new = jnp.where(row.weights != 0, slopes, old)
-                table, shift = with_entry(table, row.indices, new), (new - old) / self.problem.n
+                old = entry(table, row.indices)
+                new = jnp.where(row.weights != 0, *slopes, old)
+                new, shift = barrier(jnp.stack([new, (new - old) / self.problem.n]))[:, None]
+                table = with_entry(table, row.indices, new)
                 # Catching up will drift along the new mean, though this step is to take the old.
-                move -= shift
-            move, shift = barrier((-push * move[None], shift))
+                terms = jnp.hstack(jnp.broadcast_arrays(terms + push * shift, shift))
+            terms = barrier(terms)
 
-            def add(feature: jax.Array, value: jax.Array, features: Features) -> Features:
-                weights, mean_gradient = features[:2]
-                weights = _added(weights, feature, value * entry(move, self._group(feature)))
-                if shift is not None:
-                    mean_gradient = _added(mean_gradient, feature, value * shift)
-                return features._replace(weights=weights, mean_gradient=mean_gradient)
+            def add(feature: jax.Array, value: jax.Array, ledger: jax.Array) -> jax.Array:
+                return _added(ledger, feature, value * entry(terms, self._group(feature)))
 
-            return self._over_entries(row, add, features), table
+            return self._over_entries(row, add, ledger), table
 
-        capacity = len(rows.indices)
-        blank = jnp.zeros((capacity, self.backend.columns))
-        start = features, (None if table is None else blank, blank)
-        features, found = _loop(0, capacity, predict, start)
-        return _loop(0, capacity, update, (features, table))
+        # All rows are predicted before any is stepped on.
+        blank = jnp.zeros((len(rows.indices), 1 if table is None else 2, self.backend.columns))
+        ledger, found = _loop(0, len(blank), predict, (ledger, blank))
+        return _loop(0, len(blank), update, (ledger, table))
+
+    @property
+    def _lags(self) -> bool:
+        """Whether more happens to a feature outside the batch than the scale takes care of."""
+        return self.problem.has_prox or self.has_mean_gradient or self.window.old_share is not None
+
+    def _split(self, ledger: jax.Array) -> Features:
+        """Undoes `_joined`."""
+        width, held = (
+            self.backend.columns,
+            (True, self.has_mean_gradient, self.window.old_share is not None),
+        )
+        parts = (ledger[..., first : first + width] for first in range(0, ledger.shape[-1], width))
+        weights, mean_gradient, average = (next(parts) if is_held else None for is_held in held)
+        return Features(weights, mean_gradient, average, ledger[..., -1].astype(jnp.int32))  # type: ignore[arg-type]
+
+    def _visited(self, ledger: jax.Array, index: Any, step: Any) -> jax.Array:
+        """The ledger with one feature caught up to `step`."""
+        if not self._lags:
+            return ledger
+        problem, group = self.problem, self._group(index)
+        if problem.has_prox:
+            l1 = entry(self.backend._by_group(problem.l1), group)
+            problem = dataclasses.replace(problem, l1=l1)
+        old = self._split(barrier(entry(ledger, index)))
+        new = barrier(_joined(self.window.caught_up(old, group, step, problem)))
+        return with_entry(ledger, index, new)
 
     def _slopes(self, predictions: jax.Array, row: _Rows) -> jax.Array:
         def loss(prediction: jax.Array) -> jax.Array:
@@ -253,30 +283,18 @@ class _Steps(NamedTuple):
         slopes = jax.vmap(jax.grad(loss))(self.backend._by_point(predictions))
         return self.backend._padded(slopes.ravel())
 
-    def _visited(self, features: Features, index: Any, step: Any) -> tuple[Features, jax.Array]:
-        """The features with one of them caught up to `step`, and its weights."""
-        if features.seen is None:
-            return features, entry(features.weights, index)
-        problem, group = self.problem, self._group(index)
-        if problem.has_prox:
-            problem = dataclasses.replace(problem, l1=entry(self.backend._by_group(problem.l1), group))
-        # With the barrier, XLA sees that the reads come before the writes, and writes in place.
-        new = barrier(self.window.caught_up(entry(features, index), group, step, problem))
-        changed = {name: getattr(new, name) for name in ("weights", "average", "seen")}
-        written = {
-            name: with_entry(getattr(features, name), index, value)
-            for name, value in changed.items()
-            if value is not None
-        }
-        return features._replace(**written), new.weights
-
     def _over_entries(self, row: _Rows, function: Callable[..., Any], start: Any) -> Any:
-        X = self.problem.X
-        return _loop(*row.extents, lambda k, x: function(*entry((X.columns, X.values), k), x), start)
+        entries = self.problem.X.columns, self.problem.X.values
+        return _loop(*row.extents, lambda k, x: function(*entry(entries, k), x), start)
 
     def _group(self, feature: jax.Array) -> Any:
         is_last = feature == self.problem.X.n_columns - 1
         return is_last.astype(jnp.int32) if self.backend.groups > 1 else jnp.int32(0)
+
+
+def _joined(features: Features) -> jax.Array:
+    seen = None if features.seen is None else features.seen.astype(float)[..., None]
+    return jnp.concatenate(jax.tree.leaves(features._replace(seen=seen)), axis=-1)
 
 
 def _is_sparse_linear(problem: Any) -> bool:
@@ -329,8 +347,9 @@ def _with_average(state: PyTree, mean: Any) -> PyTree:
     return jax.tree.map(replaced, state, is_leaf=_is_average)
 
 
-def _added(array: jax.Array, index: Any, term: jax.Array) -> jax.Array:
-    return with_entry(array, index, entry(array, index) + term)
+def _added(matrix: jax.Array, row: Any, terms: jax.Array) -> jax.Array:
+    """`matrix` with `terms` added to the start of one row."""
+    return with_entry(matrix, row, entry(matrix, row)[: len(terms)] + terms)
 
 
 def _loop(start: Any, stop: Any, function: Callable[..., Any], first: Any) -> Any:
