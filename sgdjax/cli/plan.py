@@ -55,6 +55,7 @@ def run_plan(
             importance=options.importance,
             schedule=options.schedule,
             effort=options.effort,
+            progress=terminal.progress(),
         )
         constants = constants_for(problem)
         _print_constants(constants)

@@ -134,11 +134,12 @@ def _run(
     is_timed: bool,
 ) -> folder.Result:
     result: Any
+    own: dict[str, Any] = {"checkpoint": checkpoint, "progress": terminal.progress()}
     if len(methods) > 1:
-        result = sweeping.compare(problem, methods, **shared, checkpoint=checkpoint)
+        result = sweeping.compare(problem, methods, **shared, **own)
     else:
         (arguments,) = methods.values()
-        result = sweeping.sweep(problem, **arguments, **shared, checkpoint=checkpoint)
+        result = sweeping.sweep(problem, **arguments, **shared, **own)
     sweeps = study.by_method(result, list(methods))
     for name, arguments in methods.items() if is_timed else ():
         sweeps[name]["seconds_per_step"] = sweeping.seconds_per_step(problem, **arguments, **shared)

@@ -3,6 +3,8 @@
 import os
 import sys
 import textwrap
+import time
+from collections.abc import Callable
 from typing import Any
 
 from rich import box
@@ -10,11 +12,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sgdjax._text import printable
+from sgdjax._text import counted, printable
 
 PAGE_WIDTH = 100
 
 _UNLIMITED_WIDTH = 10_000
+_SECONDS_BEFORE_FORECAST, _SHORT_WAIT = 8.0, 30.0
 _NAME_COLUMNS = ("data", "data set", "method")
 
 
@@ -40,6 +43,31 @@ def paragraphs(text: str) -> None:
 def error(message: str) -> None:
     lines = "\n".join(map(printable, message.split("\n")))
     _print(Text.assemble(("Error: ", "bold red"), lines), _Console(stderr=True))
+
+
+def progress(clock: Callable[[], float] = time.monotonic) -> Callable[[float], None] | None:
+    """A `progress` argument: None for the bar on a terminal, or else a forecast now and then."""
+    if sys.stderr is None or sys.stderr.isatty():
+        return None
+    start, due = (0.0, 0.0), _SECONDS_BEFORE_FORECAST
+
+    def forecast(fraction: float) -> None:
+        nonlocal start, due
+        # Timing starts with the first work done, after the solve and most compiling.
+        if not start[1] or fraction < start[1]:
+            start = clock(), fraction
+        seconds, done = clock() - start[0], fraction - start[1]
+        if seconds >= due and done > 0:
+            due, left = 4 * seconds, seconds * (1 - fraction) / done
+            if left > _SHORT_WAIT:
+                _print(Text(f"About {_duration(left)} to go."), _Console(stderr=True))
+
+    return forecast
+
+
+def _duration(seconds: float) -> str:
+    unit, length = ("hour", 3600) if seconds > 2 * 3600 else ("minute", 60)
+    return counted(max(round(seconds / length), 1), unit)
 
 
 def table(cells: Any, max_width: int = _UNLIMITED_WIDTH) -> None:

@@ -75,6 +75,7 @@ def run_tune(
                     if len(loaded) > 1:
                         terminal.say(f"Tuning on {name}.")
                     arguments: Any = shared[name] | {"test": one.test, "checkpoint": checkpoint}
+                    arguments["progress"] = terminal.progress()
                     results[name] = tuning.tune(one.problem, methods[name], **arguments)
                     study.label(results[name], chosen, one)
             result = _joined(results)

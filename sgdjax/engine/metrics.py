@@ -312,15 +312,15 @@ def _scorer(problem: Problem, snapshot: Snapshot, kinds: list[str]) -> Callable[
 
 def _sparse_scorer(problem: Any, group: Snapshot, kinds: list[str]) -> Callable[[PyTree], PyTree]:
     """`_scorer` for a whole group of snapshots, whose weights for a feature lie side by side."""
-    by_feature = jnp.moveaxis(group.params, 0, 1)
-    flat = by_feature.reshape(len(by_feature), -1)
-    columns = jnp.pad(flat, ((0, 0), (0, -flat.shape[1] % 16 if flat.shape[1] > 4 else 0)))
+    count, _, *classes = group.params.shape
+    used = math.prod(classes, start=count)
+    columns = sparse_rows.side_by_side(group.params, used + -used % 16 if used > 4 else used)
     functions = {"loss": problem.weighted_losses, "accuracy": problem.weighted_hits}
 
     def scores(examples: PyTree) -> PyTree:
         extents, *rest = examples
-        products = sparse_rows.products(problem.X, extents, columns)[:, : flat.shape[1]]
-        predictions = products.reshape(len(extents), *by_feature.shape[1:])
+        products = sparse_rows.products(problem.X, extents, columns)[:, :used]
+        predictions = products.reshape(len(extents), count, *classes)
         return [jax.vmap(functions[kind], (1, None, None), 1)(predictions, *rest) for kind in kinds]
 
     return scores

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdjax._indexing import lookup
+from sgdjax._indexing import entry, lookup
 from sgdjax.problems import LinearProblem, Problem, SparseMatrix
 from sgdjax.problems.base import cached
 from sgdjax.problems.storage import compressed
@@ -42,6 +42,20 @@ def by_length(problem: Any) -> Problem:
         return jax.device_put(dataclasses.replace(problem, X=X, y=y, sample_weight=weights))
 
     return cached(problem, by_length, ordered)
+
+
+def side_by_side(models: jax.Array, columns: int) -> jax.Array:
+    """Weights by (model, feature, class) as a row for each feature, with zeros up to `columns`."""
+    if models.ndim == 2:
+        return jnp.pad(models.T, ((0, 0), (0, columns - len(models))))
+
+    # XLA copies blocks several times as fast as it transposes and pads them in one loop.
+    def place(index: jax.Array, rows: jax.Array) -> jax.Array:
+        first = index * models.shape[2]
+        return jax.lax.dynamic_update_slice_in_dim(rows, entry(models, index), first, axis=1)
+
+    blank = jnp.zeros((models.shape[1], columns), models.dtype)
+    return jax.lax.fori_loop(0, len(models), place, blank)
 
 
 def products(X: SparseMatrix, extents: jax.Array, columns: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import blas
 
 from sgdjax.solving.objective import NullSpace, Operator, Point
 from sgdjax.solving.solution import Progress
@@ -199,8 +200,8 @@ def conjugate_gradients(
             return CgResult(solution, False, products)
         gain = size**2 / curvature
         total_gain += gain
-        solution += size / curvature * direction
-        residual -= size / curvature * image
+        solution = _added(solution, size / curvature, direction)
+        residual = _added(residual, -size / curvature, image)
         preconditioned = precondition(residual)
         size, previous = np.vdot(residual, preconditioned), size
         if size <= goal or (truncate and gain <= total_gain / products / 2):
@@ -208,3 +209,8 @@ def conjugate_gradients(
         direction *= size / previous
         direction += preconditioned
     return CgResult(solution, False, max_products)
+
+
+def _added(total: np.ndarray, factor: float, terms: np.ndarray) -> np.ndarray:
+    """`total + factor * terms`, in one pass and where possible in the memory of `total`."""
+    return blas.daxpy(terms.ravel(), total.ravel(), a=factor).reshape(total.shape)

@@ -106,9 +106,11 @@ class Point:
     def preconditioner(self) -> np.ndarray:
         """The Hessian's diagonal with the data's part scaled down, as a preconditioner.
 
-        The true diagonal would spread out the many eigenvalues that equal l2 on wide data.
+        The true diagonal would spread out the many eigenvalues that equal l2 on wide data. So would
+        a diagonal for each class, so the classes share one.
         """
-        return self._design.diagonal(self._curvatures / 100) + self._added_diagonal
+        curvatures = self._curvatures.mean(axis=(*range(1, self.params.ndim),), keepdims=True)
+        return self._design.diagonal(curvatures / 100) + self._added_diagonal
 
     @property
     def product_cost(self) -> float:
@@ -233,11 +235,11 @@ class NullSpace:
 
     def projected(self, precondition: Operator) -> Operator:
         """`precondition`, between projections that keep its steps out of the basis space."""
-        dual = self.basis * self.scale[:, None] ** 2
+        dual, level = self.basis * self.scale[:, None] ** 2, self.centred & self.free
 
         def project(x: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
             x = x - left @ (right.T @ x) if self.basis.size else x
-            return x - _class_means(x, self.centred) if self.centred.any() else x
+            return x - _class_means(x, level) if level.any() else x
 
         return lambda x: project(precondition(project(x, dual, self.basis)), self.basis, dual)
 

@@ -264,13 +264,14 @@ class Checkpoint:
         sweep, count = self._sweep, len(self._metrics.all_names)
         names = sorted(axis.name for axis in sweep.vmapped)
         budget = sweep.horizon.length * sweep.problem.n if sweep.is_metered else np.inf
-        results = JobResults.blank(job, count, keep_params=True, keep_carry=True)
+        keeps = sweep.keeps_carry or any(runs.carry for runs in stored.values())
+        results = JobResults.blank(job, count, keep_params=keeps, keep_carry=keeps)
         points = np.reshape([job.points[name] for name in names], (len(names), job.point_count)).T
         call = fingerprint([job.seeds, points, job.stops])
         own = self._path(number, f"{call}-{jax.process_index()}")
         superseded = []
         for path, runs in stored.items():
-            if runs.leaves_like(results) is None:
+            if runs.carry and runs.leaves_like(results) is None:
                 raise DifferenceError("its model, optimizer or estimator keeps another state")
             if runs.hand_over(results, points, budget) and path != own:
                 superseded.append(path)

@@ -44,6 +44,8 @@ from sgdjax.sweeping.step_sizes import StepSizeRule, StepSizes, is_plain_sgd
 _COPIES_OF_RESULT = 3
 # Up to this size, the final parameters are fetched for the check of precision even if not wanted.
 _SMALL_PARAMS_BYTES = 2**27
+# Above this size, a checkpoint of so many seeds keeps only the records of finished runs.
+_LARGE_STATE_BYTES, _SEEDS_FOR_EACH_THREAD = 2**30, 4
 # A metered run is measured each time that its step has grown by this factor.
 _METERED_GROWTH = 1.02
 
@@ -144,7 +146,16 @@ class Sweep:
         """Whether the host holds each run's whole state, so that the run can stop and go on."""
         # A model's state reaches the host only as a part of the carry.
         wants_state = self.given.keep_params and self.has_model_state
-        return wants_state or self.is_metered or self.grows or self.given.checkpoint is not None
+        stores = self.given.checkpoint is not None and not self._is_cheaper_to_run_again
+        return wants_state or self.is_metered or self.grows or stores
+
+    @property
+    def _is_cheaper_to_run_again(self) -> bool:
+        """Whether the runs' states would fill the disk, and only a few are under way at a time."""
+        size, devices = self.run_count * _bytes(self.jobs[0].shapes), self.devices
+        is_many = len(self.seeds) * len(self.jobs) >= _SEEDS_FOR_EACH_THREAD * devices.threads
+        is_large = size > _LARGE_STATE_BYTES and not self.given.keep_params
+        return devices.shares_host_memory and is_large and is_many
 
     @property
     def grows(self) -> bool:

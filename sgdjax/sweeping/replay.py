@@ -68,7 +68,7 @@ def replay(
     leaves = [leaf[runs] for leaf in stored.leaves_like(both) or ()]
     values = _bounded(stored.values[runs][:, :, :count])
 
-    if stored.stops[count - 1] == end:
+    if leaves and stored.stops[count - 1] == end:
         params, carry = leaves[: len(both.params)], leaves[len(both.params) :]
         if name := _mismeasured(problem, metrics, job, params, carry, values):
             return ReplayOutcome(
@@ -77,7 +77,8 @@ def replay(
     _run_with_twins(problem, metrics, both, devices)
     size = len(jax.tree.leaves(job.shapes.params))
     names = (*metrics.all_names, "work")
-    return _compared(names, values, _flat(leaves[:size]), both.values, _flat(both.params[:size]))
+    params = _flat(leaves[:size]) if leaves else None
+    return _compared(names, values, params, both.values, _flat(both.params[:size]))
 
 
 def is_own_optimum(problem: Problem, optimum: Optimum) -> bool:
@@ -140,7 +141,7 @@ def _run_with_twins(problem: Problem, metrics: Metrics, both: JobResults, device
 def _compared(
     names: tuple[str, ...],
     values: np.ndarray,
-    params: np.ndarray,
+    params: np.ndarray | None,
     new_values: np.ndarray,
     new_params: np.ndarray,
 ) -> ReplayOutcome:
@@ -153,7 +154,8 @@ def _compared(
 
     again, twin = np.split(new_params, 2)
     size = np.linalg.norm(again, axis=-1) + np.finfo(float).eps
-    end_off, end_drift = (np.linalg.norm(x - again, axis=-1) / size for x in (params, twin))
+    ends = again if params is None else params, twin
+    end_off, end_drift = (np.linalg.norm(x - again, axis=-1) / size for x in ends)
     # Rounding can flip a metric such as accuracy at a record or two, but not a smooth one.
     smooth = [index for index, name in enumerate(names) if name in ("loss", "squared_distance")]
     departs = is_off[..., smooth].any(axis=(2, 3)) | (end_off > _CLOSE + _MARGIN * end_drift)
@@ -167,7 +169,8 @@ def _compared(
         return bool(_most((off < _CLOSE) | (_MARGIN * drift < _LOOSE)).any())
 
     later = np.s_[:, :, 1:, smooth]
-    return ReplayOutcome("", is_telling(off[later], drift[later]) or is_telling(end_off, end_drift))
+    by_params = params is not None and is_telling(end_off, end_drift)
+    return ReplayOutcome("", by_params or is_telling(off[later], drift[later]))
 
 
 def _most(flags: np.ndarray) -> np.ndarray:

@@ -84,7 +84,8 @@ class StoredRuns:
 
         A run is on the way if it has the same seed and point, has not passed the wanted end, and
         has taken every wanted record so far. With a `budget` of work, its end is the first record
-        at which that is spent.
+        at which that is spent. Without its carry, a run is of use only if it is at the wanted end,
+        and no carry is wanted.
 
         Returns:
             Whether `results`, once finished, will hold all that is stored here.
@@ -97,12 +98,14 @@ class StoredRuns:
         is_spent = (self.values[..., -1] >= budget) & (self.stops < self.step[..., None])
         is_usable = (step < first_missed) & ~is_spent[np.ix_(own_rows, own_columns)].any(axis=2)
 
-        i, j = np.nonzero(is_usable & (step > results.step[np.ix_(rows, columns)]))
+        is_whole = bool(self.carry) or (not results.carry) & (step == stops[-1])
+        i, j = np.nonzero(is_usable & is_whole & (step > results.step[np.ix_(rows, columns)]))
         runs, own = (rows[i], columns[j]), (own_rows[i], own_columns[j])
         records = self.stops.searchsorted(stops)
         results.values[runs] = self.values[own].take(records, axis=1, mode="clip")
         leaves = [leaf[own] for leaf in self.leaves_like(results) or ()]
-        results.save(runs, self.step[own], self.work[own], leaves)
+        if len(i):
+            results.save(runs, self.step[own], self.work[own], leaves)
 
         taken = self.stops[self.stops <= self.step.max(initial=0)]
         return bool(is_usable.sum() == self.step.size and np.isin(taken, stops).all())

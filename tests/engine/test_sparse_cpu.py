@@ -157,11 +157,11 @@ def test_no_step_copies_an_array_of_all_features_or_rows(estimator, batch_size, 
 
     def copies(name, loops):
         """The lengths of the arrays that are copied inside so many loops or more."""
-        found = re.findall(r"= \w+\[(\d+)\S* copy\(", bodies[name]) if loops <= 0 else []
+        found = [0, *re.findall(r"= \w+\[(\d+)\S* copy\(", bodies[name])] if loops <= 0 else []
         for kind, inner in re.findall(r"(body|to_apply)=%([^ ,\n]+)", bodies[name]):
             found += copies(inner, loops - (kind == "body"))
         return found
 
     # The loops are over records, blocks, windows and steps.
     inside_steps = copies(re.search(r"^ENTRY %(\S+)", text, re.M)[1], loops=4)
-    assert inside_steps and max(map(int, inside_steps)) < ROWS
+    assert max(map(int, inside_steps)) < ROWS

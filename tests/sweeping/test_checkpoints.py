@@ -15,6 +15,7 @@ import xarray as xr
 
 import sgdjax as sj
 from sgdjax.results.storage import write_atomically
+from sgdjax.sweeping import grid
 from tests.support.checkpoints import (
     contents,
     interrupt,
@@ -22,6 +23,7 @@ from tests.support.checkpoints import (
     short_segments,
     steps_taken,
     sweep,
+    under_another_optax,
 )
 from tests.support.replay import small_problem
 
@@ -286,3 +288,34 @@ def test_a_budget_of_work_extends_and_survives_a_mistaken_one(tmp_path):
     interrupt(tmp_path, passes=4000, **metered)
     xr.testing.assert_identical(sweep(tmp_path, passes=4, **metered), first)
     xr.testing.assert_allclose(sweep(tmp_path, passes=9, **metered), sweep(passes=9, **metered))
+
+
+def test_many_large_models_keep_only_the_records_of_finished_runs(tmp_path, monkeypatch):
+    if jax.default_backend() != "cpu":
+        pytest.skip("an accelerator takes all its runs at once")
+    monkeypatch.setattr(grid, "_LARGE_STATE_BYTES", 0)
+    monkeypatch.setattr(grid, "_SEEDS_FOR_EACH_THREAD", 0)
+
+    def steps_for(**settings):
+        settings = {"keep_params": False, "batch_size": 4} | settings
+        with steps_taken() as taken:
+            result = sweep(tmp_path, **settings)
+        if "epochs" not in settings:
+            xr.testing.assert_allclose(result, sweep(**settings), rtol=1e-4)
+        return sum(taken)
+
+    first = steps_for()
+    (path,) = tmp_path.glob("runs-*")
+    assert not any(name.startswith(("params", "carry")) for name in np.load(path))
+    assert steps_for() == 0
+    assert steps_for(seeds=6) == first
+    assert steps_for(seeds=6, epochs=8) == 4 * first
+    # Under another version, only a replay can tell whether a trace is of the same method.
+    with under_another_optax():
+        with refused(tmp_path, "different sweep"):
+            steps_for(
+                seeds=6, epochs=8, optimizer=lambda learning_rate: optax.sgd(learning_rate, 0.5)
+            )
+        same = {"optimizer": lambda learning_rate: optax.sgd(learning_rate, 0.9)}
+        steps_for(seeds=6, epochs=8, **same)
+        assert steps_for(seeds=6, epochs=8, keep_params=True, **same) == 4 * first

@@ -24,6 +24,7 @@ from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, smal
 from sgdjax.engine.backends.lazy import Features, Rates, Window
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
+from sgdjax.engine.sparse_rows import side_by_side
 from sgdjax.engine.step import Carry
 from sgdjax.engine.workload import Workload, clip, power_of_two
 from sgdjax.estimators import Minibatch
@@ -91,9 +92,7 @@ class SparseCpu(Backend):
 
     def pack(self, problem: Problem, carry: Carry) -> Carry:
         def packed(leaf: jax.Array) -> jax.Array:
-            if leaf.ndim == 2:
-                return leaf
-            return self._padded(jnp.moveaxis(leaf[0], 0, 1).reshape(leaf.shape[2], -1))
+            return side_by_side(leaf[0], self.columns) if leaf.ndim > 2 else leaf
 
         return jax.tree.map(packed, carry._replace(optimizer_state=_split(carry.optimizer_state)))
 
