@@ -159,6 +159,25 @@ SUITES = {
         Case("5000x200", (64,), 3, 10, seeds=8, model="mlp", optimizer="adam"),
         Case("a9a", (1, 8, 64, 512), 4, 2, records=50, has_default_metrics=True),
     ],
+    "corners": [
+        Case("8000x45", (2, 16, 128), 5, 10, seeds=32),
+        Case("25000x180", (4, 32, 256, 2048), 3, 3, seeds=16),
+        Case("3000x25", (1, 3, 10, 30, 100, 300), 6, 20, seeds=32, model="ridge"),
+        Case("12000x90", tuple(2**k for k in range(12)), 4, 4, seeds=16),
+        Case("20000x2", (1,), 4, 10),
+        Case("20000x3", (32,), 8, 30),
+        Case("20000x6", (512,), 1, 100),
+        Case("20000x120", (8,), 32, 20, seeds=1),
+    ],
+    "estimators": [
+        Case(data, (size,), rates, epochs, seeds=32, estimator=estimator)
+        for estimator in ("saga", "svrg", "sarah")
+        for data, size, rates, epochs in [
+            ("10000x30", 1, 4, 10),
+            ("10000x200", 8, 1, 10),
+            ("10000x100", 50, 6, 10),
+        ]
+    ],
     # Each record is one epoch, which the peer's orders, growth and refreshes rely on.
     "baselines": [
         Case("16384x70", (16,), 4, 10, sampler="shuffle_once"),

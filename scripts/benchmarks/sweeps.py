@@ -86,7 +86,11 @@ def contenders_for(case: Case, suite: str) -> list[str]:
     if suite in ("scikit-learn", "sparse"):
         return [OURS, "scikit-learn"]
     kind = case.model, case.optimizer, case.dtype
-    is_plain = suite not in ("parts", "baselines") and kind == ("logistic", "sgd", "float32")
+    is_plain = suite not in ("parts", "baselines", "estimators") and kind == (
+        "logistic",
+        "sgd",
+        "float32",
+    )
     has_one_rate = is_plain and case.step_sizes == 1
     return [
         OURS,

@@ -14,7 +14,7 @@ import optax
 from sgdjax._arguments import is_traced, number, whole_number
 from sgdjax._pytree import PyTree, pytree
 from sgdjax._vmap import largest_under_vmap
-from sgdjax.estimators.base import BatchObjective, Estimator, mean_gradient
+from sgdjax.estimators.base import BatchObjective, Estimate, Estimator, mean_gradient
 from sgdjax.problems import LinearProblem, Problem, SparseMatrix
 from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.hashing import Stream, mix, stream
@@ -53,6 +53,35 @@ class Refreshing(Estimator):
             raise ValueError(f"seed must be below 2**32, but got {seed}.")
         return cls(probability, None if seed is None else np.uint32(seed))
 
+    def estimate(
+        self, objective: BatchObjective, params: PyTree, state: Any, step: jax.Array
+    ) -> Estimate:
+        # The state holds an anchor, the gradient that is known there, and the coin's threshold.
+        is_due, (anchor, known) = self._refreshed(objective, params, step, state[2], state[:2])
+        (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
+        there, _ = jax.grad(objective, has_aux=True)(anchor)
+        grad = jax.tree.map(lambda new, old, rest: new - old + rest, here, there, known)
+        rows = jnp.count_nonzero(objective.batch.weights)
+        extra = self.extra_gradients(is_due, rows, objective.problem.n)
+        state = self.next_state(type(state)(anchor, known, state.threshold), params, grad)
+        return Estimate(value, grad, model_state, state, extra)
+
+    def is_due(self, run_key: jax.Array, step: jax.Array, threshold: jax.Array) -> jax.Array:
+        """Whether a run refreshes at this step."""
+        if self.seed is None:
+            random = stream(run_key, _RUN_TAG)
+        else:
+            random = Stream(mix(jnp.asarray(self.seed, jnp.uint32)), jnp.asarray(_SEED_TAG))
+        return (step == 0) | (random.word(step) >> 1 < threshold)
+
+    def next_state(self, state: Any, params: PyTree, grad: PyTree) -> Any:
+        """The state after a step from `params`, where the estimate was `grad`."""
+        return state
+
+    @abc.abstractmethod
+    def extra_gradients(self, is_due: jax.Array, rows: jax.Array, n: int) -> jax.Array:
+        """What a step on so many rows costs, beyond one pass over them."""
+
     @abc.abstractmethod
     def _rows_between_refreshes(self, sampler: Sampler) -> Any:
         """The mean number of rows drawn from one refresh to the next, by default."""
@@ -79,11 +108,11 @@ class Refreshing(Estimator):
     ) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
         """Whether this step refreshes; and `params` and the full gradient if so, or else `old`."""
         problem, capacity = objective.problem, len(objective.batch.weights)
-        draw = self._random_words(objective).word(step) >> 1
-        is_due = (step == 0) | (draw < threshold)
+        run_key = objective.key if objective.run_key is None else objective.run_key
+        is_due = self.is_due(run_key, step, threshold)
         # A sweep maps the state over step sizes too. Without the state in it, this test shows
         # `vmap` that a seed's runs refresh together, so that they share their pass over the data.
-        may_be_due = (step == 0) | (draw < largest_under_vmap(threshold))
+        may_be_due = self.is_due(run_key, step, largest_under_vmap(threshold))
 
         def refresh(is_due: jax.Array, old: PyTree, params: PyTree, *rest: Any) -> PyTree:
             new = params, self._full_gradient(capacity, params, *rest)
@@ -103,12 +132,6 @@ class Refreshing(Estimator):
             return jax.grad(whole, has_aux=True)(params)[0]
         size = max(batch_size, _ROWS_AT_ONCE)
         return mean_gradient(problem, params, model_state, key, rows, size)
-
-    def _random_words(self, objective: BatchObjective) -> Stream:
-        """A random integer for each step, which decides whether that step refreshes."""
-        if self.seed is not None:
-            return Stream(mix(jnp.asarray(self.seed, jnp.uint32)), jnp.asarray(_SEED_TAG))
-        return stream(objective.key if objective.run_key is None else objective.run_key, _RUN_TAG)
 
 
 def _is_small_and_dense(problem: Problem, params: PyTree) -> bool:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.estimators import rates
-from sgdjax.estimators.base import BatchObjective, Estimate
 from sgdjax.estimators.refreshes import Refreshing
 from sgdjax.problems import Problem
 from sgdjax.samplers import Sampler
@@ -31,17 +30,12 @@ class Sarah(Refreshing):
         self._require_fixed_losses(problem)
         return SarahState(params, jax.tree.map(jnp.zeros_like, params), self._threshold(sampler))
 
-    def estimate(
-        self, objective: BatchObjective, params: PyTree, state: SarahState, step: jax.Array
-    ) -> Estimate:
+    def next_state(self, state: SarahState, params: PyTree, grad: PyTree) -> SarahState:
+        return SarahState(params, grad, state.threshold)
+
+    def extra_gradients(self, is_due: jax.Array, rows: jax.Array, n: int) -> jax.Array:
         # After a refresh the last point is `params`, so the batch's two gradients cancel.
-        is_due, (last, known) = self._refreshed(objective, params, step, state.threshold, state[:2])
-        (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
-        there, _ = jax.grad(objective, has_aux=True)(last)
-        grad = jax.tree.map(lambda new, old, before: new - old + before, here, there, known)
-        rows = jnp.count_nonzero(objective.batch.weights)
-        extra = jnp.where(is_due, objective.problem.n - rows, rows)
-        return Estimate(value, grad, model_state, SarahState(params, grad, state.threshold), extra)
+        return jnp.where(is_due, n - rows, rows)
 
     def step_costs(self, sampler: Sampler) -> tuple[float, float]:
         chance, batches = self._probability(sampler), 2 * float(sampler.batch_size)

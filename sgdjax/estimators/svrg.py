@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.estimators import rates
-from sgdjax.estimators.base import BatchObjective, Estimate
 from sgdjax.estimators.rates import VarianceReduced
 from sgdjax.estimators.refreshes import Refreshing
 from sgdjax.problems import Problem
@@ -31,19 +30,8 @@ class Svrg(Refreshing, VarianceReduced):
         zeros = jax.tree.map(jnp.zeros_like, params)
         return SvrgState(zeros, zeros, self._threshold(sampler))
 
-    def estimate(
-        self, objective: BatchObjective, params: PyTree, state: SvrgState, step: jax.Array
-    ) -> Estimate:
-        is_due, (reference, full_grad) = self._refreshed(
-            objective, params, step, state.threshold, state[:2]
-        )
-        (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
-        there, _ = jax.grad(objective, has_aux=True)(reference)
-        grad = jax.tree.map(lambda new, old, full: new - old + full, here, there, full_grad)
-        rows = jnp.count_nonzero(objective.batch.weights)
-        extra = rows + jnp.where(is_due, objective.problem.n, 0)
-        state = SvrgState(reference, full_grad, state.threshold)
-        return Estimate(value, grad, model_state, state, extra)
+    def extra_gradients(self, is_due: jax.Array, rows: jax.Array, n: int) -> jax.Array:
+        return rows + jnp.where(is_due, n, 0)
 
     def step_costs(self, sampler: Sampler) -> tuple[float, float]:
         batches = 2 * float(sampler.batch_size)

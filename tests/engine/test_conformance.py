@@ -1,6 +1,7 @@
 """Every backend in the engine's list takes the same steps as `Method.step`."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +24,14 @@ from tests.support.backends import (
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.__name__, autouse=True)
 def backend(request, monkeypatch):
-    """Runs each test with each backend first in line, where this machine has its device."""
-    if request.param.__name__ == "GpuKernel" and jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU")
-    prefer(monkeypatch, request.param)
+    """Runs each test with each backend, and skips it if that backend declines the job."""
+
+    class Only:
+        @staticmethod
+        def choose(*arguments):
+            return request.param.choose(*arguments) or pytest.skip("the backend declines this job")
+
+    prefer(monkeypatch, Only)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -82,10 +87,20 @@ def test_no_rule_or_regulariser_sees_padding(optimizer, options):
     assert_takes_the_public_steps(problem, optimizer, sj.samplers.nice(ROWS, 20))
 
 
-@pytest.mark.parametrize("estimator", [sj.estimators.saga, sj.estimators.svrg])
-def test_estimators_with_state(estimator):
-    sampler = sj.samplers.nice(ROWS, 30)
-    assert_takes_the_public_steps(problem_of("ridge"), optax.sgd, sampler, estimator=estimator)
+@pytest.mark.parametrize("seed", range(6))
+def test_estimators_with_state(seed):
+    often = functools.partial(sj.estimators.svrg, 0.4), functools.partial(sj.estimators.sarah, 0.4)
+    estimator, weights = [sj.estimators.saga, *often][seed % 3], np.arange(ROWS) % 4
+    if seed < 3:
+        problem, optimizer, size = problem_of("ridge"), optax.sgd, [30, 1, 11][seed]
+    else:
+        problem = problem_of("softmax", classes=3, l1=0.01, intercept=True, sample_weight=weights)
+        optimizer, size = (
+            [sj.optim.sgd, sj.optim.adam, sj.optim.sgd][seed % 3],
+            [19, 11, 3][seed % 3],
+        )
+    sampler = [sj.samplers.nice, sj.samplers.independent][seed == 5](ROWS, size)
+    assert_takes_the_public_steps(problem, optimizer, sampler, estimator=estimator)
 
 
 def test_the_update_knows_the_true_step(monkeypatch):

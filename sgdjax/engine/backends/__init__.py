@@ -2,11 +2,19 @@
 
 from sgdjax.engine.backends.base import Backend, Tile, Tiling
 from sgdjax.engine.backends.dense_cpu import DenseCpu
+from sgdjax.engine.backends.dense_estimators import DenseRefreshing, DenseSaga
 from sgdjax.engine.backends.general import General
 from sgdjax.engine.backends.gpu_kernel import GpuKernel
 from sgdjax.engine.backends.sparse_cpu import SparseCpu
 
 #: A job gets the first backend that takes it. The last takes every job.
-BACKENDS: list[type[Backend]] = [GpuKernel, DenseCpu, SparseCpu, General]
+BACKENDS: list[type[Backend]] = [
+    GpuKernel,
+    DenseCpu,
+    DenseSaga,
+    DenseRefreshing,
+    SparseCpu,
+    General,
+]
 
 __all__ = ["BACKENDS", "Backend", "Tile", "Tiling"]

@@ -67,14 +67,16 @@ class UpdateInputs(NamedTuple):
         return Elementwise(update, *leaves)
 
 
-def is_dense_linear(problem: Problem, job: Job, workload: Workload) -> bool:
-    """Whether a step's one pass over its batch is a plain sum over dense rows."""
+def is_dense_linear(
+    problem: Problem, job: Job, workload: Workload, estimators: tuple[type, ...] = (Minibatch,)
+) -> bool:
+    """Whether a step takes one of these estimators, on a plain sum over dense rows."""
     problem = problem.problem if type(problem) is CompositeProblem else problem
     return (
         type(problem) is LinearProblem
         and not isinstance(problem.X, SparseMatrix)
         and problem.y.ndim == 1
-        and type(job.factory.estimator) is Minibatch
+        and type(job.factory.estimator) in estimators
         and workload.is_predictable
     )
 

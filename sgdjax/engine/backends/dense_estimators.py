@@ -1,0 +1,169 @@
+"""`DenseCpu` for SAGA, SVRG and SARAH.
+
+Each subtracts an old gradient of the batch from the new one. For a linear model that is a
+difference of slopes, so the rows are multiplied only once.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier as barrier
+
+from sgdjax._indexing import IN_BOUNDS, entry, with_entry
+from sgdjax.engine.backends import linear
+from sgdjax.engine.backends.base import Tile
+from sgdjax.engine.backends.chunks import Chunk, Chunking
+from sgdjax.engine.backends.dense_cpu import DenseCpu
+from sgdjax.engine.backends.linear import Sums
+from sgdjax.engine.devices import Devices
+from sgdjax.engine.jobs import Job
+from sgdjax.engine.step import Carry, Method, State
+from sgdjax.engine.workload import Workload
+from sgdjax.estimators import Estimate
+from sgdjax.estimators.saga import Saga, SagaState
+from sgdjax.estimators.sarah import Sarah
+from sgdjax.estimators.svrg import Svrg
+from sgdjax.samplers import Batch
+from sgdjax.samplers.uniform import Nice
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseSaga(DenseCpu):
+    """For batches of distinct rows of equal weight. The packed table is by seed, row and column."""
+
+    estimators: ClassVar[tuple[type, ...]] = (Saga,)
+    state_axes: ClassVar[Any] = SagaState(None, 0)  # type: ignore[arg-type]
+
+    @classmethod
+    def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
+        is_nice = type(job.factory.sampler) is Nice and not job.factory.sampler.is_padded
+        return super().choose(problem, job, workload, devices) if is_nice else None
+
+    def pack(self, problem: Any, carry: Carry) -> Carry:
+        table = carry.estimator_state.table.swapaxes(1, 2)
+        packed = super().pack(problem, _with_table(carry, None))
+        return _with_table(packed, table.reshape(*table.shape[:2], -1))
+
+    def unpack(self, problem: Any, carry: Carry) -> Carry:
+        table = carry.estimator_state.table
+        table = table.reshape(*table.shape[:2], self.tiling.points, -1).swapaxes(1, 2)
+        return _with_table(super().unpack(problem, _with_table(carry, None)), table)
+
+    def _sums(self, sums_at: Callable[..., Any], carry: Carry, batch: Batch) -> Any:
+        size = batch.indices.shape[-1]
+
+        def less_stored(slopes: jax.Array, chunk: Chunk, table: jax.Array) -> Any:
+            rows = jnp.arange(len(table), dtype=jnp.int32)[:, None], chunk.indices
+            stored = table.at[rows].get(**IN_BOUNDS).swapaxes(1, 2)
+            # Each slope comes with the weight 1 / size. Padding changes nothing.
+            changes = barrier(jnp.where(chunk.weights[:, None] != 0, size * slopes - stored, 0))
+            return changes, table.at[rows].add(changes.swapaxes(1, 2), **IN_BOUNDS)
+
+        table = carry.estimator_state.table
+        loss, change, table = sums_at(carry.params, corrected=less_stored, state=table)
+        return loss, change, _with_table(carry, table)
+
+    def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
+        (table, mean), size = state.estimator_state, len(batch.indices)
+        estimate = Sums(sums.loss, mean + sums.gradient / size, 1).estimate(method, state, None)
+        return estimate._replace(state=SagaState(table, mean + sums.gradient / method.problem.n))
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseRefreshing(DenseCpu):
+    """For SVRG and SARAH. A block is cut at its refreshes, so that the steps have no branch."""
+
+    estimators: ClassVar[tuple[type, ...]] = (Svrg, Sarah)
+    predictions: ClassVar[int] = 2
+
+    @classmethod
+    def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
+        # It refreshes seed by seed. Runs that often refresh together had better share the pass.
+        is_apart = getattr(job.factory.estimator, "seed", None) is None
+        is_rare = 8 * workload.capacity <= problem.n
+        return super().choose(problem, job, workload, devices) if is_apart and is_rare else None
+
+    def run_block(
+        self,
+        problem: Any,
+        prepared: jax.Array,
+        tile: Tile,
+        carry: Carry,
+        step: jax.Array,
+        batches: Batch,
+        count: jax.Array,
+    ) -> tuple[Carry, jax.Array]:
+        one_step = self._stepper(problem, prepared, tile, carry, step, batches)
+        offsets = jnp.arange(len(batches.indices), dtype=jnp.int32)
+
+        def tosses(key: jax.Array, point: dict[str, Any], threshold: jax.Array) -> jax.Array:
+            return tile.factory.at(point)[0].estimator.is_due(key, step + offsets, threshold)
+
+        over_runs = jax.vmap(jax.vmap(tosses, (None, 0, 0), 1), (0, None, 0), 1)
+        is_due = over_runs(tile.keys, tile.points, carry.estimator_state.threshold)
+        is_taken = (offsets < count)[:, None, None]
+        has_refresh = barrier((is_due & is_taken).any(2))
+
+        def refresh_and_run(runs: Any) -> Any:
+            """Refreshes the first seed that waits, if any, and runs up to the next that does."""
+            first, waits, carry = runs
+            seed = jnp.argmax(entry(waits, first)).astype(jnp.int32)
+            state = jax.lax.cond(
+                entry(waits, first).any(),
+                lambda: self._refreshed(problem, prepared, tile, carry, seed, is_due[first, seed]),
+                lambda: carry.estimator_state,
+            )
+            waits = waits.at[first, seed].set(False)
+            last = jnp.min(offsets, where=waits.any(1), initial=count)
+            carry = carry._replace(estimator_state=state)
+            return last, waits, jax.lax.fori_loop(first, last, one_step, carry)
+
+        start = jnp.int32(0), has_refresh, carry
+        _, _, carry = jax.lax.while_loop(lambda runs: runs[0] < count, refresh_and_run, start)
+        rows = jnp.count_nonzero(batches.weights, axis=-1, keepdims=True)
+        estimator: Any = tile.factory.estimator
+        extra = estimator.extra_gradients(is_due, rows, problem.n).astype(float)
+        return carry, linear.work_in(tile, batches, count) + jnp.sum(extra, 0, where=is_taken)
+
+    def _refreshed(
+        self, problem: Any, rows: jax.Array, tile: Tile, carry: Carry, seed: Any, is_due: jax.Array
+    ) -> Any:
+        """The estimator's state after one seed has refreshed at the points that are due."""
+        params, n = entry(carry.params, seed), problem.n
+        chunking = Chunking.choose(1024, self.width, params.size // self.width, params.itemsize)
+        whole = Batch(jnp.arange(n, dtype=jnp.int32)[None, None], jnp.full((1, 1, n), 1 / n))
+        chunks = entry(chunking.cut(problem, whole), 0)
+        loss, gradient, _ = chunking.sums(problem.prediction_loss, rows, chunks, params[None], True)
+
+        def one_run(point: Any, is_due: jax.Array, params: jax.Array, sums: Sums, old: Any) -> Any:
+            method = tile.factory.method(self._for_runs(problem, carry), point)
+            new = params, sums.estimate(method, State(params, *[None] * 5), None).grad
+            return [jnp.where(is_due, *pair) for pair in zip(new, old, strict=True)]
+
+        *held, threshold = state = carry.estimator_state
+        sums = Sums(loss[0], gradient[0], jnp.ones(len(params)))
+        new = jax.vmap(one_run)(tile.points, is_due, params, sums, entry(held, seed))
+        return type(state)(*map(with_entry, held, (seed, seed), new), threshold)
+
+    def _sums(self, sums_at: Callable[..., Any], carry: Carry, batch: Batch) -> Any:
+        def less_the_anchors(slopes: jax.Array, chunk: Chunk, _: None) -> Any:
+            return barrier(jnp.subtract(*jnp.split(slopes, 2, axis=1))), None
+
+        both = barrier(jnp.concatenate([carry.params, carry.estimator_state[0]], axis=1))
+        loss, change, _ = sums_at(both, corrected=less_the_anchors)
+        return loss[:, : self.tiling.points], change, carry
+
+    def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
+        anchor, known, _ = state.estimator_state
+        there = sums.weight * jax.grad(method.differentiated.regularizer)(anchor)
+        estimate = sums.estimate(method, state, None)
+        grad, estimator = estimate.grad - there + known, method.estimator
+        after = estimator.next_state(state.estimator_state, state.params, grad)  # type: ignore[attr-defined]
+        return estimate._replace(grad=grad, state=after)
+
+
+def _with_table(carry: Carry, table: Any) -> Carry:
+    return carry._replace(estimator_state=carry.estimator_state._replace(table=table))
