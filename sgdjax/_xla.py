@@ -22,8 +22,6 @@ WORKAROUNDS: dict[str, Any] = (
 LIBRARY_CALLS = "dot-library-rewriter"
 #: Sums a row as a tree of scalars, without SIMD.
 TREE_REDUCTIONS = "tree_reduction_rewriter"
-#: Turns a vector into a one-column matrix, which is then loaded without SIMD.
-GEMV_AS_MATMUL = "gemv-rewriter"
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -99,7 +99,7 @@ def stacks_for(
     fingerprint = functools.cache(lambda: metrics.fingerprint(problem, results[0].job.shapes))
     stacks = []
     for stacked, workload, backend in _choices(problem, results, devices, backends):
-        factories = _padded([one.job.factory for one in stacked])
+        factories = _padded([one.job.factory for one in stacked], backend.padded_capacity)
         factory = jax.tree.map(lambda *leaves: np.stack(leaves), *factories)
         job = dataclasses.replace(stacked[-1].job, factory=factories[-1])
         metric_tiling = MetricTiling.choose(problem, metrics, workload, backend.tiling, devices)
@@ -177,8 +177,11 @@ def _are_alike(first: JobResults, second: JobResults) -> bool:
     return one == other and is_same_grid and np.array_equal(unstarted[0], unstarted[1])
 
 
-def _padded(factories: list[MethodFactory]) -> list[MethodFactory]:
-    capacity = max(factory.sampler.capacity for factory in factories)
+def _padded(
+    factories: list[MethodFactory], length: Callable[[int], int] = int
+) -> list[MethodFactory]:
+    """The factories with batches of one capacity: the `length` for that of the longest."""
+    capacity = length(max(factory.sampler.capacity for factory in factories))
     return [
         factory
         if factory.sampler.capacity == capacity

@@ -49,6 +49,11 @@ class Job:
         return max(map(len, self.points.values()), default=1)
 
     @property
+    def start_fingerprint(self) -> str:
+        """The part of `fingerprint` that covers how a run starts."""
+        return self.fingerprint.partition("-")[0]
+
+    @property
     def any_point(self) -> dict[str, jax.ShapeDtypeStruct]:
         """A stand-in for a point, to trace with."""
         return _any_point(self.points)

@@ -123,7 +123,9 @@ def start_program(job: Job, backend: Backend, devices: Devices) -> Program:
     # This runs once a seed. Optimising a small model's random draws costs more than it saves.
     is_small = sum(leaf.size for leaf in jax.tree.leaves(job.shapes)) < 2**16
     options = {"xla_backend_optimization_level": 0} if devices.is_cpu and is_small else {}
-    return Program(spread, lambda: ("start", _identity(job), points), devices, options)
+    # The fingerprint covers all that a start reads of the sampler, so batch sizes can share one.
+    key = "start", job.start_fingerprint, tuple(sorted(job.points)), points
+    return Program(spread, lambda: key, devices, options)
 
 
 def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
@@ -138,7 +140,13 @@ def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
     outputs = _BY_SEED, _BY_STOP_AND_SEED, _BY_STOP_AND_SEED
     spread = _over_jobs_and_devices(advance, devices, (_BY_SEED, P(), P()), outputs)
     options = backend.compiler_options(devices)
-    return Program(spread, lambda: (backend, _identity(job)), devices, options, spent=2)
+    key = (
+        backend,
+        job.fingerprint,
+        tuple(sorted(job.points)),
+        jax.tree.structure(job.factory.sampler),
+    )
+    return Program(spread, lambda: key, devices, options, spent=2)
 
 
 def measure_program(
@@ -153,10 +161,6 @@ def measure_program(
 
     options = devices.compiler_options(tiling.is_serial, tiling.skipped_passes)
     return Program(measure, lambda: (tiling, fingerprint()), devices, options)
-
-
-def _identity(job: Job) -> Hashable:
-    return job.fingerprint, tuple(sorted(job.points)), jax.tree.structure(job.factory.sampler)
 
 
 def _leaves(tree: PyTree) -> list[jax.Array]:

@@ -7,7 +7,9 @@ import optax
 import pytest
 
 import sgdjax as sj
+from sgdjax.engine.backends.chunks import Chunking
 from sgdjax.engine.backends.dense_cpu import DenseCpu
+from sgdjax.engine.backends.dense_estimators import DenseRefreshing, DenseSaga
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.workload import Workload
 from tests.support.backends import (
@@ -22,6 +24,8 @@ from tests.support.backends import (
 
 assert_right = functools.partial(assert_takes_the_public_steps, layout="cpu")
 
+UNPACKED = dict(stays_packed=False, clears_padding=False)
+
 
 def chosen(problem, optimizer=sj.optim.sgd, **parts):
     job, problem = job_of(problem, optimizer, **parts), problem.on_device()
@@ -32,17 +36,10 @@ def chosen(problem, optimizer=sj.optim.sgd, **parts):
 @pytest.mark.parametrize(
     "shape",
     [
-        dict(width=32, chunk=4),
-        dict(
-            width=12,
-            chunk=10,
-            copies_rows=True,
-            gathers_block=True,
-            stays_packed=False,
-            clears_padding=False,
-        ),
-        dict(width=48, chunk=16, by_matrices=True, gathers_block=True),
-        dict(width=32, chunk=3, by_matrices=True, stays_packed=False, clears_padding=False),
+        dict(width=32, chunking=Chunking(4, False)),
+        dict(width=12, chunking=Chunking(10, False, True), gathers_block=True, **UNPACKED),
+        dict(width=48, chunking=Chunking(16, True), gathers_block=True),
+        dict(width=32, chunking=Chunking(3, True), **UNPACKED),
     ],
 )
 def test_every_shape_takes_the_same_steps(monkeypatch, shape, loss, classes):
@@ -95,7 +92,19 @@ def test_whole_numbers_stored_as_bytes_take_the_same_steps(monkeypatch, rates):
 
 @pytest.mark.parametrize("by_matrices", [False, True])
 def test_a_diverging_run_leaves_its_neighbours_alone(monkeypatch, by_matrices):
-    prefer(monkeypatch, DenseCpu, by_matrices=by_matrices)
+    prefer(monkeypatch, DenseCpu, chunking=Chunking(7, by_matrices))
     sampler = sj.samplers.nice(ROWS, 13)
     result = assert_right(problem_of("ridge"), sj.optim.sgd, sampler, [1e30, *RATES])
     assert not np.isfinite(result["params"].sel(learning_rate=1e30)).any()
+
+
+@pytest.mark.parametrize("chunking", [Chunking(4, False, True), Chunking(16, True)])
+@pytest.mark.parametrize(
+    "backend, estimator",
+    [(DenseSaga, sj.estimators.saga), (DenseRefreshing, lambda: sj.estimators.sarah(0.3))],
+)
+def test_so_does_every_shape_with_an_estimator(monkeypatch, backend, estimator, chunking):
+    seen = prefer(monkeypatch, backend, chunking=chunking, gathers_block=True)
+    problem = problem_of("softmax", classes=3, intercept=True)
+    assert_right(problem, sj.optim.momentum, sj.samplers.nice(ROWS, 10), estimator=estimator)
+    assert seen

@@ -156,3 +156,24 @@ def test_the_kernel_agrees_with_the_cpu(loss, width, points, settings, monkeypat
     assert len(seen) == 1
     xr.testing.assert_allclose(result, expected, rtol=2e-5, atol=2e-5)
     xr.testing.assert_allclose(result["loss"], expected["loss"], rtol=2e-6)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 8, 9, 20, 32, 33])
+def test_the_kernel_is_handed_each_steps_rows_without_their_padding(size, as_if_hopper):
+    problem, steps, seeds = small_problem().on_device(), 5, 3
+    kernel = chosen(small_problem(), capacity=size)
+    sampler = sj.samplers.nice(problem.n, size).padded(kernel.padded_capacity(size))
+    keys = jax.vmap(jax.random.key)(jnp.arange(seeds))
+    batches = jax.vmap(jax.vmap(sampler.draw, (0, None)), (None, 0))(keys, jnp.arange(steps))
+    chunks = -(-size // kernel.examples)
+    indices, targets, weights, totals = kernel._in_order_of_use(problem, batches, jnp.int32(chunks))
+    length = chunks * kernel.examples
+    assert indices.shape[1] >= steps * length + kernel.examples
+    assert indices.min() >= 0 and indices.max() < problem.n
+    for step, seed in np.ndindex(steps, seeds):
+        drawn = sj.samplers.nice(problem.n, size).draw(keys[seed], step).indices
+        own = np.s_[seed, step * length : (step + 1) * length]
+        np.testing.assert_array_equal(indices[own][:size], drawn)
+        np.testing.assert_array_equal(targets[own][:size], problem.y[drawn])
+        np.testing.assert_allclose(weights[own], (np.arange(length) < size) / size, rtol=1e-6)
+    np.testing.assert_allclose(totals, np.ones((seeds, steps)), rtol=1e-6)

@@ -178,6 +178,10 @@ class Backend(abc.ABC):
         """For XLA. Any that it rejects are left out."""
         return {}
 
+    def padded_capacity(self, capacity: int) -> int:
+        """The length to pad a job's batches to, so that several batch sizes share a program."""
+        return capacity
+
     def can_stack(self, problem: Problem, workload: Workload, devices: Devices) -> bool:
         """Whether the `workload.jobs` jobs, padded to one batch length, are faster in one loop."""
         return False

@@ -11,7 +11,6 @@ from sgdjax import _xla
 from sgdjax._indexing import entry
 from sgdjax._pytree import PyTree
 from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling
-from sgdjax.engine.backends.linear import is_dense_linear
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.rewriting import rewritten
@@ -20,7 +19,6 @@ from sgdjax.engine.step import Carry, State, examples_of
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
-from sgdjax.samplers.uniform import takes_all
 
 # An accelerator's step that touches fewer numbers than this mostly waits for kernel launches.
 _LAUNCH_BOUND = 2**21
@@ -50,7 +48,7 @@ class General(Backend):
     @classmethod
     def choose(cls, problem: Problem, job: Job, workload: Workload, devices: Devices) -> Self:
         if devices.is_cpu:
-            return cls._for_cpu(problem, job, workload, devices)
+            return cls._for_cpu(workload, devices)
         return cls._for_accelerator(workload, devices)
 
     def run_block(
@@ -119,7 +117,7 @@ class General(Backend):
         return touched <= min(_LAUNCH_BOUND, devices.budget / 8)
 
     @classmethod
-    def _for_cpu(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self:
+    def _for_cpu(cls, workload: Workload, devices: Devices) -> Self:
         is_network = workload.has_matrices and not workload.is_linear
         # A network's runs share no product, so only small ones gain from sharing a tile.
         most_points = min(64, 2**14 / workload.touched(1)) if is_network else 64
@@ -139,11 +137,7 @@ class General(Backend):
         seeds = power_of_two(clip(numbers / workload.touched(points), 1, most))
 
         skipped: tuple[str, ...] = ()
-        is_dense = is_dense_linear(problem, job, workload) and problem.X.dtype != jnp.int8
-        if by_vectors and is_dense and takes_all(job.factory.sampler):
-            # A product that also gathers or casts its rows would need this pass.
-            skipped = (_xla.GEMV_AS_MATMUL,)
-        elif by_vectors and workload.is_linear and workload.table and points == capacity == 1:
+        if by_vectors and workload.is_linear and workload.table and points == capacity == 1:
             # The one product in such a step of SAGA or SVRG is a sum along a row.
             skipped = (_xla.LIBRARY_CALLS, _xla.TREE_REDUCTIONS)
         return cls(

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from sgdjax._fingerprint import remembered
+from sgdjax._indexing import IN_BOUNDS
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import Backend, Tile, Tiling
 from sgdjax.engine.backends.elementwise import Elementwise, MixesCoordinatesError
@@ -20,6 +21,7 @@ from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry
 from sgdjax.engine.workload import Workload, clip, even_part
 from sgdjax.samplers import Batch
+from sgdjax.samplers.base import FixedSize
 
 # Of a GPU thread's 255 registers, the rest go to addresses and counters.
 _REGISTERS = 200
@@ -36,12 +38,14 @@ class GpuKernel(Backend):
         features: The width that rows are padded to.
         lanes: Threads of a warp that share one point's features: 8, 16 or 32.
         examples: Rows of a batch that are worked on together.
+        pads: Whether batches are padded to one of a few lengths. The kernel skips the padding.
     """
 
     block_points: int
     features: int
     lanes: int
     examples: int
+    pads: bool
 
     @classmethod
     def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
@@ -51,10 +55,11 @@ class GpuKernel(Backend):
             return None
         if not remembered((cls, job.fingerprint), lambda: _can_replay(problem, job)):
             return None
-        return cls._fitted(workload, devices, arrays=len(jax.tree.leaves(job.shapes)))
+        pads = isinstance(job.factory.sampler, FixedSize) and job.factory.sampler.can_pad
+        return cls._fitted(workload, devices, len(jax.tree.leaves(job.shapes)), pads)
 
     @classmethod
-    def _fitted(cls, workload: Workload, devices: Devices, arrays: int) -> Self | None:
+    def _fitted(cls, workload: Workload, devices: Devices, arrays: int, pads: bool) -> Self | None:
         """The shape for runs that each hold so many arrays, if one fits and fills the card."""
         width, count, capacity = workload.model, workload.points, workload.capacity
         # The fewer threads share a point, the shorter its sum, as long as there are points for all.
@@ -67,13 +72,17 @@ class GpuKernel(Backend):
         # A thread block takes a batch's rows in turn, which is slow if few blocks share the card.
         if examples < 1 or (capacity > 128 and workload.seeds * math.ceil(count / points) < 128):
             return None
+        capacity = _shared_capacity(capacity) if pads else capacity
         # Each launch is long enough to hide the draw before it, and holds nothing but indices.
-        block, snapshots = clip(2**12 / capacity, 1), Tiling.largest(workload, devices, 1).snapshots
+        block, snapshots = clip(2**13 / capacity, 1), Tiling.largest(workload, devices, 1).snapshots
         fitting = devices.budget / (2 * workload.held(snapshots) + 8 * block * capacity)
         seeds = even_part(workload.seeds, min(fitting, _MOST_SEEDS))
         tiling = Tiling(seeds, count, block, snapshots, seeds_per_task=seeds)
         # Rows are read a chunk ahead. Eight take about as long to work through as to arrive.
-        return cls(tiling, points, features, lanes, even_part(capacity, min(examples, 8)))
+        return cls(tiling, points, features, lanes, even_part(capacity, min(examples, 8)), pads)
+
+    def padded_capacity(self, capacity: int) -> int:
+        return _shared_capacity(capacity) if self.pads else capacity
 
     def prepare(self, problem: Any) -> jax.Array:
         return linear.padded_rows(problem, self.features, jnp.dtype(jnp.float32))
@@ -116,29 +125,40 @@ class GpuKernel(Backend):
             else:
                 settings.by_feature[index] = _padded(leaf, shape[2:])
 
-        chunks = math.ceil(batches.indices.shape[-1] / self.examples)
-        kernel = mosaic.Kernel(_traced_slope(problem), update, self, chunks, width)
-        examples = mosaic.Examples(*self._in_order_of_use(problem, batches))
-        results = kernel.launch(prepared, examples, count, settings, arrays)
+        capacity = batches.indices.shape[-1]
+        size = tile.factory.sampler.batch_size if self.pads else capacity
+        chunks = -(-jnp.asarray(size, jnp.int32) // self.examples)
+        kernel = mosaic.Kernel(
+            _traced_slope(problem), update, self, capacity <= self.examples, width
+        )
+        examples = mosaic.Examples(*self._in_order_of_use(problem, batches, chunks))
+        results = kernel.launch(prepared, examples, jnp.stack([count, chunks]), settings, arrays)
         unpadded = (
             array[:, :point_count, :width] if leaf.ndim == 3 else array[:, :point_count, 0]
             for array, leaf in zip(results, carried, strict=True)
         )
         return jax.tree.unflatten(structure, unpadded), linear.work_in(tile, batches, count)
 
-    def _in_order_of_use(self, problem: Any, batches: Batch) -> list[jax.Array]:
-        """The arrays of `mosaic.Examples`, in whole chunks, with a spare step to read ahead in."""
+    def _in_order_of_use(self, problem: Any, batches: Batch, chunks: jax.Array) -> list[jax.Array]:
+        """The arrays of `mosaic.Examples`: so many chunks of each step, and a spare to read ahead."""
         steps, seeds, capacity = batches.indices.shape
-        targets, weights = linear.targets_and_weights(problem, batches)
+        longest = _rounded_up(capacity, self.examples)
+        places = jnp.arange(steps * longest + self.examples, dtype=jnp.int32)
+        step, place = jnp.divmod(places, chunks * self.examples)
+        is_drawn = (step < steps) & (place < capacity)
+        at = jnp.minimum(step, steps - 1), jnp.minimum(place, capacity - 1)
+        indices, weights = (
+            array.swapaxes(0, 1).at[:, *at].get(**IN_BOUNDS)
+            for array in jnp.broadcast_arrays(*batches)
+        )
+        batch = Batch(indices, jnp.where(is_drawn[None], weights, 0))
+        targets, weights = linear.targets_and_weights(problem, batch)
+        return [indices, targets.astype(jnp.float32), weights, batches.weights.sum(-1).T]
 
-        def by_seed(array: jax.Array, length: int) -> jax.Array:
-            padded = _padded(array, (steps + 1, seeds, length))
-            return jnp.swapaxes(padded, 0, 1).reshape(seeds, -1)
 
-        length = _rounded_up(capacity, self.examples)
-        examples = batches.indices, targets.astype(jnp.float32), weights
-        totals = batches.weights.sum(-1, keepdims=True)
-        return [*(by_seed(array, length) for array in examples), by_seed(totals, 1)]
+def _shared_capacity(capacity: int) -> int:
+    """The next of 1, 4, 32, 256 and so on. Drawing a row costs far less than working through it."""
+    return 1 if capacity == 1 else 4 * 8 ** ((capacity - 1).bit_length() // 3)
 
 
 def _can_replay(problem: Any, job: Job) -> bool:

@@ -46,24 +46,25 @@ class Kernel:
         update: Gives a run's new arrays. Its arguments are the old ones, parameters first, the
             losses' gradient, the batch's total weight, the step, and the settings.
         layout: The `GpuKernel` backend, which holds the kernel's shape.
-        chunks: How many times `layout.examples` rows make a batch.
+        has_one_chunk: Whether `layout.examples` rows are sure to hold a whole batch.
         width: The features that are not padding.
     """
 
     slope: Elementwise
     update: Elementwise
     layout: Any
-    chunks: int
+    has_one_chunk: bool
     width: int
 
     def launch(
-        self, rows: jax.Array, stream: Examples, count: jax.Array, settings: Settings, tiles: Any
+        self, rows: jax.Array, stream: Examples, counts: jax.Array, settings: Settings, tiles: Any
     ) -> list[jax.Array]:
-        """`tiles`, whose axes are (seed, point, feature), after `count` steps."""
+        """`tiles`, whose axes are (seed, point, feature), after `counts[0]` steps.
+
+        Each takes `counts[1]` chunks of `layout.examples` rows.
+        """
         is_feature = (jnp.arange(self.layout.features) < self.width).astype(jnp.int32)
-        inputs, structure = jax.tree.flatten(
-            (rows, stream, count[None], is_feature, settings, tiles)
-        )
+        inputs, structure = jax.tree.flatten((rows, stream, counts, is_feature, settings, tiles))
         seeds, points, _ = tiles[0].shape
         return mosaic_gpu.kernel(
             lambda *refs: self._body(
@@ -75,9 +76,10 @@ class Kernel:
         )(*inputs)
 
     def _body(self, *refs: Any) -> None:
-        rows, stream, count, is_feature, settings, tiles, results = refs
+        rows, stream, counts, is_feature, settings, tiles, results = refs
         layout, registers = self.layout, _Registers(self.layout)
-        seed, count = jax.lax.axis_index("run_seed"), count[0]
+        seed, count = jax.lax.axis_index("run_seed"), counts[0]
+        chunks = 1 if self.has_one_chunk else counts[1]
         points = pallas.ds(
             jax.lax.axis_index("run_points") * layout.block_points, layout.block_points
         )
@@ -103,7 +105,7 @@ class Kernel:
 
             def add_chunk(chunk: Any, sums: Any) -> Any:
                 # The next rows travel from memory while these are worked on.
-                (gradient, examples), ahead = sums, read(step * self.chunks + chunk + 1)
+                (gradient, examples), ahead = sums, read(step * chunks + chunk + 1)
                 # Stage by stage, so that the examples hide each other's latency.
                 spread = [registers.over_points(example.row) for example in examples]
                 predictions = [jnp.sum(row * carry[0], axis=1) for row in spread]
@@ -113,10 +115,10 @@ class Kernel:
                 return gradient, ahead
 
             sums = registers.tile(jnp.zeros_like(carry[0])), examples
-            if self.chunks == 1:
+            if self.has_one_chunk:
                 gradient, ahead = add_chunk(0, sums)
             else:
-                gradient, ahead = jax.lax.fori_loop(0, self.chunks, add_chunk, sums)
+                gradient, ahead = jax.lax.fori_loop(0, chunks, add_chunk, sums)
             inputs = dict(enumerate([*carry, gradient, total_weight])) | fixed
             if (step_place := len(carry) + 2) in inputs:
                 inputs[step_place] += step
