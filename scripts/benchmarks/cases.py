@@ -206,6 +206,7 @@ SUITES = {
     "accelerator": [
         Case("a9a", tuple(2**k for k in range(12)), 8, 4, seeds=256),
         Case("500000x1000", (1, 8, 64, 512), 8, 1, seeds=256),
+        Case("500000x1000", (256, 1024, 8192), 8, 1, seeds=256),
         Case("digits", (8, 32, 128, 512), 8, 100, seeds=32, model="mlp"),
     ],
 }

@@ -139,6 +139,8 @@ CASES = [
     NetworkCase(CNN((16, 32)), (16, 16, 3), 32, 60, n=1024),
     NetworkCase(Transformer((32, 32)), (16, 4), 16, 120, n=1024),
     NetworkCase(GRU((32,)), (16, 4), 32, 300, n=1024),
+    # The last is for an accelerator, and runs on a CPU only if `--cases` names it.
+    NetworkCase(CNN((32, 64)), (28, 28, 1), 128, 200, seeds=8, step_sizes=4, n=8192),
 ]
 
 
@@ -250,22 +252,30 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-vmapped", action="store_true", help="leave out the vmapped peer")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
+    parser.add_argument("--device", default="cpu", help="any other has only the vmapped peer")
     options = parser.parse_args()
-    os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false")
+    os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    if options.device != "cpu":
+        # The same arithmetic as sgdjax, which a CPU gives unasked.
+        os.environ.update(JAX_DEFAULT_MATMUL_PRECISION="highest")
 
     rows = {}
-    for index in options.cases or range(len(CASES)):
+    usual = range(len(CASES) - 1) if options.device == "cpu" else [len(CASES) - 1]
+    for index in options.cases or usual:
         row = rows[CASES[index].label] = race(index, options)
         figures = (f"| {key} {value:.2f}" for key, value in row.items())
         print(index, CASES[index].label, *figures, file=sys.stderr, flush=True)
     clock = "CPU time" if options.cpu_time else "wall time"
-    print(f"jax {jax.__version__}, {os.cpu_count()} cores, {clock}\n\n{table(rows)}")
+    print(
+        f"jax {jax.__version__}, {options.device}, {os.cpu_count()} cores, {clock}\n\n{table(rows)}"
+    )
 
 
 def race(index: int, options: argparse.Namespace) -> dict[str, float]:
     """sgdjax's seconds, and how many times longer each peer takes, and the fastest of them."""
     peers = [TUNED] * (not options.no_vmapped) + [THREADS]
     peers += [PRODUCTS] * isinstance(CASES[index].module, CNN)
+    peers = peers if options.device == "cpu" else [TUNED]
     clock = time.process_time if options.cpu_time else time.perf_counter
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")

@@ -1,17 +1,20 @@
 """`sj.tune` against a dense grid and against Optuna, in gradient evaluations and in time.
 
-    python -m scripts.benchmarks.tuning --data FOLDER [grid] [target] [optuna] [time]
+    python -m scripts.benchmarks.tuning --data FOLDER [grid] [target] [optuna] [time] [wait]
 
 Without `--data`, only the problems that need no files run. Every pick is scored on seeds that no
-contender has seen. `time` needs a9a, and `--release`: a folder that holds sgdjax 0.1.0.
+contender has seen. `time` needs a9a, and `--release`: a folder that holds sgdjax 0.1.0. `wait` needs
+only a9a, and times `sj.tune` against the dense grid on whatever device JAX has.
 """
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -237,6 +240,31 @@ def times(folder: Path, release: Path, repeats: int = 3) -> None:
                 )
 
 
+def waits(folder: Path) -> None:
+    """The first and the second call of each contender, in a fresh process."""
+    print(
+        "| a9a, b = 1 to 512 | first call (s) | warm (s) | worst suboptimality |\n|---|--:|--:|--:|"
+    )
+    for name in ("sj.tune", "dense grid"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            first, warm, error = pool.submit(_two_calls, name, folder).result()
+        print(f"| {name} | {first:.2f} | {warm:.2f} | {error:.2e} |", flush=True)
+
+
+def _two_calls(name: str, folder: Path) -> tuple[float, ...]:
+    case = Case("a9a", "logistic", "sgd", (1, 8, 64, 512), 0.1)
+    problem, seconds = build(case, folder), []
+    settings: dict[str, Any] = {"batch_size": case.batch_sizes, "epochs": 4, "seeds": SEEDS}
+    for _ in range(2):
+        began = time.perf_counter()
+        if name == "sj.tune":
+            result = sj.tune(problem, **settings)
+        else:
+            result = sj.sweep(problem, learning_rate=case.scale * GRID, **settings)
+        seconds.append(time.perf_counter() - began)
+    return *seconds, float(sj.summary(result)["mean"].max())
+
+
 def main() -> None:
     contests = {"grid": against_grid, "target": against_grid_with_target, "optuna": against_optuna}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -248,6 +276,8 @@ def main() -> None:
     for part in options.parts:
         if part == "time":
             times(options.data, options.release.resolve())
+        elif part == "wait":
+            waits(options.data)
         else:
             cases = [CASES[index] for index in options.cases]
             if part == "optuna":

@@ -88,7 +88,8 @@ def _replaced(value: Any, rules: tuple[Rule, ...]) -> Any:
     if type(value) is tuple:
         items = tuple(_replaced(item, rules) for item in value)
         return items if _any_new(items, value) else value
-    if not isinstance(value, ClosedJaxpr | Jaxpr):
+    is_trace = isinstance(value, ClosedJaxpr | Jaxpr)
+    if not is_trace:
         return value
     if getattr(value, "jaxpr", value) is not value:
         inner = _replaced(value.jaxpr, rules)

@@ -191,7 +191,7 @@ class Task:
             return self._joined(parts, seed_axis=2)[:, :count]
         shape = *snapshots[0][0].shape[:1], count, *snapshots[0][0].shape[2:4]
         places = np.arange(len(snapshots) * math.prod(shape)).reshape(-1, *shape)
-        wanted = self._joined(places, seed_axis=2)
+        wanted = self._joined(list(places), seed_axis=2)
         # A view of each snapshot, by leaf, so that a large one is copied only into its group.
         views = [
             [x for part in parts for x in np.asarray(part)[0, :count].reshape(-1, *part.shape[4:])]

@@ -77,8 +77,8 @@ def replay(
     _run_with_twins(problem, metrics, both, devices)
     size = len(jax.tree.leaves(job.shapes.params))
     names = (*metrics.all_names, "work")
-    params = _flat(leaves[:size]) if leaves else None
-    return _compared(names, values, params, both.values, _flat(both.params[:size]))
+    ends = _flat(leaves[:size]) if leaves else None
+    return _compared(names, values, ends, both.values, _flat(both.params[:size]))
 
 
 def is_own_optimum(problem: Problem, optimum: Optimum) -> bool:

@@ -62,7 +62,7 @@ class Chunking:
 
     @classmethod
     def choose(cls, capacity: int, width: int, columns: int, float_bytes: int) -> Self:
-        # Small matrix products need whole vectors of rows, and enough columns to pay for a transpose.
+        # Small products need whole vectors of rows, and enough columns to pay for a transpose.
         fitting = (x for x in (64, 32, 16) if x * width * float_bytes <= 2**14)
         lengths = [x for x in fitting if -capacity % x <= capacity / 6]
         is_small = width <= SMALL_WIDTH and (4 if width <= 32 else 7) <= columns <= SMALL_COLUMNS

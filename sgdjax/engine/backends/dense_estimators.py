@@ -100,7 +100,8 @@ class DenseRefreshing(DenseCpu):
         offsets = jnp.arange(len(batches.indices), dtype=jnp.int32)
 
         def tosses(key: jax.Array, point: dict[str, Any], threshold: jax.Array) -> jax.Array:
-            return tile.factory.at(point)[0].estimator.is_due(key, step + offsets, threshold)
+            estimator: Any = tile.factory.at(point)[0].estimator
+            return estimator.is_due(key, step + offsets, threshold)
 
         over_runs = jax.vmap(jax.vmap(tosses, (None, 0, 0), 1), (0, None, 0), 1)
         is_due = over_runs(tile.keys, tile.points, carry.estimator_state.threshold)
@@ -160,8 +161,9 @@ class DenseRefreshing(DenseCpu):
         anchor, known, _ = state.estimator_state
         there = sums.weight * jax.grad(method.differentiated.regularizer)(anchor)
         estimate = sums.estimate(method, state, None)
-        grad, estimator = estimate.grad - there + known, method.estimator
-        after = estimator.next_state(state.estimator_state, state.params, grad)  # type: ignore[attr-defined]
+        estimator: Any = method.estimator
+        grad = estimate.grad - there + known
+        after = estimator.next_state(state.estimator_state, state.params, grad)
         return estimate._replace(grad=grad, state=after)
 
 

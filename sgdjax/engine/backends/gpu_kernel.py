@@ -140,8 +140,8 @@ class GpuKernel(Backend):
         return jax.tree.unflatten(structure, unpadded), linear.work_in(tile, batches, count)
 
     def _in_order_of_use(self, problem: Any, batches: Batch, chunks: jax.Array) -> list[jax.Array]:
-        """The arrays of `mosaic.Examples`: so many chunks of each step, and a spare to read ahead."""
-        steps, seeds, capacity = batches.indices.shape
+        """The arrays of `mosaic.Examples`: so many chunks a step, and a spare to read ahead."""
+        steps, _, capacity = batches.indices.shape
         longest = _rounded_up(capacity, self.examples)
         places = jnp.arange(steps * longest + self.examples, dtype=jnp.int32)
         step, place = jnp.divmod(places, chunks * self.examples)

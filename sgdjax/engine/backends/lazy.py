@@ -44,8 +44,8 @@ class Features(NamedTuple):
     Attributes:
         weights: v, as of step `seen`.
         mean_gradient: SAGA's, or None.
-        average: What the iterates up to step `seen` add to the average at the window's end, or None.
-        seen: The step of the window up to which it has been caught up, or None if it is never behind.
+        average: What the iterates up to step `seen` add to the window's last average, or None.
+        seen: The step up to which it has been caught up, or None if it never falls behind.
     """
 
     weights: jax.Array
@@ -85,7 +85,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, rates: Rates, first: jax.Array, count: jax.Array) -> Self:
-        """The longest window from step `first` that ends by step `count`. It has a step at least."""
+        """The longest window from step `first` that ends by step `count`. It is never empty."""
         steps = jnp.arange(len(rates.step_size), dtype=jnp.int32)[:, None, None]
         # Logarithms keep the digits of a small shrinkage, which 1 - shrinkage would round away.
         flips = rates.shrinkage > 1

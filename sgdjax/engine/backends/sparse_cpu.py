@@ -28,7 +28,7 @@ from sgdjax.engine.sparse_rows import side_by_side
 from sgdjax.engine.step import Carry
 from sgdjax.engine.workload import Workload, clip, power_of_two
 from sgdjax.estimators import Minibatch
-from sgdjax.estimators.saga import Saga, SagaState
+from sgdjax.estimators.saga import Saga
 from sgdjax.optim import proximal
 from sgdjax.optim.protocols import AveragedState
 from sgdjax.problems import LinearProblem, Problem, SparseMatrix
@@ -139,7 +139,7 @@ class SparseCpu(Backend):
 
         start = jnp.int32(0), Features(params, mean_gradient, average, None), table
         _, features, table = jax.lax.while_loop(lambda runs: runs[0] < count, run_window, start)
-        saga = None if saga is None else SagaState(table, features.mean_gradient)
+        saga = saga and saga._replace(table=table, mean=features.mean_gradient)
         carry = Carry(features.weights, None, (rule, features.average), saga)
         return carry, linear.work_in(tile, batches, count)
 
@@ -231,7 +231,7 @@ class _Steps(NamedTuple):
             if table is not None:
                 # A row that is drawn twice finds itself stored the second time.
                 old = entry(table, row.indices)
-                new = jnp.where(row.weights != 0, *slopes, old)
+                new = jnp.where(row.weights != 0, slopes[0], old)
                 new, shift = barrier(jnp.stack([new, (new - old) / self.problem.n]))[:, None]
                 table = with_entry(table, row.indices, new)
                 # Catching up will drift along the new mean, though this step is to take the old.
@@ -284,7 +284,8 @@ class _Steps(NamedTuple):
 
     def _over_entries(self, row: _Rows, function: Callable[..., Any], start: Any) -> Any:
         entries = self.problem.X.columns, self.problem.X.values
-        return _loop(*row.extents, lambda k, x: function(*entry(entries, k), x), start)
+        first, stop = row.extents
+        return _loop(first, stop, lambda k, x: function(*entry(entries, k), x), start)
 
     def _group(self, feature: jax.Array) -> Any:
         is_last = feature == self.problem.X.n_columns - 1
