@@ -49,6 +49,7 @@ class CNN(nn.Module):
 
     widths: tuple[int, ...]
     convolve: Any = None
+    pool: Any = nn.avg_pool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -57,7 +58,7 @@ class CNN(nn.Module):
             if x.ndim == 3:
                 x = nn.relu(conv(width, (3,), strides=2)(x))
             else:
-                x = nn.avg_pool(nn.relu(conv(width, (3, 3))(x)), (2, 2), (2, 2))
+                x = self.pool(nn.relu(conv(width, (3, 3))(x)), (2, 2), (2, 2))
         return nn.Dense(_CLASSES)(x.reshape(len(x), -1))
 
 
@@ -109,6 +110,7 @@ class NetworkCase:
             f"b = {self.batch_size}",
             f"{self.seeds} x {self.step_sizes} runs",
         ]
+        parts += ["max pooling"] * (getattr(self.module, "pool", None) is nn.max_pool)
         return ", ".join(parts + ["default metrics"] * self.has_default_metrics)
 
     @property
@@ -137,6 +139,7 @@ CASES = [
     NetworkCase(MLP((100, 100)), (40,), 32, 1000, step_sizes=4, has_default_metrics=True),
     NetworkCase(CNN((24, 24, 24)), (48, 1), 64, 400),
     NetworkCase(CNN((16, 32)), (16, 16, 3), 32, 60, n=1024),
+    NetworkCase(CNN((12, 20), pool=nn.max_pool), (20, 20, 1), 48, 60, n=1024),
     NetworkCase(Transformer((32, 32)), (16, 4), 16, 120, n=1024),
     NetworkCase(GRU((32,)), (16, 4), 32, 300, n=1024),
     # The last is for an accelerator, and runs on a CPU only if `--cases` names it.
@@ -253,6 +256,7 @@ def main() -> None:
     parser.add_argument("--no-vmapped", action="store_true", help="leave out the vmapped peer")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--device", default="cpu", help="any other has only the vmapped peer")
+    parser.add_argument("--length", type=int, default=1, help="multiplies the steps")
     options = parser.parse_args()
     os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     if options.device != "cpu":
@@ -276,16 +280,17 @@ def race(index: int, options: argparse.Namespace) -> dict[str, float]:
     peers = [TUNED] * (not options.no_vmapped) + [THREADS]
     peers += [PRODUCTS] * isinstance(CASES[index].module, CNN)
     peers = peers if options.device == "cpu" else [TUNED]
+    job = index, options.length
     clock = time.process_time if options.cpu_time else time.perf_counter
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {
             name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in [OURS, *peers]
         }
-        for ready in [pool.submit(_prepare, name, index) for name, pool in pools.items()]:
+        for ready in [pool.submit(_prepare, name, job) for name, pool in pools.items()]:
             ready.result()
         first, *later = [
-            {name: pool.submit(_timed, name, index, clock).result() for name, pool in pools.items()}
+            {name: pool.submit(_timed, name, job, clock).result() for name, pool in pools.items()}
             for _ in range(1 + options.repeats)
         ]
     check_agreement({name: losses for name, (_, losses) in first.items()})
@@ -300,20 +305,21 @@ def race(index: int, options: argparse.Namespace) -> dict[str, float]:
 
 
 @functools.cache
-def _builder(name: str, index: int) -> Callable[[], Run]:
+def _builder(name: str, job: tuple[int, int]) -> Callable[[], Run]:
     """Builds the contender on its first call, and gives the same one from then on."""
-    return functools.cache(functools.partial(_BUILDERS[name], CASES[index], *CASES[index].data()))
+    case = dataclasses.replace(CASES[job[0]], steps=CASES[job[0]].steps * job[1])
+    return functools.cache(functools.partial(_BUILDERS[name], case, *case.data()))
 
 
-def _prepare(name: str, index: int) -> None:
+def _prepare(name: str, job: tuple[int, int]) -> None:
     """Imports everything, makes the data and starts the device, none of which is timed."""
-    _ = sj.sweep, sj.problems.from_module, jax.devices(), _builder(name, index)
+    _ = sj.sweep, sj.problems.from_module, jax.devices(), _builder(name, job)
 
 
-def _timed(name: str, index: int, clock: Callable[[], float]) -> tuple[float, np.ndarray]:
+def _timed(name: str, job: tuple[int, int], clock: Callable[[], float]) -> tuple[float, np.ndarray]:
     """The first call goes all the way from NumPy arrays to losses."""
     began = clock()
-    losses = _builder(name, index)()()
+    losses = _builder(name, job)()()
     return clock() - began, losses
 
 

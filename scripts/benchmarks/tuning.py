@@ -3,8 +3,8 @@
     python -m scripts.benchmarks.tuning --data FOLDER [grid] [target] [optuna] [time] [wait]
 
 Without `--data`, only the problems that need no files run. Every pick is scored on seeds that no
-contender has seen. `time` needs a9a, and `--release`: a folder that holds sgdjax 0.1.0. `wait` needs
-only a9a, and times `sj.tune` against the dense grid on whatever device JAX has.
+contender has seen. `time` needs a9a, and `--release`: a folder that holds sgdjax 0.1.0.
+`wait` needs only a9a, and times `sj.tune` against the dense grid on whatever device JAX has.
 """
 
 import argparse

@@ -26,7 +26,7 @@ class Rewritten(Wrapped):
     Attributes:
         problem: The original.
         unfolds: Whether convolutions become matrix products over patches of their input (im2col).
-            On a CPU that is several times as fast, above all once the kernels are vmapped.
+            On a CPU that is several times as fast. Pooling is rewritten with them.
         piece: If not None, the most rows whose activations are held at once.
     """
 
@@ -47,7 +47,7 @@ class Rewritten(Wrapped):
         return self._call(lambda: self.problem.hits(params, state, examples))
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        return with_rules(function, _unfolding)() if self.unfolds else function()
+        return with_rules(function, _unfolding, _pooling)() if self.unfolds else function()
 
 
 def rewritten(problem: Problem, unfolds: bool, piece: int | None = None) -> Problem:
@@ -85,6 +85,32 @@ def _unfolding(equation: Any, _: Any) -> Callable[..., jax.Array] | None:
     return functools.partial(_as_product, equation) if _patches_of(equation) else None
 
 
+def _pooling(equation: Any, _: Any) -> Callable[..., jax.Array] | None:
+    """A sum or maximum over windows that do not overlap, by a reshape, for a quick gradient."""
+    name, params = equation.primitive.name, equation.params
+    if name not in ("reduce_window_sum", "reduce_window_max"):
+        return None
+    window, counts = params["window_dimensions"], equation.outvars[0].aval.shape
+    is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
+    is_tiled = window == params["window_strides"] and not any(map(any, params["padding"]))
+    if not (is_plain and is_tiled and math.prod(window) <= _MOST_KERNEL_POSITIONS):
+        return None
+
+    def first_largest(best: jax.Array, other: jax.Array) -> jax.Array:
+        # JAX gives the whole gradient to the first of equal values. NaN wins, as in a maximum.
+        return jnp.where((best >= other) | jnp.isnan(best), best, other)
+
+    def pooled(x: jax.Array) -> jax.Array:
+        x = x[*(slice(count * size) for count, size in zip(counts, window, strict=True))]
+        x = x.reshape(*itertools.chain(*zip(counts, window, strict=True)))
+        parts = [x]
+        for axis in range(1, len(window) + 1):
+            parts = [piece for part in parts for piece in jnp.unstack(part, axis=axis)]
+        return functools.reduce(jnp.add if name.endswith("sum") else first_largest, parts)
+
+    return pooled
+
+
 def _as_product(convolution: Any, inputs: jax.Array, kernel: jax.Array) -> jax.Array:
     """The convolution as shifted slices of its input, side by side, times its kernel."""
     params, output = convolution.params, convolution.outvars[0].aval
@@ -100,13 +126,17 @@ def _as_product(convolution: Any, inputs: jax.Array, kernel: jax.Array) -> jax.A
     padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in gaps), (0, 0, 0)]
     inputs = jax.lax.pad(inputs, jnp.zeros((), inputs.dtype), padding)
 
+    # A reshape after each slice would keep XLA from fusing the slices into their concatenation.
+    inputs = inputs if groups == 1 else inputs.reshape(*inputs.shape[:-1], groups, -1)
+
     def shifted(offsets: tuple[int, ...]) -> jax.Array:
         steps = zip(offsets, params["rhs_dilation"], lengths, strides, strict=True)
         window = (slice(k * gap, k * gap + (n - 1) * step + 1, step) for k, gap, n, step in steps)
-        return inputs[:, *window].reshape(batch * math.prod(lengths), groups, -1)
+        return inputs[:, *window]
 
     positions = itertools.product(*map(range, kernel.shape[:-2]))
     patches = jnp.concatenate([*map(shifted, positions)], axis=-1)
+    patches = patches.reshape(batch * math.prod(lengths), groups, -1)
     kernel = kernel.reshape(-1, groups, features // groups)
     options = {"precision": params["precision"], "preferred_element_type": output.dtype}
     if groups == 1:

@@ -59,7 +59,7 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
     kept = operands[0].ndim - len(summed[0])
     swap = (*range(kept, result.ndim), *range(kept))
     swaps = [tuple(user.params.get("permutation", ())) for user in users] == [swap]
-    is_outer = terms <= _FEW_TERMS and result.size >= _LARGE and (rows if swaps else columns) >= 16
+    is_outer = terms <= _FEW_TERMS and result.size >= _LARGE and (rows if swaps else columns) > 32
     if not is_outer:
         leads = [tuple(axes) == tuple(range(len(axes))) for axes in summed]
         is_small = max(terms, rows, columns) <= 128 and 1 < min(rows, columns) <= 32

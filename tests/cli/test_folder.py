@@ -1,4 +1,3 @@
-import functools
 import shutil
 import tarfile
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
+from sgdjax.cli import terminal
 from sgdjax.sweeping import checkpoints
 
 pytestmark = pytest.mark.usefixtures("without_plots")
@@ -130,9 +130,7 @@ def test_a_mistaken_length_blocks_neither_the_old_one_nor_another(sgdjax, monkey
 
     sgdjax(sweep(methods, epochs=20))
     with monkeypatch.context() as patch:
-        for name in ("sweep", "compare"):
-            function = functools.partial(getattr(sj.sweeping, name), progress=press_ctrl_c)
-            patch.setattr(sj.sweeping, name, function)
+        patch.setattr(terminal, "progress", lambda: press_ctrl_c)
         assert sgdjax(sweep(methods, epochs=20_000_000)).status == 130
     for epochs in (20, 200):
         assert sgdjax(sweep(methods, epochs=epochs)).status == 0

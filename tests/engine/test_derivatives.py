@@ -127,7 +127,7 @@ def test_they_keep_within_the_memory_or_refuse():
     results = [JobResults.blank(job, len(metrics.all_names))]
     (stack,) = dispatch.stacks_for(problem.on_device(), metrics, results, sweep.devices, BACKENDS)
     snapshots = stacked_shapes(job.shapes.params, stack.metric_tiling.group)
-    compiled = stack.measure.compile(stack.problem, stack.metrics, snapshots).call
+    compiled = stack.measure.compile(*stack.measured, snapshots).call
     assert compiled.memory_analysis().temp_size_in_bytes < 4e6
 
     with pytest.raises(ValueError, match="take derivatives need about"):

@@ -87,3 +87,19 @@ def test_a_network_too_large_for_the_memory_runs_in_parts_with_the_same_results(
     result = sj.sweep(problem, **settings, layout="cpu", memory=100_000)
     assert seen[0].unfolds and seen[0].piece < 75 and seen[0].tiling.points == 1
     xr.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("pool", [(-jnp.inf, jax.lax.max), (0.0, jax.lax.add)])
+@pytest.mark.parametrize(
+    "window, strides, padding",
+    [((2, 3), (2, 3), "VALID"), ((2, 2), (1, 2), "VALID"), ((3, 3), (3, 3), "SAME")],
+)
+def test_pooling_sends_the_gradient_of_a_tie_where_jax_does(pool, window, strides, padding):
+    def model(x, kernel):
+        # Rounding makes ties, and leaves the gradient alone.
+        x = x + kernel
+        x = x + jax.lax.stop_gradient(jnp.round(x) - x)
+        return jax.lax.reduce_window(x, *pool, (1, *window), (1, *strides), padding)
+
+    X, kernel = np.random.default_rng(0).normal(size=(2, 4, 7, 8)).astype("f4")
+    assert_same(model, X, kernel[0], unfolds=True)
