@@ -162,8 +162,10 @@ class MetricTiling:
         if isinstance(problem.X, SparseMatrix):
             at_record = min(tiling.seeds_per_task, workload.seeds) * workload.points
             group = even_part(at_record, min(64 / classes, 2**22 / workload.model))
-        elif group * classes < 64 or problem.X.size < 2**20:
-            return self  # The dense product of so little takes less time than a sparse copy.
+        elif classes > 1 or group < 64 or problem.X.size < 2**20:
+            return self  # The dense product suits many classes, and little work pays for no copy.
+        # More weights than this would leave the L1 cache.
+        group = min(group, 128)
         return MetricTiling(
             sparse_rows.ROWS, group, self.is_serial, SMALL_LOOP_PASSES, is_sparse=True
         )
@@ -321,7 +323,10 @@ def _sparse_scorer(problem: Any, group: Snapshot, kinds: list[str]) -> Callable[
         extents, *rest = examples
         products = sparse_rows.products(problem.X, extents, columns)[:, :used]
         predictions = products.reshape(len(extents), count, *classes)
-        return [jax.vmap(functions[kind], (1, None, None), 1)(predictions, *rest) for kind in kinds]
+        rest = jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], count, axis=1), rest)
+        found = [functions[kind](predictions, *rest) for kind in kinds]
+        # Fused into the sum that follows, the losses would get no SIMD.
+        return jax.lax.optimization_barrier(found)
 
     return scores
 
