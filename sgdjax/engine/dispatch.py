@@ -24,7 +24,8 @@ from sgdjax.engine.devices import (
 )
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
-from sgdjax.engine.metrics import Metrics, MetricTiling
+from sgdjax.engine.metric_tiling import MetricTiling
+from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.phases import in_phases
 from sgdjax.engine.task import BackendError, Stack, Task
 from sgdjax.engine.workload import Workload

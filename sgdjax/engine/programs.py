@@ -23,7 +23,8 @@ from sgdjax.engine import loop
 from sgdjax.engine.backends import Backend, Tile
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
-from sgdjax.engine.metrics import Metrics, MetricTiling, Snapshot, measure_group, measure_in_place
+from sgdjax.engine.metric_tiling import MetricTiling
+from sgdjax.engine.metrics import Metrics, Snapshot, measure_group, measure_in_place
 from sgdjax.engine.step import plain, typed_like
 from sgdjax.problems import Problem
 

@@ -18,6 +18,8 @@ Rule = Callable[[Any, list[Any]], Callable[..., jax.Array] | None]
 _LARGE = 512
 # Up to this many terms, a fused sum of outer products beats a library's matrix product.
 _FEW_TERMS = 16
+# In half precision, the rules would round more than what they replace.
+_FLOATS = jnp.float32, jnp.float64
 
 
 def with_rules(function: Callable[..., Any], *rules: Rule) -> Callable[..., Any]:
@@ -36,7 +38,7 @@ def reciprocals(equation: Any, _: list[Any]) -> Callable[..., jax.Array] | None:
     if equation.primitive.name != "div":
         return None
     array, divisor = (atom.aval for atom in equation.invars)
-    if array.size < _LARGE or divisor.size > 1 or array.dtype not in (jnp.float32, jnp.float64):
+    if array.size < _LARGE or divisor.size > 1 or array.dtype not in _FLOATS:
         return None
     return lambda array, divisor: array * barrier(1 / divisor)
 
@@ -52,13 +54,15 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
     summed, (batch_axes, _) = equation.params["dimension_numbers"]
     operands, result = [atom.aval for atom in equation.invars], equation.outvars[0].aval
     terms = math.prod(operands[0].shape[axis] for axis in summed[0])
-    if batch_axes or not terms * result.size or any(x.dtype != result.dtype for x in operands):
+    is_mixed = any(operand.dtype != result.dtype for operand in operands)
+    if batch_axes or is_mixed or result.dtype not in _FLOATS or not terms * result.size:
         return None
     rows, columns = (operand.size // terms for operand in operands)
     # JAX transposes a layer's gradient after its product, which swapping the operands undoes.
     kept = operands[0].ndim - len(summed[0])
     swap = (*range(kept, result.ndim), *range(kept))
     swaps = [tuple(user.params.get("permutation", ())) for user in users] == [swap]
+    # LLVM uses SIMD only on rows of over 32 numbers.
     is_outer = terms <= _FEW_TERMS and result.size >= _LARGE and (rows if swaps else columns) > 32
     if not is_outer:
         leads = [tuple(axes) == tuple(range(len(axes))) for axes in summed]

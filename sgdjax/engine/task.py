@@ -5,6 +5,7 @@ Between segments the host measures snapshots, saves the runs and hears Ctrl-C.
 
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 import time
@@ -19,7 +20,8 @@ from sgdjax.engine.backends import Backend, Tile
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.jobs import NOT_STARTED, JobResults, stacked_shapes
-from sgdjax.engine.metrics import Metrics, MetricTiling
+from sgdjax.engine.metric_tiling import MetricTiling
+from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.programs import Program
 from sgdjax.engine.workload import Workload, clip
 from sgdjax.problems import Problem
@@ -192,11 +194,12 @@ class Task:
         shape = *snapshots[0][0].shape[:1], count, *snapshots[0][0].shape[2:4]
         places = np.arange(len(snapshots) * math.prod(shape)).reshape(-1, *shape)
         wanted = self._joined(list(places), seed_axis=2)
+
+        def one_by_one(leaf: Any) -> np.ndarray:
+            return np.asarray(leaf)[0, :count].reshape(math.prod(shape), *leaf.shape[4:])
+
         # A view of each snapshot, by leaf, so that a large one is copied only into its group.
-        views = [
-            [x for part in parts for x in np.asarray(part)[0, :count].reshape(-1, *part.shape[4:])]
-            for parts in zip(*snapshots, strict=True)
-        ]
+        views = [[*itertools.chain(*map(one_by_one, x))] for x in zip(*snapshots, strict=True)]
         # Runs that start from the same parameters need one measurement between them.
         is_new, flat = np.ones(wanted.size, bool), wanted.ravel()
         for at in range(1, wanted[0, 0].size if self.steps[0] == NOT_STARTED else 0):

@@ -16,7 +16,8 @@ from sgdjax._precision import full_precision
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job, JobResults
-from sgdjax.engine.metrics import Metrics, MetricTiling, Snapshot, measure_group
+from sgdjax.engine.metric_tiling import MetricTiling
+from sgdjax.engine.metrics import Metrics, Snapshot, measure_group
 from sgdjax.engine.step import key_of, typed_like
 from sgdjax.problems import Problem
 from sgdjax.sweeping.measuring import Optimum

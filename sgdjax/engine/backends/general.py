@@ -61,16 +61,12 @@ class General(Backend):
         batches: Batch,
         count: jax.Array,
     ) -> tuple[Carry, jax.Array]:
-        problem, runs = (
-            rewritten(problem, self.unfolds, self.piece),
-            (len(tile.seeds), self.tiling.points),
-        )
+        problem = rewritten(problem, self.unfolds, self.piece)
+        runs = len(tile.seeds), self.tiling.points
 
         def one_run(key: Any, point: Any, carry: Carry, batch: Batch, step: jax.Array) -> Any:
-            method = tile.factory.method(problem, point)
-            state, info = method.step_on(
-                State(*carry, key, step), batch, examples_of(method, batch)
-            )
+            method, state = tile.factory.method(problem, point), State(*carry, key, step)
+            state, info = method.step_on(state, batch, examples_of(method, batch))
             return Carry.of(state), info.gradient_evaluations
 
         step_all = with_rules(one_run, reciprocals, small_products) if self.has_rules else one_run
