@@ -62,6 +62,10 @@ class DenseCpu(Backend):
         if takes_all(job.factory.sampler):
             return None  # The full batch gathers no rows, so there is nothing to gain.
         features, capacity = problem.X.shape[1], workload.capacity
+        # Padding multiplies so short a row's work. Only the general step's slow shapes then gain.
+        is_fast_anyway = capacity * workload.points <= 8 or (capacity >= 32 and workload.points > 4)
+        if features <= 6 and is_fast_anyway and not workload.table:
+            return None
         width, for_a_run = (
             _padded_width(problem, devices),
             cls.predictions * workload.model // features,
