@@ -96,7 +96,7 @@ SPARSE: list[tuple[str, int, dict[str, Any]]] = [
     ("news20.bz2", 3, {"l1": 1e-5}),
     ("news20.bz2", 3, {"is_averaged": True}),
     ("news20.bz2", 3, {"estimator": "saga"}),
-    ("20000x30000/50", 1, {"estimator": "saga", "l1": 1e-5}),
+    ("20000x30000/50", 3, {"estimator": "saga", "l1": 1e-5}),
     ("20000x30000/50", 3, {"estimator": "saga"}),
 ]
 SUITES = {

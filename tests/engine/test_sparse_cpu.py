@@ -162,6 +162,6 @@ def test_no_step_copies_an_array_of_all_features_or_rows(estimator, batch_size, 
             found += copies(inner, loops - (kind == "body"))
         return found
 
-    # The loops are over records, blocks, windows and steps.
-    inside_steps = copies(re.search(r"^ENTRY %(\S+)", text, re.M)[1], loops=4)
+    # The loops are over records, blocks, windows, pages and steps.
+    inside_steps = copies(re.search(r"^ENTRY %(\S+)", text, re.M)[1], loops=5)
     assert max(map(int, inside_steps)) < ROWS

@@ -130,11 +130,7 @@ class SparseCpu(Backend):
             first, features, table = runs
             window = barrier(Window.of(rates, first, count))
             steps = _Steps(self, problem, window, has_mean_gradient=saga is not None)
-
-            def one_step(at: jax.Array, before: Any) -> Any:
-                return steps.taken(at, entry(rows, at), *before)
-
-            ledger, table = _loop(first, window.last, one_step, (steps.opened(features), table))
+            ledger, table = steps.taken(rows, steps.opened(features), table)
             return window.last, steps.closed(ledger), table
 
         start = jnp.int32(0), Features(params, mean_gradient, average, None), table
@@ -209,9 +205,30 @@ class _Steps(NamedTuple):
         scale = jnp.where(jnp.arange(count)[:, None] < count - 1, scale[:1], scale[-1:])
         return features._replace(weights=scale * features.weights, seen=None)
 
-    def taken(self, step: jax.Array, rows: _Rows, ledger: jax.Array, table: Any) -> Any:
+    def taken(self, rows: _Rows, ledger: jax.Array, table: Any) -> Any:
+        """The ledger and SAGA's table after the window's steps."""
+        window, (steps, capacity) = self.window, rows.indices.shape
+        by_step = rows, window.scale, window.push
+        # XLA fuses a step only if what it looks up is small, so steps are copied a page at a time.
+        length = clip(2**12 / max(capacity, window.sign.size), 1, steps)
+
+        def turn_page(runs: Any) -> Any:
+            first = jnp.minimum(runs[0], steps - length)
+            page = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, length), by_step)
+
+            def one_step(step: jax.Array, before: Any) -> Any:
+                return self._step(step, *entry(page, step - first), *before)  # type: ignore[call-arg]
+
+            stop = jnp.minimum(first + length, window.last)
+            return stop, _loop(runs[0], stop, one_step, runs[1])
+
+        start = window.first, (ledger, table)
+        return jax.lax.while_loop(lambda runs: runs[0] < window.last, turn_page, start)[1]
+
+    def _step(
+        self, step: jax.Array, rows: _Rows, scale: Any, push: Any, ledger: jax.Array, table: Any
+    ) -> Any:
         """The ledger and SAGA's table after a step on `rows`."""
-        scale, push = entry((self.window.scale, self.window.push), step)
 
         def predict(place: jax.Array, before: Any) -> Any:
             def add(feature: jax.Array, value: jax.Array, sums: Any) -> Any:
