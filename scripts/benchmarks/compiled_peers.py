@@ -59,6 +59,8 @@ def scikit_learn(case: Case, X: np.ndarray, y: np.ndarray) -> Run:
         # The solver behind LogisticRegression. It has no argument for the step size.
         thread.rate = rate
         settings = {"beta": n * case.l1, "max_iter": epochs, "tol": 0, "check_input": False}
+        # With every row seen, it divides the table's sum by n from the start, as sgdjax does.
+        settings["warm_start_mem"] = {"seen": np.ones(n, np.int32), "num_seen": n}
         return _sag.sag_solver(rows, labels, random_state=seed, is_saga=True, **settings)[0]
 
     thread = threading.local()

@@ -300,9 +300,13 @@ class _Steps(NamedTuple):
         return self.backend._padded(slopes.ravel())
 
     def _over_entries(self, row: _Rows, function: Callable[..., Any], start: Any) -> Any:
-        entries = self.problem.X.columns, self.problem.X.values
-        first, stop = row.extents
-        return _loop(first, stop, lambda k, x: function(*entry(entries, k), x), start)
+        X, (first, stop) = self.problem.X, row.extents
+
+        def visit(place: jax.Array, before: Any) -> Any:
+            # Read once, the feature keeps the loop's kernels in a chain, which XLA fuses.
+            return function(barrier(entry(X.columns, place)), entry(X.values, place), before)
+
+        return _loop(first, stop, visit, start)
 
     def _group(self, feature: jax.Array) -> Any:
         is_last = feature == self.problem.X.n_columns - 1
