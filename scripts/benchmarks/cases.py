@@ -201,7 +201,8 @@ SUITES = {
     "sparse": [
         Case(data, (1,), step_sizes, epochs, seeds=16 // min(step_sizes, 4), records=1, **options)
         for data, epochs, options in SPARSE
-        for step_sizes in (1, 8)
+        # scikit-learn takes minutes for eight step sizes of SAGA with l1.
+        for step_sizes in ((1,) if {"estimator", "l1"} <= options.keys() else (1, 8))
     ],
     "accelerator": [
         Case("a9a", tuple(2**k for k in range(12)), 8, 4, seeds=256),
