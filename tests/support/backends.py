@@ -8,6 +8,7 @@ import optax
 
 import sgdjax as sj
 from sgdjax.engine import dispatch
+from sgdjax.engine.backends import dense_cpu
 from sgdjax.engine.backends.general import General
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.factory import MethodFactory
@@ -34,6 +35,8 @@ def watched(backend, seen, **changes):
 def prefer(monkeypatch, backend, **changes):
     """Makes sweeps try `backend` first and `General` next. Gives the list that `watched` fills."""
     seen = []
+    # Tests use narrow rows, which the dense backend would decline for speed alone.
+    monkeypatch.setattr(dense_cpu, "_NARROW", 0)
     monkeypatch.setattr(dispatch, "BACKENDS", [watched(backend, seen, **changes), General])
     return seen
 

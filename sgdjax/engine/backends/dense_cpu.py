@@ -30,6 +30,9 @@ from sgdjax.samplers import Batch
 from sgdjax.samplers.base import FixedSize
 from sgdjax.samplers.uniform import takes_all
 
+# Padding multiplies the work on rows of up to this many features.
+_NARROW = 6
+
 
 @dataclasses.dataclass(frozen=True)
 class DenseCpu(Backend):
@@ -62,9 +65,9 @@ class DenseCpu(Backend):
         if takes_all(job.factory.sampler):
             return None  # The full batch gathers no rows, so there is nothing to gain.
         features, capacity = problem.X.shape[1], workload.capacity
-        # Padding multiplies so short a row's work. Only the general step's slow shapes then gain.
+        # Narrow rows gain only in the shapes that the general step is slow on.
         is_fast_anyway = capacity * workload.points <= 8 or (capacity >= 32 and workload.points > 4)
-        if features <= 6 and is_fast_anyway and not workload.table:
+        if features <= _NARROW and is_fast_anyway and not workload.table:
             return None
         width, for_a_run = (
             _padded_width(problem, devices),
