@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from sgdjax._fingerprint import equations_in
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.engine.rules import with_rules
+from sgdjax.engine.substitutions import substituted
 from sgdjax.problems import Problem
 from sgdjax.problems.composite import Wrapped
 
@@ -47,7 +47,7 @@ class Rewritten(Wrapped):
         return self._call(lambda: self.problem.hits(params, state, examples))
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        return with_rules(function, _unfolding, _pooling)() if self.unfolds else function()
+        return substituted(function, _unfolding, _pooling)() if self.unfolds else function()
 
 
 def rewritten(problem: Problem, unfolds: bool, piece: int | None = None) -> Problem:

@@ -21,8 +21,10 @@ _COST_OF_AN_ENTRY = 6
 
 def is_sparse(problem: Any) -> bool:
     """Whether it is a linear model on data that `products` multiplies faster than a library."""
-    if type(problem) is not LinearProblem or isinstance(problem.X, SparseMatrix):
-        return type(problem) is LinearProblem
+    if type(problem) is not LinearProblem:
+        return False
+    if isinstance(problem.X, SparseMatrix):
+        return True
     sample = np.asarray(problem.X)[:: 1 + problem.n // 256]
     entries = np.count_nonzero(sample) / len(sample)
     return sample.shape[1] >= _COST_OF_AN_ENTRY * max(_STRIP, entries)

@@ -56,14 +56,14 @@ class Refreshing(Estimator):
     def estimate(
         self, objective: BatchObjective, params: PyTree, state: Any, step: jax.Array
     ) -> Estimate:
-        # The state holds an anchor, the gradient that is known there, and the coin's threshold.
-        is_due, (anchor, known) = self._refreshed(objective, params, step, state[2], state[:2])
+        # The state holds a reference point, the gradient known there, and the coin's threshold.
+        is_due, (reference, known) = self._refreshed(objective, params, step, state[2], state[:2])
         (value, model_state), here = jax.value_and_grad(objective, has_aux=True)(params)
-        there, _ = jax.grad(objective, has_aux=True)(anchor)
+        there, _ = jax.grad(objective, has_aux=True)(reference)
         grad = jax.tree.map(lambda new, old, rest: new - old + rest, here, there, known)
         rows = jnp.count_nonzero(objective.batch.weights)
         extra = self.extra_gradients(is_due, rows, objective.problem.n)
-        state = self.next_state(type(state)(anchor, known, state.threshold), params, grad)
+        state = self.next_state(type(state)(reference, known, state.threshold), params, grad)
         return Estimate(value, grad, model_state, state, extra)
 
     def is_due(self, run_key: jax.Array, step: jax.Array, threshold: jax.Array) -> jax.Array:

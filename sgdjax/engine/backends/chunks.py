@@ -89,7 +89,7 @@ class Chunking:
         rows: jax.Array,
         chunks: Chunk,
         params: jax.Array,
-        is_full: bool,
+        is_fixed_size: bool,
         corrected: Correction = lambda slopes, _, state: (slopes, state),
         state: PyTree = None,
     ) -> tuple[jax.Array, jax.Array, PyTree]:
@@ -100,7 +100,7 @@ class Chunking:
             rows: The padded features.
             chunks: The batch.
             params: Packed.
-            is_full: False if the batch may end in chunks of nothing but padding, to be skipped.
+            is_fixed_size: False if the batch may end in chunks of only padding, to be skipped.
             corrected: Changes the slopes before they multiply the rows. It may drop points.
             state: What it starts from.
         """
@@ -127,7 +127,9 @@ class Chunking:
             gradient.reshape(len(params), -1, *params.shape[2:]),
             state,
         )
-        return jax.lax.fori_loop(0, len(chunks.indices) if is_full else _in_use(chunks), add, start)
+        return jax.lax.fori_loop(
+            0, len(chunks.indices) if is_fixed_size else _in_use(chunks), add, start
+        )
 
     def _by_vectors(self, loss: Loss, rows: jax.Array, params: jax.Array, chunk: Chunk) -> Any:
         """The losses, their slopes, and the map from slopes to gradients, by dot products."""

@@ -138,8 +138,8 @@ class DenseCpu(Backend):
         if self.gathers_block:
             places = jnp.arange(chunks.indices.size, dtype=jnp.int32).reshape(chunks.indices.shape)
             rows, chunks = lookup(rows, chunks.indices.ravel()), chunks._replace(places=places)
-        problem = self._for_runs(problem, carry)
-        is_full = isinstance(tile.factory.sampler, FixedSize)
+        problem = self._regularized_for(problem, carry)
+        is_fixed_size = isinstance(tile.factory.sampler, FixedSize)
 
         def one_step(offset: jax.Array, carry: Carry) -> Carry:
             def one_run(key: Any, point: Any, carry: Carry, sums: Sums, batch: Batch) -> Carry:
@@ -149,7 +149,11 @@ class DenseCpu(Backend):
 
             batch, parts, total = entry((batches, chunks, totals), offset)
             sums_at = functools.partial(
-                self.chunking.sums, problem.prediction_loss, rows, parts, is_full=is_full
+                self.chunking.sums,
+                problem.prediction_loss,
+                rows,
+                parts,
+                is_fixed_size=is_fixed_size,
             )
             if self.stays_packed:
                 loss, gradient, carry = self._sums(sums_at, carry, batch)
@@ -170,7 +174,7 @@ class DenseCpu(Backend):
 
         return one_step
 
-    def _for_runs(self, problem: Any, carry: Carry) -> Any:
+    def _regularized_for(self, problem: Any, carry: Carry) -> Any:
         """The problem whose regulariser takes the parameters in `carry`."""
         shape = problem.X.shape[1], *carry.params.shape[2:-1]
         return _for_packed(problem, shape, self.width) if self.stays_packed else problem

@@ -140,7 +140,7 @@ class DenseRefreshing(DenseCpu):
         loss, gradient, _ = chunking.sums(problem.prediction_loss, rows, chunks, params[None], True)
 
         def one_run(point: Any, is_due: jax.Array, params: jax.Array, sums: Sums, old: Any) -> Any:
-            method = tile.factory.method(self._for_runs(problem, carry), point)
+            method = tile.factory.method(self._regularized_for(problem, carry), point)
             new = params, sums.estimate(method, State(params, *[None] * 5), None).grad
             return [jnp.where(is_due, *pair) for pair in zip(new, old, strict=True)]
 
@@ -150,16 +150,16 @@ class DenseRefreshing(DenseCpu):
         return type(state)(*map(with_entry, held, (seed, seed), new), threshold)
 
     def _sums(self, sums_at: Callable[..., Any], carry: Carry, batch: Batch) -> Any:
-        def less_the_anchors(slopes: jax.Array, chunk: Chunk, _: None) -> Any:
+        def less_the_references(slopes: jax.Array, chunk: Chunk, _: None) -> Any:
             return barrier(jnp.subtract(*jnp.split(slopes, 2, axis=1))), None
 
         both = barrier(jnp.concatenate([carry.params, carry.estimator_state[0]], axis=1))
-        loss, change, _ = sums_at(both, corrected=less_the_anchors)
+        loss, change, _ = sums_at(both, corrected=less_the_references)
         return loss[:, : self.tiling.points], change, carry
 
     def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
-        anchor, known, _ = state.estimator_state
-        there = sums.weight * jax.grad(method.differentiated.regularizer)(anchor)
+        reference, known, _ = state.estimator_state
+        there = sums.weight * jax.grad(method.differentiated.regularizer)(reference)
         estimate = sums.estimate(method, state, None)
         estimator: Any = method.estimator
         grad = estimate.grad - there + known

@@ -14,8 +14,8 @@ from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.rewriting import rewritten
-from sgdjax.engine.rules import reciprocals, small_products, with_rules
 from sgdjax.engine.step import Carry, State, examples_of
+from sgdjax.engine.substitutions import reciprocals, small_products, substituted
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
@@ -32,7 +32,7 @@ class General(Backend):
         unroll: If not 0, a block always runs its full length, this many steps to an iteration,
             and the steps that are not wanted are masked.
         copies_batches: Whether each point gathers its own copy of the seed's batch.
-        has_rules: Whether a step goes through the `rules` that speed up a network on a CPU.
+        substitutes: Whether a step takes the substitutions that speed up a network on a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
         unfolds: Whether convolutions are computed as matrix products.
         piece: If not None, a batch is summed in pieces of so many rows.
@@ -40,7 +40,7 @@ class General(Backend):
 
     unroll: int = 0
     copies_batches: bool = False
-    has_rules: bool = False
+    substitutes: bool = False
     skipped_passes: tuple[str, ...] = ()
     unfolds: bool = False
     piece: int | None = None
@@ -69,7 +69,9 @@ class General(Backend):
             state, info = method.step_on(state, batch, examples_of(method, batch))
             return Carry.of(state), info.gradient_evaluations
 
-        step_all = with_rules(one_run, reciprocals, small_products) if self.has_rules else one_run
+        step_all = (
+            substituted(one_run, reciprocals, small_products) if self.substitutes else one_run
+        )
         keys, points, start = tile.keys, tile.points, (carry, jnp.zeros(runs))
         # An axis of length 1 is dropped. It takes time to trace, and XLA lays out products worse.
         if runs[1] > 1:
@@ -139,7 +141,7 @@ class General(Backend):
         return cls(
             tiling.for_cpu(workload, devices, seeds),
             copies_batches=copies,
-            has_rules=is_network,
+            substitutes=is_network,
             skipped_passes=skipped,
             unfolds=workload.patches > 0,
             piece=workload.piece,

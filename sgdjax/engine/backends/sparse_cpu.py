@@ -21,6 +21,7 @@ from sgdjax._indexing import entry, with_entry
 from sgdjax._pytree import PyTree
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, small_loop_options
+from sgdjax.engine.backends.chunks import padded
 from sgdjax.engine.backends.lazy import Features, Rates, Window
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
@@ -94,7 +95,9 @@ class SparseCpu(Backend):
         def packed(leaf: jax.Array) -> jax.Array:
             return side_by_side(leaf[0], self.columns) if leaf.ndim > 2 else leaf
 
-        return jax.tree.map(packed, carry._replace(optimizer_state=_split(carry.optimizer_state)))
+        return jax.tree.map(
+            packed, carry._replace(optimizer_state=_without_average(carry.optimizer_state))
+        )
 
     def unpack(self, problem: Problem, carry: Carry) -> Carry:
         def unpacked(leaf: jax.Array) -> jax.Array:
@@ -148,7 +151,7 @@ class SparseCpu(Backend):
             # The update is linear. With these values, the new average shows both its coefficients.
             state, params = _with_average(rule, jnp.array([1.0, 0.0])), jnp.ones(2)
             update, state = tile.factory.transform(point).update(jnp.ones(()), state, params)
-            rule, average = _split(state)
+            rule, average = _without_average(state)
             return rule, -update if average is None else jnp.append(-update, average)
 
         def one_step(at: jax.Array, before: Any) -> Any:
@@ -158,7 +161,7 @@ class SparseCpu(Backend):
         points, rule = self.tiling.points, jax.tree.map(lambda leaf: leaf[0], rule)
         blank = jnp.zeros((len(totals), 3 if _averages(rule) else 1, points))
         rule, found = jax.lax.fori_loop(jnp.int32(0), count, one_step, (rule, blank))
-        by_column = self._padded(jnp.repeat(found, math.prod(self.outputs), axis=-1))
+        by_column = padded(jnp.repeat(found, math.prod(self.outputs), axis=-1), self.columns)
         step_size, *averaging = jnp.unstack(by_column[:, :, None], axis=1)
         shrinkage = step_size * totals[:, None, None] * self._by_group(problem.l2)[None, :, None]
         rates = Rates(step_size, shrinkage, *(averaging or (None, None)))
@@ -167,9 +170,6 @@ class SparseCpu(Backend):
     def _by_group(self, weight: Any) -> jax.Array:
         flat = jnp.ravel(jnp.asarray(weight, float))
         return jnp.stack([flat[0], flat[-1]][: self.groups])
-
-    def _padded(self, array: jax.Array) -> jax.Array:
-        return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, self.columns - array.shape[-1])])
 
     def _by_point(self, array: jax.Array) -> jax.Array:
         """`array` with the axes (point, class) in place of its columns."""
@@ -297,7 +297,7 @@ class _Steps(NamedTuple):
             return self.problem.weighted_losses(prediction, row.targets, row.sample_weights)
 
         slopes = jax.vmap(jax.grad(loss))(self.backend._by_point(predictions))
-        return self.backend._padded(slopes.ravel())
+        return padded(slopes.ravel(), self.backend.columns)
 
     def _over_entries(self, row: _Rows, function: Callable[..., Any], start: Any) -> Any:
         X, (first, stop) = self.problem.X, row.extents
@@ -356,7 +356,7 @@ def _averages(state: PyTree) -> list[AveragedState]:
     return [*filter(_is_average, jax.tree.leaves(state, _is_average))]
 
 
-def _split(state: PyTree) -> tuple[PyTree, Any]:
+def _without_average(state: PyTree) -> tuple[PyTree, Any]:
     """A rule's state without its average of the iterates, and that average or None."""
     return _with_average(state, None), next((part.mean for part in _averages(state)), None)
 

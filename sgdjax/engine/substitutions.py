@@ -12,22 +12,22 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from jax.lax import optimization_barrier as barrier
 
 #: Takes an operation and those that use its result. Gives a function to call instead, or None.
-Rule = Callable[[Any, list[Any]], Callable[..., jax.Array] | None]
+Substitution = Callable[[Any, list[Any]], Callable[..., jax.Array] | None]
 
-# On smaller arrays than this, no rule gains what it costs to compile.
+# On smaller arrays than this, no substitution gains what it costs to compile.
 _LARGE = 512
 # Up to this many terms, a fused sum of outer products beats a library's matrix product.
 _FEW_TERMS = 16
-# In half precision, the rules would round more than what they replace.
+# In half precision, the substitutions would round more than what they replace.
 _FLOATS = jnp.float32, jnp.float64
 
 
-def with_rules(function: Callable[..., Any], *rules: Rule) -> Callable[..., Any]:
-    """`function`, in which each operation is replaced by the first rule that has a replacement."""
+def substituted(function: Callable[..., Any], *substitutions: Substitution) -> Callable[..., Any]:
+    """`function`, with each operation replaced by the first substitution that takes it."""
 
     def replaced(*arguments: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = jaxpr_as_fun(_replaced(jaxpr, rules))(*jax.tree.leaves(arguments))
+        results = jaxpr_as_fun(_replaced(jaxpr, substitutions))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return replaced
@@ -87,16 +87,16 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
     return product
 
 
-def _replaced(value: Any, rules: tuple[Rule, ...]) -> Any:
-    """A trace, or a parameter of one of its operations, after the rules: itself if none acts."""
+def _replaced(value: Any, substitutions: tuple[Substitution, ...]) -> Any:
+    """A trace, or an operation's parameter, after the substitutions: itself if none acts."""
     if type(value) is tuple:
-        items = tuple(_replaced(item, rules) for item in value)
+        items = tuple(_replaced(item, substitutions) for item in value)
         return items if _any_new(items, value) else value
     is_trace = isinstance(value, ClosedJaxpr | Jaxpr)
     if not is_trace:
         return value
     if getattr(value, "jaxpr", value) is not value:
-        inner = _replaced(value.jaxpr, rules)
+        inner = _replaced(value.jaxpr, substitutions)
         return value if inner is value.jaxpr else value.replace(jaxpr=inner)
     users = collections.defaultdict(list)
     for equation in value.eqns:
@@ -106,11 +106,14 @@ def _replaced(value: Any, rules: tuple[Rule, ...]) -> Any:
 
     def new(equation: Any) -> Any:
         own_users = [user for result in equation.outvars for user in users[result]]
-        if function := next(filter(None, (rule(equation, own_users) for rule in rules)), None):
+        if function := next(
+            filter(None, (substitution(equation, own_users) for substitution in substitutions)),
+            None,
+        ):
             shapes = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
             (call,) = jax.make_jaxpr(jax.jit(function))(*shapes).eqns
             return call.replace(invars=equation.invars, outvars=equation.outvars)
-        params = {name: _replaced(param, rules) for name, param in equation.params.items()}
+        params = {name: _replaced(param, substitutions) for name, param in equation.params.items()}
         is_new = _any_new(params.values(), equation.params.values())
         return equation.replace(params=params) if is_new else equation
 

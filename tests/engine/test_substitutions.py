@@ -1,4 +1,4 @@
-"""A trace gives the same values after the rules have replaced some of its operations."""
+"""A trace gives the same values after substitutions have replaced some of its operations."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sgdjax._fingerprint import equations_in
-from sgdjax.engine.rules import reciprocals, small_products, with_rules
+from sgdjax.engine.substitutions import reciprocals, small_products, substituted
 
 
 def operations(function, *arguments):
@@ -24,7 +24,7 @@ def test_layers_and_their_gradients(spelling, rows):
         for axes in spelling.partition("->")[0].split(",")
     ]
     function = jax.value_and_grad(lambda *x: jnp.square(jnp.einsum(spelling, *x)).sum(), (0, 1))
-    replaced = with_rules(function, small_products)
+    replaced = substituted(function, small_products)
     for ours, theirs in zip(
         *(jax.tree.leaves(f(*inputs)) for f in (replaced, function)), strict=True
     ):
@@ -33,7 +33,7 @@ def test_layers_and_their_gradients(spelling, rows):
 
 def test_a_backward_pass_on_a_small_batch_transposes_inside_no_product():
     function = jax.grad(lambda x, W: jnp.sin(x @ W).sum(), (0, 1))
-    found = operations(with_rules(function, small_products), jnp.ones((8, 40)), jnp.ones((40, 50)))
+    found = operations(substituted(function, small_products), jnp.ones((8, 40)), jnp.ones((40, 50)))
     products = [
         x.params["dimension_numbers"][0] for x in found if x.primitive.name == "dot_general"
     ]
@@ -44,7 +44,7 @@ def test_only_an_array_over_a_number_becomes_a_product_also_inside_loops():
     def function(x, divisor):
         return jax.lax.fori_loop(0, 3, lambda _, y: (y / divisor) / x, x)
 
-    x, replaced = jnp.linspace(1, 2, 1000), with_rules(function, reciprocals)
+    x, replaced = jnp.linspace(1, 2, 1000), substituted(function, reciprocals)
     divided = [
         y.outvars[0].aval.size for y in operations(replaced, x, 3.0) if y.primitive.name == "div"
     ]
