@@ -66,9 +66,14 @@ class Probe(NamedTuple):
 def noise_scale(probe: Probe, batch_size: int, at_once: int) -> jax.Array:
     """`E|g_i - g|^2 / |g|^2` over all rows, with `at_once` of the gradients g_i held at a time."""
     n, size, rows = probe.problem.n, noise_batch_size(probe.problem), _all_rows(probe.problem)
-    mean, square = probe.moments(key_of(1), rows[: n - n % size].reshape(-1, size), at_once)
+    batches = rows[: n - n % size].reshape(-1, size)
+    mean, square = probe.moments(key_of(1), batches, at_once)
     # The mean's own square would count its dropout as signal, so take it times a second draw.
-    signal = mean @ probe.gradient(key_of(2), rows, size if size > 1 else batch_size)
+    if size == 1 and probe.problem.mixes_examples:
+        # The rows of a larger batch might share their draw.
+        signal = mean @ probe.moments(key_of(2), batches, at_once)[0]
+    else:
+        signal = mean @ probe.gradient(key_of(2), rows, size if size > 1 else batch_size)
     variance = jnp.maximum(square - signal, 0) * to_one_example(n, size)
     return jnp.where(signal > 0, variance / signal, jnp.inf)
 
@@ -121,7 +126,7 @@ class Lanczos(NamedTuple):
 
 def noise_batch_size(problem: Problem) -> int:
     """The size of the batches whose gradients are compared: 1, unless the model needs more."""
-    return min(MODEL_BATCH_SIZE, max(problem.n // 2, 1)) if problem.mixes_examples else 1
+    return min(MODEL_BATCH_SIZE, max(problem.n // 2, 1)) if problem.needs_batches else 1
 
 
 def to_one_example(n: int, size: int) -> float:

@@ -1,5 +1,6 @@
 """A problem, a sampler, an estimator and an optimizer, joined in one pure step."""
 
+import dataclasses
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,9 @@ from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch, mi
 from sgdjax.optim import batch_passes, protocols, proximal
 from sgdjax.optim.factories import as_transform
 from sgdjax.problems import CompositeProblem, Problem
+from sgdjax.problems.inputs import GROUPABLE_SIZE
+from sgdjax.problems.mixing import depends_on
+from sgdjax.problems.parts import is_float
 from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.base import require_rows
 from sgdjax.samplers.uniform import takes_all
@@ -26,7 +30,8 @@ class State(NamedTuple):
 
     Attributes:
         params: Where the next gradient is taken. Score a run at `Method.eval_params`.
-        model_state: What the model updates by itself, such as batch statistics.
+        model_state: What the model updates by itself, such as batch statistics. It goes with
+            `Method.eval_params`.
         optimizer_state: The optimizer's.
         estimator_state: The estimator's, such as SAGA's table.
         key: The run's random key. It never changes: each step derives its own from it.
@@ -68,6 +73,21 @@ class Info(NamedTuple):
     grad: PyTree
     batch: Batch
     gradient_evaluations: jax.Array
+
+
+class _WithStatistics(NamedTuple):
+    """The estimator's state, where a run is scored at other parameters than it trains at.
+
+    A model's statistics fit only the parameters that they were gathered at, so it needs two sets.
+
+    Attributes:
+        estimator_state: The estimator's own.
+        statistics: Those that training uses: the model's state, with None for each leaf that does
+            not depend on the parameters.
+    """
+
+    estimator_state: PyTree
+    statistics: PyTree
 
 
 class _KeyUse(enum.Enum):
@@ -139,14 +159,17 @@ class Method:
                 "A schedule-free rule steps on its own copy of the parameters, which a constraint "
                 "or a proximal map cannot reach. Use another optimizer, such as sj.optim.averaged."
             )
-        return State(
-            params,
-            model_state,
-            reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key)),
-            self.estimator.init(problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)),
-            key,
-            jnp.zeros((), jnp.int32),
+        optimizer_state = reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key))
+        estimator_state = self.estimator.init(
+            problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)
         )
+        state = State(
+            params, model_state, optimizer_state, estimator_state, key, jnp.zeros((), jnp.int32)
+        )
+        statistics = self._second_statistics(state)
+        if jax.tree.leaves(statistics):
+            return state._replace(estimator_state=_WithStatistics(estimator_state, statistics))
+        return state
 
     def step(self, state: State) -> tuple[State, Info]:
         """Draws a batch, estimates the gradient and updates the parameters."""
@@ -173,6 +196,7 @@ class Method:
 
     def gradient(self, state: State, batch: Batch, examples: PyTree = None) -> Estimate:
         """The first half of a step: the gradient estimate. A backend may have a faster way."""
+        state = _in_training(state)
         objective = self.objective(state, batch, examples)
         with full_precision():
             estimate = self.estimator.estimate(
@@ -199,8 +223,20 @@ class Method:
                 params = self.problem.prox(params, size)
             else:
                 params = self.problem.project(params)
-        return State(
+        after = State(
             params, estimate.model_state, optimizer_state, estimate.state, state.key, state.step + 1
+        )
+        if not isinstance(state.estimator_state, _WithStatistics):
+            return after
+        # One more pass over the batch, without gradients, updates the statistics that are scored.
+        scored = dataclasses.replace(objective, model_state=state.model_state)
+        with full_precision():
+            _, model_state = scored(self.eval_params(after))
+        statistics = _map_statistics(
+            lambda old, new: None if old is None else new, state, estimate.model_state
+        )
+        return after._replace(
+            model_state=model_state, estimator_state=_WithStatistics(estimate.state, statistics)
         )
 
     def eval_params(self, state: State) -> PyTree:
@@ -216,9 +252,44 @@ class Method:
         """The batch's objective, as a function of the parameters."""
         examples = self.problem.take(batch.indices) if examples is None else examples
         model_key = jax.random.fold_in(_KeyUse.MODEL.of(state.key), state.step)
+        model_state = _in_training(state).model_state
         return BatchObjective(
-            self.differentiated, batch, examples, state.model_state, model_key, state.key
+            self.differentiated, batch, examples, model_state, model_key, state.key
         )
+
+    def _second_statistics(self, state: State) -> PyTree:
+        """The first `_WithStatistics.statistics`. It has no leaves if one set serves both uses."""
+
+        def scored(optimizer_state: PyTree) -> PyTree:
+            return protocols.eval_params(optimizer_state, state.params)
+
+        def updated(params: PyTree) -> PyTree:
+            examples = self.problem.take(jnp.zeros(GROUPABLE_SIZE, jnp.int32))
+            return self.problem.losses(params, state.model_state, examples, state.key, True)[1]
+
+        leaves, structure = jax.tree.flatten(state.model_state)
+        if not any(map(is_float, leaves)) or not any(depends_on(scored, state.optimizer_state)):
+            return None
+        varying = zip(leaves, depends_on(updated, state.params), strict=True)
+        own = [leaf if varies and is_float(leaf) else None for leaf, varies in varying]
+        return jax.tree.unflatten(structure, own)
+
+
+def _in_training(state: State) -> State:
+    """`state` as the estimator sees it, with the model's statistics that fit `state.params`."""
+    if not isinstance(state.estimator_state, _WithStatistics):
+        return state
+    model_state = _map_statistics(
+        lambda own, shared: shared if own is None else own, state, state.model_state
+    )
+    return state._replace(
+        model_state=model_state, estimator_state=state.estimator_state.estimator_state
+    )
+
+
+def _map_statistics(function: Callable[[Any, Any], Any], state: State, other: PyTree) -> PyTree:
+    statistics = state.estimator_state.statistics
+    return jax.tree.map(function, statistics, other, is_leaf=lambda leaf: leaf is None)
 
 
 def _weighted_gradients(objective: BatchObjective, params: PyTree) -> PyTree:

@@ -30,6 +30,11 @@ class Problem(abc.ABC):
     mixes_examples: bool = False
 
     @property
+    def needs_batches(self) -> bool:
+        """Whether an example may train differently on its own, as under batch statistics."""
+        return self.mixes_examples
+
+    @property
     def name(self) -> str:
         """What results call the problem."""
         return type(self).__name__

@@ -1,16 +1,21 @@
 """Problems made from the user's own loss or model."""
 
 import dataclasses
+import functools
 import reprlib
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.problems import inputs, starts
-from sgdjax.problems.parts import Parts, as_jax_arrays, split
+from sgdjax.problems import inference, inputs, starts
+from sgdjax.problems.inference import Source
+from sgdjax.problems.libraries import calls_linen_dropout
+from sgdjax.problems.parts import Parts, as_jax_arrays, in_inference_mode, split
 
 Regularizer = Callable[[PyTree], jax.Array]
 
@@ -55,7 +60,7 @@ class LossProblem(starts.UserProblem):
     def held_out(self, data: PyTree) -> Self:
         """The problem on other data of the same form: a sweep's `test`."""
         data = _stored_data(data)
-        expected, found = (inputs.shapes(_batch_shapes(each)) for each in (self.data, data))
+        expected, found = (inputs.shapes(inputs.batch_shapes(each)) for each in (self.data, data))
         if found != expected:
             raise ValueError(
                 f"A held-out example must have {expected} like a training one, but has {found}."
@@ -74,11 +79,33 @@ class _WithBuffers(NamedTuple):
     buffers: list[Any]
 
 
+class _WithSeeds(NamedTuple):
+    """The examples of a `ModelProblem` whose loss draws random numbers in evaluation."""
+
+    data: PyTree
+    seeds: Any
+
+
 @pytree
 class ModelProblem(LossProblem):
-    """The mean loss of a model that takes whole batches and keeps state. See `from_model`."""
+    """The mean loss of a model that takes whole batches and keeps state. See `from_model`.
 
+    Attributes:
+        seeds: If the loss draws random numbers in evaluation, one for each row; or else None.
+        trains_alone: Whether it is known that an example's training loss needs no others.
+    """
+
+    seeds: Any = None
+    trains_alone: bool = static(default=False)
     mixes_examples = True
+
+    @property
+    def needs_batches(self) -> bool:
+        return not self.trains_alone
+
+    @property
+    def examples(self) -> PyTree:
+        return self.data if self.seeds is None else _WithSeeds(self.data, self.seeds)
 
     @property
     def name(self) -> str:
@@ -95,8 +122,16 @@ class ModelProblem(LossProblem):
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        model = self._model(params, self._buffers(state))
-        returned = self.loss_fn(model, _users_part(state), examples, key, train)
+        if isinstance(examples, _WithSeeds) and not train:
+
+            def alone(example: PyTree, seed: jax.Array) -> jax.Array:
+                batch = jax.tree.map(lambda leaf: leaf[None], example)
+                losses, _ = self.losses(params, state, batch, jax.random.fold_in(key, seed), False)
+                return losses.reshape(())
+
+            return jax.vmap(alone)(*examples), state
+        model = self._model_in_mode(params, state, train)
+        returned = self.loss_fn(model, _users_part(state), _users_data(examples), key, train)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise ValueError(
                 f"loss must return (losses, state), but returns {inputs.shapes(returned)}."
@@ -105,8 +140,20 @@ class ModelProblem(LossProblem):
             return returned[0], _WithBuffers(returned[1], self._layout().buffers_in(model))
         return returned
 
+    def held_out(self, data: PyTree) -> Self:
+        """The problem on other data of the same form: a sweep's `test`."""
+        other = super().held_out(data)
+        return dataclasses.replace(
+            other, seeds=None if self.seeds is None else _row_seeds(other.data)
+        )
+
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
-        return fn(self._model(params, self._buffers(state)), _users_part(state), examples)
+        model = self._model_in_mode(params, state, False)
+        return fn(model, _users_part(state), _users_data(examples))
+
+    def _model_in_mode(self, params: PyTree, state: PyTree, train: bool) -> PyTree:
+        model = self._model(params, self._buffers(state))
+        return model if train else in_inference_mode(model)
 
     def _pair(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         return _require_pair(self.init(key) if starts.is_function(self.init) else self.init)
@@ -144,7 +191,7 @@ def from_loss(
     """
     problem = LossProblem(_stored_data(data), starts.stored(init), loss, regularizer, accuracy)
     problem = problem._inspected()
-    example = _batch_shapes(problem.data)
+    example = inputs.batch_shapes(problem.data)
     problem._require_scalar("loss", loss, example)
     problem._check_regularizer(regularizer)
     if accuracy is not None:
@@ -165,7 +212,8 @@ def from_model(
     Args:
         loss: `loss(params, state, batch, key, train)` returns a loss for each example and the new
             state. `key` is new at every step, for dropout. `train` is a Python bool, and is False
-            when metrics are recorded.
+            when metrics are recorded. Each loss must then depend on its own example alone, and
+            if it draws from `key`, each example gets a key of its own.
         data: A pytree of arrays with a row for each example. It is copied.
         init: `(params, state)`, or a function that makes that pair from a key, afresh for each
             seed. The state holds what is not trained, such as batch statistics, and may be None.
@@ -184,7 +232,7 @@ def from_model(
 
     params, state = jax.eval_shape(lambda: problem.initial(jax.random.key(0)))
     size = inputs.GROUPABLE_SIZE
-    batch = _batch_shapes(problem.data, size)
+    batch = inputs.batch_shapes(problem.data, size)
 
     def in_training(params: PyTree, state: PyTree, batch: PyTree) -> Any:
         return problem.losses(params, state, batch, jax.random.key(0), True)
@@ -201,11 +249,50 @@ def from_model(
         inputs.require_function("accuracy", accuracy)
         hits = jax.eval_shape(lambda *at: problem._scores(accuracy, *at), params, state, batch)
         _require_one_each("accuracy", hits, size)
-    return problem
+    return _ready_to_score(problem)
+
+
+def _ready_to_score(problem: ModelProblem) -> ModelProblem:
+    """The problem, with a seed for each row if it needs them. Refuses one in training mode."""
+
+    def start() -> tuple[PyTree, PyTree]:
+        return problem.initial(jax.random.key(0))
+
+    def hits(params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Any:
+        return problem.hits(params, state, batch), state
+
+    data, scoring = problem.data, functools.partial(problem.losses, train=False)
+    found = inference.sources(start, scoring, data)
+    if wrong := found - {Source.KEY}:
+        raise ValueError(
+            f"When train is False, an example's loss still depends on {inference.worded(wrong)}. "
+            "Have loss turn off batch statistics and dropout then, and draw any noise that it "
+            "needs from its `key`."
+        )
+    if problem.accuracy_fn and (wrong := inference.sources(start, hits, data)):
+        raise ValueError(
+            f"An example's accuracy depends on {inference.worded(wrong)}. Have accuracy call the "
+            "model in inference mode."
+        )
+    if not found:
+        return problem
+    if calls_linen_dropout(lambda: inference.trace(start, scoring, data)):
+        raise ValueError(
+            "When train is False, loss still applies nn.Dropout. Pass it deterministic=not train. "
+            "To mask inputs in evaluation too, use jax.random.bernoulli on the loss's `key`."
+        )
+    training = functools.partial(problem.losses, train=True)
+    in_training = inference.observed(start, training, data, inputs.GROUPABLE_SIZE)
+    return dataclasses.replace(problem, seeds=_row_seeds(data), trains_alone=in_training <= found)
+
+
+def _users_data(examples: PyTree) -> PyTree:
+    return examples.data if isinstance(examples, _WithSeeds) else examples
 
 
 def _users_part(state: PyTree) -> PyTree:
-    return state.state if isinstance(state, _WithBuffers) else state
+    """The user's own state, in new containers, since a call uses up an Equinox `State`."""
+    return jax.tree.map(lambda x: x, state.state if isinstance(state, _WithBuffers) else state)
 
 
 def _require_one_each(name: str, returned: Any, size: int) -> None:
@@ -225,12 +312,12 @@ def _require_pair(init: Any) -> tuple[PyTree, PyTree]:
     return init[0], init[1]
 
 
-def _batch_shapes(data: PyTree, *size: int) -> PyTree:
-    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-        return jax.ShapeDtypeStruct((*size, *leaf.shape[1:]), dtype)
-
-    return jax.tree.map(shape, data)
+def _row_seeds(data: PyTree) -> np.ndarray:
+    """A seed for each row. They start at a hash of the data, so that other data draws anew."""
+    leaves, first = jax.tree.leaves(data), 0
+    for leaf in leaves:
+        first = zlib.crc32(np.ascontiguousarray(leaf).data, first)
+    return frozen(np.arange(first, first + len(leaves[0])).astype(np.uint32))
 
 
 def _stored_data(data: PyTree) -> PyTree:

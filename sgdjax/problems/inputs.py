@@ -95,6 +95,16 @@ def require_scalar(name: str, fn: Any, *arguments: Any) -> None:
         )
 
 
+def batch_shapes(data: Any, *size: int) -> Any:
+    """The shapes and types in a batch of `size` rows of `data`, or with no size, in one example."""
+
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct((*size, *leaf.shape[1:]), dtype)
+
+    return jax.tree.map(shape, data)
+
+
 def shapes(tree: Any) -> str:
     """The shapes in `tree`, for a message."""
     return "None" if tree is None else f"shape {jax.tree.map(lambda leaf: leaf.shape, tree)}"

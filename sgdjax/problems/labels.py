@@ -129,6 +129,8 @@ def fit_to_output(
             f"The module must give one array, but gives {inputs.shapes(output)} for an example. "
             "For other outputs, pass loss=, a function of one example's output and target."
         )
+    if loss in (None, "softmax") and _are_tokens(y, output.shape):
+        return _fit_tokens(y, output.shape)
     size = math.prod(output.shape)
     loss = loss_name(y, loss, has_many_outputs=size > 1)
     if loss == "ridge":
@@ -190,6 +192,9 @@ def like_training_targets(
     y: Any, n: int, training: np.ndarray, classes: Classes | None, loss: Loss
 ) -> np.ndarray:
     """Held-out labels or targets, in the form of the `training` targets."""
+    if classes is not None and training.ndim > 1:
+        tokens = _tokens(y, (*training.shape[1:], len(classes)), n)
+        return encode(tokens, classes, as_signs=False).reshape(n, *training.shape[1:])
     if classes is not None:
         return encode(_class_labels(y, n), classes, as_signs=not loss.multiclass)
     targets = inputs.example_array("y", y)
@@ -198,6 +203,49 @@ def like_training_targets(
     if targets.shape != (n, *training.shape[1:]):
         raise ValueError(f"y must have shape {(n, *training.shape[1:])}, but has {targets.shape}.")
     return targets
+
+
+def mean_over_tokens(values: jax.Array) -> jax.Array:
+    """One value for each example, from one for each of its tokens if it has several."""
+    return values.reshape(len(values), -1).mean(axis=1) if values.ndim > 1 else values
+
+
+def _are_tokens(y: Any, scores: tuple[int, ...]) -> bool:
+    """Whether `y` has a class at each place where the output has a row of `scores`."""
+    if len(scores) < 2 or scores[-1] < 2:
+        return False
+    shape = np.shape(y)[1:]
+    return shape == scores[:-1] or (shape == scores and _is_one_hot(np.reshape(y, (-1, shape[-1]))))
+
+
+def _tokens(y: Any, scores: tuple[int, ...], n: int) -> np.ndarray:
+    """The labels of all `n` examples' tokens, in one vector."""
+    if not _are_tokens(y, scores) or len(y) != n:
+        raise ValueError(f"y must have shape {(n, *scores[:-1])}, but has {np.shape(y)}.")
+    tokens = np.ravel(np.argmax(y, axis=-1) if np.ndim(y) > len(scores) else y)
+    return label_vector("y", tokens, len(tokens))
+
+
+def _fit_tokens(y: Any, scores: tuple[int, ...]) -> tuple[Loss, Classes, np.ndarray]:
+    """`fit_to_output` for a row of scores for each token, as in language models or segmentation."""
+    tokens, size = _tokens(y, scores, len(y)), scores[-1]
+    classes = find_classes(tokens, None)
+    if tokens.dtype.kind in "iuf":
+        # Numbers are never renumbered, since one that is out of range may stand for padding.
+        if outside := sorted(set(classes) - set(range(size))):
+            raise ValueError(
+                f"The module gives {size} scores for each token, so tokens must be whole numbers "
+                f"from 0 to {size - 1}, but y has {outside[0]}. To leave out padding, pass loss=, "
+                "a function of one example's output and target."
+            )
+        classes = tuple(range(size))
+    elif len(classes) != size:
+        raise ValueError(
+            f"The module gives {size} scores for each token, but y has {len(classes)} classes: "
+            f"{reprlib.repr(classes)}. Change the last layer."
+        )
+    targets = encode(tokens, classes, as_signs=False).reshape(len(y), *scores[:-1])
+    return _TOKEN_LOSS, classes, targets
 
 
 def _with_users_loss(
@@ -248,6 +296,9 @@ _NETWORK_LOSSES = {
     "logistic": _summed_over_outputs(losses.LOGISTIC),
     "softmax": losses.SOFTMAX,
 }
+_TOKEN_LOSS = dataclasses.replace(
+    losses.SOFTMAX, value=lambda scores, y: mean_over_tokens(losses.SOFTMAX.value(scores, y))
+)
 
 
 def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,16 +1,21 @@
-"""Tells from a network's trace whether one example's output can depend on the rest of its batch.
+"""What a model's trace says that its outputs may depend on. Each answer errs towards yes.
 
-The batch is given an unlikely, prime length, so that its axis is known from a shape alone. Every
-operation must then carry that axis through untouched. One that is not known to do so counts as
-mixing, and so do random draws, which belong to a whole batch.
+To follow the batch, it is given an unlikely, prime length, so that its axis is known from a shape
+alone. Every operation must then carry that axis through untouched. One that is not known to do so
+counts as mixing, and so do random draws, which belong to a whole batch.
 """
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
+import jax
+from jax.extend.core import Literal, jaxprs_in_params
 
 from sgdjax._fingerprint import equations_in
+from sgdjax._pytree import PyTree
+from sgdjax._random import is_key
 
 #: The length of the batch to trace.
 ROWS = 1031
@@ -23,11 +28,46 @@ _TOLD_BY_SHAPES = {
     *("squeeze", "stack", "transpose", "unstack"),
     *("argmax", "argmin", "reduce_max", "reduce_min", "reduce_sum"),
 }
+# These hand their arguments to one inner trace, once and in order.
+_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 
 def mixes_examples(jaxpr: Any) -> bool:
     """Whether a trace on a batch of `ROWS` may let its examples affect each other."""
     return not all(map(_keeps_apart, equations_in(jaxpr)))
+
+
+def draws(jaxpr: Any) -> bool:
+    """Whether a trace turns a random key into numbers."""
+    return any(
+        any(is_key(x.aval) for x in equation.invars)
+        and not all(is_key(x.aval) for x in equation.outvars)
+        for equation in equations_in(jaxpr)
+        if not any(jaxprs_in_params(equation.params))
+    )
+
+
+def depends_on(function: Callable[[PyTree], PyTree], argument: PyTree) -> list[bool]:
+    """For each leaf of `function(argument)`, whether it may depend on the argument."""
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    return _reached(jaxpr, [True] * len(jaxpr.invars))
+
+
+def _reached(jaxpr: Any, sources: list[bool]) -> list[bool]:
+    """Which outputs are computed from the inputs that `sources` marks."""
+    reached = {x for x, is_source in zip(jaxpr.invars, sources, strict=True) if is_source}
+
+    def marks(atoms: list[Any]) -> list[bool]:
+        return [not isinstance(atom, Literal) and atom in reached for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        given = marks(equation.invars)
+        if equation.primitive.name in _CALLS:
+            made = _reached(next(jaxprs_in_params(equation.params)), given)
+        else:
+            made = [any(given)] * len(equation.outvars)
+        reached.update(itertools.compress(equation.outvars, made))
+    return marks(jaxpr.outvars)
 
 
 def _keeps_apart(equation: Any) -> bool:
@@ -41,6 +81,8 @@ def _keeps_apart(equation: Any) -> bool:
     if any(jaxprs_in_params(params)):
         # The operations inside a call or a loop are looked at in their turn.
         return name != "reduce" and params.get("length", 1) % ROWS != 0
+    if name == "random_split":
+        return True
     if any(len(_batch_axes(shape)) > 1 for shape in given) or any(
         len(_batch_axes(shape)) != 1 for shape in made
     ):
@@ -60,7 +102,9 @@ def _keeps_apart(equation: Any) -> bool:
     if name == "rev":
         return axis not in params["dimensions"]
     if name == "gather":
-        return not _batch_axes(given[0])
+        # Each row must look only into itself, or the whole batch must be taken at once.
+        by_row, sizes = params["dimension_numbers"].operand_batching_dims, params["slice_sizes"]
+        return all(at in by_row or sizes[at] == given[0][at] for at in _batch_axes(given[0]))
     return name in _TOLD_BY_SHAPES or params.keys() <= _ELEMENTWISE
 
 

@@ -1,11 +1,8 @@
 """Neural networks as problems: Flax Linen, Flax NNX and Equinox modules, fitted to labels."""
 
 import dataclasses
-import functools
-import inspect
-import reprlib
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,49 +12,15 @@ from sgdjax._arguments import number
 from sgdjax._arrays import frozen as read_only
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.problems import inputs, labels, mixing, starts
+from sgdjax.problems import inference, inputs, labels, mixing, starts
+from sgdjax.problems.libraries import Apply, Network, is_named, network_of, with_state_in_layers
 from sgdjax.problems.losses import Loss
-from sgdjax.problems.parts import (
-    IsFrozen,
-    Parts,
-    as_jax_arrays,
-    is_equinox_module,
-    is_instance,
-    is_nnx_module,
-    name_of,
-    split,
+from sgdjax.problems.parts import IsFrozen, Parts, as_jax_arrays, is_float, name_of, split
+
+_MODE_ADVICE = (
+    "If __call__ has an argument for the mode, name it `train`. A module that is called in another "
+    "way, or that draws random numbers in inference too, needs sj.problems.from_model."
 )
-
-#: `apply(model, X, key, train)` gives the outputs for a batch, and the model with its new state.
-Apply = Callable[[PyTree, jax.Array, jax.Array, bool], tuple[Any, PyTree]]
-
-#: The usual names for a module's mode, each with its value in training.
-_MODES = {
-    **dict.fromkeys(["train", "training", "is_training"], True),
-    **dict.fromkeys(["deterministic", "use_running_average", "inference"], False),
-}
-_KINDS_OF_MODULE = (
-    "module must be a Flax Linen, Flax NNX or Equinox module, or a function of a key that builds "
-    "an NNX or Equinox one"
-)
-
-
-class Network(NamedTuple):
-    """A network of any library, in one form.
-
-    Attributes:
-        name: What results call it.
-        init: The model, or a function that makes it from a key.
-        apply: Runs the model on a batch.
-        params_prefix: Where the names of parameters start, if the model keeps its state apart.
-        takes_batches: Whether the model is handed whole batches, and so could mix their examples.
-    """
-
-    name: str
-    init: Any
-    apply: Apply
-    params_prefix: str = ""
-    takes_batches: bool = True
 
 
 @pytree
@@ -125,7 +88,8 @@ class ModuleProblem(starts.UserProblem):
         if self.prediction_loss.margins is None:
             return super().hits(params, state, examples)
         outputs, _ = self._outputs(params, state, examples[0], jax.random.key(0), False)
-        return self.prediction_loss.is_right(self._scores(outputs), examples[1]).astype(float)
+        is_right = self.prediction_loss.is_right(self._scores(outputs), examples[1])
+        return labels.mean_over_tokens(is_right.astype(float))
 
     def predict(self, model: PyTree, X: Any) -> np.ndarray:
         """The original labels for the rows of `X`, or the outputs if there are no classes.
@@ -187,12 +151,13 @@ def from_module(
             function or class that builds the module for each seed from a `key`, or from `rngs` if
             it has that argument; or a built module, from which all seeds start.
         X: An array with a row for each example, of any shape. It is copied.
-        y: A label or a target for each example.
+        y: A label or a target for each example, or an array of tokens for each.
         loss: "softmax", "logistic", "ridge", or a function of one example's output and target.
             By default it follows from the labels and the shape of the output.
         l2: Adds `l2/2` times the sum of the squares of all trained parameters.
         regularizer: Adds this function of the model.
         frozen: The names of parts that are not trained, such as "Dense_0" or "layers.0.bias".
+            Batch normalisation in such a part uses its running statistics, and keeps them.
 
     Example:
         >>> import flax.linen as nn, sgdjax as sj
@@ -202,12 +167,8 @@ def from_module(
         >>> problem.prediction_loss.name, problem.classes
         ('softmax', (False, True))
     """
-    X = stored_inputs(X)
-    if is_instance(module, "flax.linen", "Module"):
-        network = _linen(module, X[:1])
-    else:
-        network = _nnx_or_equinox(module)
-    return fitted(network, X, y, loss, l2, regularizer, frozen)
+    X, patterns = stored_inputs(X), (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    return fitted(network_of(module, X[:1], patterns), X, y, loss, l2, regularizer, patterns)
 
 
 def fitted(
@@ -217,16 +178,15 @@ def fitted(
     loss: Any,
     l2: float,
     regularizer: Any = None,
-    frozen: str | Sequence[str] = (),
+    patterns: tuple[str, ...] = (),
 ) -> ModuleProblem:
     """The problem of fitting `network`, once it is known to take `X` and to suit `y`."""
-    patterns = (frozen,) if isinstance(frozen, str) else tuple(frozen)
 
     def is_frozen(name: str) -> bool:
-        return not name.startswith(network.params_prefix) or any(_names(x, name) for x in patterns)
+        return not name.startswith(network.params_prefix) or is_named(name, patterns)
 
     init, l2 = starts.stored(network.init, is_frozen), number("l2", l2, allow_zero=True)
-    output, may_mix = _traced(network.apply, init, X)
+    output, may_mix = _traced(network._replace(init=init), X)
     prediction_loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
     problem = ModuleProblem(
         X,
@@ -243,12 +203,14 @@ def fitted(
     )._inspected()
     layout = problem._layout()
     for pattern in patterns:
-        if not any(_names(pattern, name_of(path)) for path in layout.buffer_paths):
+        if not any(is_named(name_of(path), [pattern]) for path in layout.buffer_paths):
             names = [name_of(path) for path, _ in jax.tree.leaves_with_path(layout.params)]
             raise ValueError(
                 f"frozen names {pattern!r}, which is not a part of the module. Its parameters are "
                 f"{', '.join(names[:12])}{', ...' if names[12:] else '.'}"
             )
+    if patterns:
+        _require_frozen(problem, patterns)
     problem._check_regularizer(regularizer)
     return problem
 
@@ -263,143 +225,85 @@ def stored_inputs(X: Any) -> np.ndarray:
     return X
 
 
-def _names(pattern: str, name: str) -> bool:
-    """Whether `pattern` is a run of whole components of the dotted `name`."""
-    return f".{pattern}." in f".{name}."
+def _traced(network: Network, X: np.ndarray) -> tuple[PyTree, bool]:
+    """The shape of the output for one example, and whether the rest of its batch may affect it.
 
+    It refuses a module whose modes cannot be set.
+    """
 
-def _traced(apply: Apply, init: Any, X: np.ndarray) -> tuple[PyTree, bool]:
-    """The shape of the output for one example, and whether the rest of its batch may affect it."""
+    def start() -> tuple[PyTree, Parts]:
+        parts = starts.drawn_parts(network.init, jax.random.key(0))
+        return parts.params, parts
 
-    def outputs(batch: jax.Array, train: bool) -> Any:
-        key = jax.random.key(0)
-        parts = starts.drawn_parts(init, key)
-        return apply(parts.combine(parts.params, parts.buffers), batch, key, train)[0]
+    def in_mode(train: bool, **flags: bool) -> inference.Call:
+        def call(params: PyTree, parts: Parts, batch: jax.Array, key: jax.Array) -> Any:
+            model = parts.combine(params, parts.buffers)
+            outputs, model = network.apply(model, as_jax_arrays(batch), key, train, **flags)
+            return outputs, dataclasses.replace(parts, buffers=parts.buffers_in(model))
 
-    def in_both_modes() -> Any:
-        batch = as_jax_arrays(jnp.zeros_like(X[0], shape=(mixing.ROWS, *X.shape[1:])))
-        return outputs(batch, False), outputs(batch, True)
+        return call
 
     try:
-        jaxpr, (made, _) = jax.make_jaxpr(in_both_modes, return_shape=True)()
+        (scoring, made), (training, _) = (
+            inference.trace(start, in_mode(train), X) for train in (False, True)
+        )
     except Exception as error:  # Each library has errors of its own for a wrong shape.
+        advice = f". {_MODE_ADVICE}" if "argument" in str(error) else ""
         raise ValueError(
             f"The module cannot be run on X, whose examples have shape {X.shape[1:]} and dtype "
-            f"{jax.dtypes.canonicalize_dtype(X.dtype)}: {error}"
+            f"{jax.dtypes.canonicalize_dtype(X.dtype)}: {error}{advice}"
         ) from error
     if {np.shape(leaf)[:1] for leaf in jax.tree.leaves(made)} != {(mixing.ROWS,)}:
         raise ValueError(
             f"The module must give an output for each example, but for a batch of "
             f"{mixing.ROWS} it gives {inputs.shapes(made)}."
         )
-    output = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
-    return output, mixing.mixes_examples(jaxpr)
-
-
-def _linen(module: Any, sample: np.ndarray) -> Network:
-    """A Linen module, whose model is its dict of variables."""
-
-    def in_mode(train: bool) -> tuple[Any, dict[str, Any]]:
-        fields = [field.name for field in dataclasses.fields(module)]
-        return module.clone(**_mode(fields, train)), _mode(_arguments(module), train)
-
-    def init(key: jax.Array) -> PyTree:
-        configured, mode = in_mode(False)
-        return configured.init(key, as_jax_arrays(sample), **mode)
-
-    def apply(variables: PyTree, X: jax.Array, key: jax.Array, train: bool) -> tuple[Any, PyTree]:
-        configured, mode = in_mode(train)
-        state = [collection for collection in variables if collection != "params"]
-        outputs, updated = configured.apply(variables, X, rngs=key, mutable=state, **mode)
-        return outputs, {**variables, **updated}
-
-    return Network(type(module).__name__, init, apply, params_prefix="params.")
-
-
-def _nnx_or_equinox(module: Any) -> Network:
-    """A module that holds its own arrays, or a function that builds one."""
-
-    def build(key: jax.Array) -> PyTree:
-        arguments = _arguments(module)
-        if "rngs" in arguments:
-            return module(rngs=_rngs(key))
-        return _with_state(module(key=key) if "key" in arguments else module(key))
-
-    init = build if starts.is_function(module) else _with_state(module)
-    try:
-        parts = jax.eval_shape(lambda: split(build(jax.random.key(0)) if init is build else init))
-    except TypeError as error:
+    if found := inference.sources(start, in_mode(False), X, scoring):
         raise ValueError(
-            f"{_KINDS_OF_MODULE}, but {reprlib.repr(module)} gives: {error}"
-        ) from error
-    model = parts.combine(parts.params, parts.buffers)
-    if is_nnx_module(model):
-        return Network(type(model).__name__, init, _apply_nnx)
-    if is_equinox_module(model):
-        return Network(type(model).__name__, init, _apply_equinox, takes_batches=False)
-    if isinstance(model, tuple) and len(model) == 2 and is_equinox_module(model[0]):
-        return Network(type(model[0]).__name__, init, _apply_equinox, params_prefix="0.")
-    raise ValueError(f"{_KINDS_OF_MODULE}, but got {reprlib.repr(model)}.")
+            f"The module is not in inference mode when it is scored: an example's output depends "
+            f"on {inference.worded(found)}. {_MODE_ADVICE}"
+        )
+    for name, default in network.flags:
+        flipped = _sources(start, in_mode(True, **{name: not default}), X)
+        if flipped and flipped - inference.sources(start, in_mode(True), X, training):
+            raise ValueError(
+                f"The module would be trained without the dropout or batch statistics that "
+                f"{name}={not default} turns on. If that argument is its mode, name it "
+                f"`{'deterministic' if default else 'train'}`. If not, make it an attribute."
+            )
+    output = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
+    return output, mixing.mixes_examples(scoring) or mixing.mixes_examples(training)
 
 
-def _apply_nnx(model: Any, X: jax.Array, key: jax.Array, train: bool) -> tuple[Any, PyTree]:
-    # Training keeps the modes that the module was built with, so a frozen BatchNorm stays frozen.
-    if not train:
-        model.eval()
-    arguments = _arguments(model)
-    rngs = {"rngs": _rngs(key)} if "rngs" in arguments else {}
-    return model(X, **_mode(arguments, train), **rngs), model
+def _sources(start: inference.Start, call: inference.Call, X: np.ndarray) -> set[inference.Source]:
+    """`inference.sources` of a call that the user did not ask for, and that may not work."""
+    try:
+        return inference.sources(start, call, X)
+    except Exception:
+        return set()
 
 
-def _apply_equinox(model: Any, X: jax.Array, key: jax.Array, train: bool) -> tuple[Any, PyTree]:
-    """Maps a module, or a pair of a module and its state, over the batch."""
-    import equinox as eqx
+@jax.core.eval_context()  # The problem may be made under `jit`.
+def _require_frozen(problem: ModuleProblem, patterns: tuple[str, ...]) -> None:
+    """Refuses a frozen part whose statistics change in training, as a user's own layer's can."""
 
-    module, *state = model if isinstance(model, tuple) else (model,)
-    running = module if train else eqx.nn.inference_mode(module)
-    arguments = _arguments(module)
+    def statistics(model: PyTree) -> dict[str, jax.Array]:
+        parts = split(with_state_in_layers(model), lambda name: True)
+        named = zip(map(name_of, parts.buffer_paths), parts.buffers, strict=True)
+        return {name: x for name, x in named if is_named(name, patterns) and is_float(x)}
 
-    def on_example(x: jax.Array, key: jax.Array) -> Any:
-        keys = {"key": key} if "key" in arguments else {}
-        return running(x, *state, **_mode(arguments, train), **keys)
+    def changes(problem: ModuleProblem) -> dict[str, jax.Array]:
+        key, rows = jax.random.key(0), jnp.arange(inputs.TRIAL_SIZE) % problem.n
+        model = problem._model(*problem.initial(key))
+        before = statistics(model)
+        after = statistics(problem.apply(model, as_jax_arrays(problem.take(rows)[0]), key, True)[1])
+        return {
+            name: jnp.any(x != after[name]) for name, x in before.items() if x is not after[name]
+        }
 
-    keys = jax.random.split(key, len(X))
-    if not state:
-        return jax.vmap(on_example)(X, keys), model
-    layers = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, eqx.nn.BatchNorm))
-    axis_name = next((x.axis_name for x in layers if isinstance(x, eqx.nn.BatchNorm)), "batch")
-    outputs, updated = jax.vmap(on_example, out_axes=(0, None), axis_name=axis_name)(X, keys)
-    return outputs, (module, updated)
-
-
-def _with_state(model: Any) -> Any:
-    """An Equinox module with stateful layers as a pair of the module and its state."""
-    if not is_equinox_module(model):
-        return model
-    import equinox as eqx
-
-    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, eqx.nn.StateIndex))
-    is_stateful = any(isinstance(node, eqx.nn.StateIndex) for node in nodes)
-    return eqx.nn.make_with_state(lambda: model)() if is_stateful else model
-
-
-def _rngs(key: jax.Array) -> Any:
-    from flax import nnx
-
-    return nnx.Rngs(key)
-
-
-def _mode(names: Collection[str], train: bool) -> dict[str, bool]:
-    """The keywords that put a module with these arguments in training or inference mode."""
-    return {name: value == train for name, value in _MODES.items() if name in names}
-
-
-def _arguments(function: Any) -> Collection[str]:
-    """The names of the arguments of a function, a class or a module."""
-    if isinstance(function, functools.partial):
-        return _arguments(function.func)
-    if inspect.isclass(function):
-        function = function.__init__
-    elif not inspect.isroutine(function):
-        function = type(function).__call__
-    return inspect.signature(function).parameters
+    for name, has_changed in jax.jit(changes)(problem).items():
+        if has_changed:
+            raise ValueError(
+                f"{name} is in a frozen part, but changes in training. Have the module call that "
+                "part in inference mode, or do not freeze it."
+            )

@@ -12,7 +12,8 @@ import numpy as np
 from sgdjax._arguments import whole_number
 from sgdjax._pytree import PyTree
 from sgdjax.problems import inputs, labels
-from sgdjax.problems.modules import ModuleProblem, Network, fitted, stored_inputs
+from sgdjax.problems.libraries import Network
+from sgdjax.problems.modules import ModuleProblem, fitted, stored_inputs
 
 Activation = Callable[[jax.Array], jax.Array]
 

@@ -114,7 +114,7 @@ def name_of(path: KeyPath) -> str:
 
 def as_jax_arrays(tree: PyTree) -> PyTree:
     """`tree` as JAX arrays, with every float in JAX's default float."""
-    return jax.tree.map(lambda x: jnp.asarray(x, float if _is_float(x) else None), tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, float if is_float(x) else None), tree)
 
 
 def is_nnx_module(node: Any) -> bool:
@@ -132,6 +132,17 @@ def copied(model: PyTree) -> PyTree:
     return _folded(_unfolded(model))
 
 
+def in_inference_mode(model: PyTree) -> PyTree:
+    """`model` with its NNX and Equinox modules in inference mode. NNX's change in place."""
+
+    def switched(node: Any) -> Any:
+        if is_nnx_module(node):
+            node.eval()
+        return sys.modules["equinox"].nn.inference_mode(node) if is_equinox_module(node) else node
+
+    return jax.tree.map(switched, model, is_leaf=lambda x: is_nnx_module(x) or is_equinox_module(x))
+
+
 def _roles(model: PyTree) -> Iterator[Role]:
     """The role of each leaf. Inside a module, it is the one that its library's `grad` gives."""
 
@@ -142,13 +153,13 @@ def _roles(model: PyTree) -> Iterator[Role]:
         return is_equinox_module(node) or is_variable(node) or isinstance(node, _NnxModule)
 
     # Whole numbers alone, as in `init=np.array([1, 2])`, can only be meant as a starting point.
-    has_floats = any(_is_array(leaf) and _is_float(leaf) for leaf in jax.tree.leaves(model))
+    has_floats = any(_is_array(leaf) and is_float(leaf) for leaf in jax.tree.leaves(model))
 
     def fixed(leaf: Any) -> Role:
         return "buffer" if _is_array(leaf) else "constant"
 
     def in_module(leaf: Any) -> Role:
-        return "parameter" if _is_array(leaf) and _is_float(leaf) else fixed(leaf)
+        return "parameter" if _is_array(leaf) and is_float(leaf) else fixed(leaf)
 
     def outside_modules(leaf: Any) -> Role:
         if _is_array(leaf):
@@ -212,5 +223,6 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
+    """Whether `leaf` is a float, or an array of them."""
     return jax.dtypes.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import sgdjax as sj
+from sgdjax.problems import mixing
 
 X = np.random.default_rng(0).normal(size=(12, 6, 4)).astype(np.float32)
 Y = np.arange(12) % 3
@@ -18,6 +19,8 @@ APART = {
     "attention": lambda x: nn.MultiHeadDotProductAttention(2)(x)[:, -1],
     "recurrent": lambda x: nn.RNN(nn.GRUCell(3))(x[:, ::-1]),
     "embedding": lambda x: nn.Embed(2, 3)((x > 0).astype(int)),
+    "lookup in the row": lambda x: jnp.take_along_axis(x, x.argmax(1, keepdims=True), axis=1),
+    "chosen columns": lambda x: x[:, np.array([3, 0])],
     "merged axes": lambda x: nn.Dense(2)(x.reshape(-1, 4)).reshape(len(x), -1),
 }
 MIXING = {
@@ -36,26 +39,37 @@ MIXING = {
 }
 
 
-def problem_with(layer):
+def network_with(layer):
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
             return nn.Dense(3)(layer(x).reshape(len(x), -1))
 
-    return sj.problems.from_module(Model(), X, Y)
+    return Model()
 
 
 @pytest.mark.parametrize("name", [*APART, *MIXING])
 def test_the_trace_tells_whether_other_examples_matter(name):
-    problem, key = problem_with((APART | MIXING)[name]), jax.random.key(0)
-    losses = jax.jit(lambda X: problem.losses(*problem.initial(key), (X, Y), key, True)[0])
+    model = network_with((APART | MIXING)[name])
+    variables = jax.jit(model.init)(jax.random.key(0), X)
+    outputs = jax.jit(lambda X: model.apply(variables, X, mutable=True)[0])
     changed = np.where(np.arange(12)[:, None, None] == 5, X, 1 - X)
-    assert problem.mixes_examples == (name in MIXING)
-    assert np.isclose(losses(X)[5], losses(changed)[5]) == (name in APART)
+    jaxpr = jax.make_jaxpr(outputs)(np.zeros((mixing.ROWS, 6, 4)))
+    assert mixing.mixes_examples(jaxpr) == (name in MIXING)
+    assert np.allclose(outputs(X)[5], outputs(changed)[5]) == (name in APART)
 
 
 def test_dropout_belongs_to_the_whole_batch():
-    assert problem_with(lambda x: nn.Dropout(0.5, deterministic=False)(x)).mixes_examples
+    model = network_with(lambda x: nn.Dropout(0.5, deterministic=False)(x))
+    assert sj.problems.from_module(model, X, Y).mixes_examples
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_dependence_is_followed_through_calls(wrap):
+    def function(x):
+        return wrap(lambda x, y: (jax.lax.stop_gradient(x), jax.nn.relu(y), x * y))(x, jnp.ones(2))
+
+    assert mixing.depends_on(function, 1.0) == [True, False, True]
 
 
 @pytest.mark.parametrize(

@@ -195,7 +195,7 @@ def test_a_loss_of_one_example_may_not_update_the_model():
 def test_keys_in_a_models_state_differ_by_seed(make_key, is_fixed):
     def loss(w, state, batch, key, train):
         state, now = jax.random.split(state)
-        return w * jax.random.normal(now) + 0 * batch, state
+        return w * jax.random.normal(now) * train + 0 * batch, state
 
     problem = from_model(loss, Y, (0.0, make_key(0)) if is_fixed else lambda _: (0.0, make_key(0)))
     assert len(np.unique(swept(problem)["params"])) == 2

@@ -1,5 +1,8 @@
 """What plain training loops need, to be compared with sweeps."""
 
+import importlib
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,5 +40,7 @@ def batches(seed, steps, size, *arrays):
 
 
 def flax_nnx():
-    """`flax.nnx`, which lags behind the newest JAX."""
+    """`flax.nnx`. It lags behind the newest JAX, so its tests are skipped unless required."""
+    if os.environ.get("SGDJAX_REQUIRE_NNX"):
+        return importlib.import_module("flax.nnx")
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
