@@ -4,18 +4,24 @@ A function is known by its trace: the operations that JAX records when it calls 
 the values that it read. That is exactly what would run, however the function came by them.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import numbers
 import re
 import types
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from sgdjax._traces.jaxprs import constant_bytes as constant_bytes
+from sgdjax._traces.jaxprs import equations_in as equations_in
 
 #: What a `with` block can set for one thread, and can change a trace or a compiled program.
 JAX_SETTINGS: tuple[Any, ...] = (
@@ -37,6 +43,12 @@ _Result = TypeVar("_Result")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 #: Parameters of an operation that only label it, or hold derivative rules that it does not run.
 _LABELS = {"name", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+#: Parameters that hold a function whose trace is in another parameter, or that changes no value.
+_HARMLESS_FUNCTIONS = {"computation", "policy"}
+#: Stands for Python code that runs after the trace was taken, and that the trace does not show.
+_UNSEEN = object()
+# JAX keeps traces apart by this setting's value.
+_occasion, _occasions = jax.make_user_context(0), itertools.count(1)
 
 
 def fingerprint(tree: Any) -> str:
@@ -63,12 +75,23 @@ def traced(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
         def on_leaves(*leaves: Any) -> Any:
             return function(*jax.tree.unflatten(structure, leaves))
 
-        jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
+        with afresh((function, arguments)):
+            jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
         return _hashed(_parts(jaxpr)), shapes
 
     if not is_library_code((function, arguments)):
         return trace()
     return remembered((function, structure, types_of(leaves), jax_settings()), trace)
+
+
+def afresh(code: Any) -> contextlib.AbstractContextManager[Any]:
+    """A block for tracing `code`, in which JAX reuses no trace from outside the block.
+
+    `jit`, `scan`, `cond` and `checkpoint` know a function by its identity, and would keep the old
+    value of a variable that it reads. Run nothing in the block, since it would compile anew.
+    """
+    is_needless = _occasion.value or is_library_code(code)
+    return contextlib.nullcontext() if is_needless else _occasion(next(_occasions))
 
 
 def is_library_code(value: Any) -> bool:
@@ -99,26 +122,9 @@ def jax_settings() -> tuple[Any, ...]:
     return tuple(setting.value for setting in JAX_SETTINGS)
 
 
-def is_portable(fingerprint: str) -> bool:
-    """False if the trace calls back into Python, whose functions have no lasting identity."""
+def is_repeatable(fingerprint: str) -> bool:
+    """False if the trace holds Python code, such as a callback. Its hash then equals no other."""
     return "@" not in fingerprint
-
-
-def equations_in(jaxpr: Any) -> Iterator[Any]:
-    """Every operation in a trace, those inside its loops and calls included."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations_in(inner)
-
-
-def constant_bytes(jaxpr: Any) -> int:
-    """The size of the arrays that a trace holds, such as those that a function closed over."""
-    arrays = list(jaxpr.consts)
-    for equation in equations_in(jaxpr):
-        arrays += [atom.val for atom in equation.invars if isinstance(atom, Literal)]
-        arrays += getattr(equation.params.get("jaxpr"), "consts", ())
-    return sum(array.size * array.dtype.itemsize for array in arrays if np.ndim(array))
 
 
 def remembered(key: Any, compute: Callable[[], _Result]) -> _Result:
@@ -146,17 +152,17 @@ def _is_in_library(code: Any) -> bool:
 
 
 def _hashed(parts: Iterable[Any]) -> str:
-    digest, callbacks = hashlib.sha256(), ""
+    digest, unique = hashlib.sha256(), ""
     for part in parts:
-        if callable(part):
-            callbacks += f"@{id(part):x}"
+        if part is _UNSEEN:
+            unique = unique or f"@{uuid.uuid4().hex}"
         else:
             digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
-    return digest.hexdigest()[:16] + callbacks
+    return digest.hexdigest()[:16] + unique
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    """Text, bytes and Python callbacks that together describe `value`."""
+    """Text and bytes that together describe `value`."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         yield from _parts(tuple(getattr(value, "consts", ())))
         yield from _operations(getattr(value, "jaxpr", value))
@@ -193,8 +199,15 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
         yield equation.primitive.name
         yield from variables((*equation.invars, *equation.outvars))
         for name, value in sorted(equation.params.items()):
-            if name == "callback":
-                yield getattr(value, "callback_func", value)
-            elif name not in _LABELS:
-                yield from _parts(value)
+            if name not in _LABELS:
+                yield from [_UNSEEN] if _is_unseen(name, value) else _parts(value)
     yield from variables(jaxpr.outvars)
+
+
+def _is_unseen(name: str, value: Any) -> bool:
+    """Whether an operation's parameter is a Python object that only its address identifies."""
+    if name in _HARMLESS_FUNCTIONS or isinstance(value, ClosedJaxpr | Jaxpr | tuple | list):
+        return False
+    if name == "rule":  # That of a `custom_vmap`.
+        return not _is_in_library(getattr(value, "rule", value))
+    return name == "callback" or bool(_ADDRESS.search(repr(value)))

@@ -1,11 +1,13 @@
 """Random keys inside pytrees of state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sgdjax._pytree import PyTree
+from sgdjax._traces.jaxprs import arguments_reaching
 
 
 def is_key(leaf: Any) -> bool:
@@ -20,15 +22,24 @@ def is_raw_key(leaf: Any) -> bool:
     return leaf.shape[-1:] == jax.eval_shape(jax.random.PRNGKey, 0).shape
 
 
-def reseeded(state: PyTree, key: jax.Array) -> PyTree:
-    """`state` with `key` folded into each of its keys, typed or raw, so that runs differ."""
+def reseeded(state: PyTree, key: jax.Array, use: Callable[[PyTree], Any] | None = None) -> PyTree:
+    """`state` with `key` folded into each of its keys, typed or raw, so that runs differ.
 
-    def reseed(leaf: Any) -> Any:
-        if is_raw_key(leaf):
-            return jax.random.key_data(reseed(jax.random.wrap_key_data(leaf)))
-        if not is_key(leaf):
-            return leaf
+    A raw key looks like any pair of counters. Given a function that uses the state, such a pair
+    counts as a key only if the function's trace draws from it.
+    """
+    leaves, structure = jax.tree.flatten(state)
+    raw = {at for at, leaf in enumerate(leaves) if is_raw_key(leaf)}
+    if raw and use is not None:
+        raw &= arguments_reaching(jax.make_jaxpr(use)(state), "random_wrap")
+
+    def reseed(keys: jax.Array) -> jax.Array:
         word = jax.random.bits(key, dtype=jnp.uint32)
-        return jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), word).reshape(leaf.shape)
+        return jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), word).reshape(keys.shape)
 
-    return jax.tree.map(reseed, state)
+    for at, leaf in enumerate(leaves):
+        if at in raw:
+            leaves[at] = jax.random.key_data(reseed(jax.random.wrap_key_data(leaf)))
+        elif is_key(leaf):
+            leaves[at] = reseed(leaf)
+    return jax.tree.unflatten(structure, leaves)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jaxlib
 
-from sgdjax._fingerprint import is_library_code
+from sgdjax._fingerprint import afresh, is_library_code
 
 #: jaxlib 0.10.2 gives wrong sums on a CPU when it fuses them with a matrix product
 #: (https://github.com/jax-ml/jax/issues/39103). This hands its library the products alone.
@@ -37,7 +37,12 @@ def jit_for(code: Any, function: Callable[..., Any], *static: str) -> Any:
     """
     if is_library_code(code):
         return _lasting_jit(function, static)
-    fresh = functools.wraps(function)(lambda *given, **named: function(*given, **named))
+
+    @functools.wraps(function)
+    def fresh(*given: Any, **named: Any) -> Any:
+        with afresh(code):
+            return function(*given, **named)
+
     return jit(fresh, static_argnames=static)
 
 

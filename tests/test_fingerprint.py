@@ -12,7 +12,7 @@ import optax
 import pandas as pd
 import pytest
 
-from sgdjax._fingerprint import fingerprint, is_portable, trace_fingerprint
+from sgdjax._fingerprint import fingerprint, is_repeatable, trace_fingerprint
 
 
 def of(function):
@@ -87,7 +87,7 @@ def test_callbacks_into_python_are_told_apart_within_a_process():
     sine, cosine = (
         trace_fingerprint(lambda w, f=f: jax.pure_callback(f, w, w), 1.0) for f in (np.sin, np.cos)
     )
-    assert sine != cosine and not is_portable(sine)
+    assert sine != cosine and not is_repeatable(sine)
 
 
 def test_values_differ_by_content_type_and_nesting():

@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from sgdjax._fingerprint import afresh
 from sgdjax._machine import readable_bytes
 from sgdjax.engine import programs
 from sgdjax.engine.backends import BACKENDS, Backend
@@ -32,6 +34,7 @@ from sgdjax.engine.workload import Workload
 from sgdjax.problems import Problem
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+_fingerprints: weakref.WeakKeyDictionary[Metrics, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def run(
@@ -70,7 +73,9 @@ def _run_jobs(
 
 def check_fits(problem: Problem, job: Job, devices: Devices) -> None:
     """Refuses a job that is too large for the devices."""
-    workload = Workload.of(problem.on_device(), job, seeds=1).within(devices.budget)
+    problem = problem.on_device()
+    with afresh(problem):
+        workload = Workload.of(problem, job, seeds=1).within(devices.budget)
     if (share := workload.needed(points=1, snapshots=1) / devices.budget) > 1:
         raise ValueError(
             f"One run needs about {readable_bytes(share * devices.memory)} at a batch of "
@@ -97,9 +102,11 @@ def stacks_for(
     """The jobs with their backends and programs. Nothing is compiled yet."""
     everywhere = functools.cache(devices.everywhere)
     # All jobs share the problem, so their snapshots have the same shapes.
-    fingerprint = functools.cache(lambda: metrics.fingerprint(problem, results[0].job.shapes))
+    fingerprint = functools.partial(_metrics_fingerprint, problem, metrics, results[0].job)
+    with afresh((problem, [one.job.factory for one in results])):
+        choices = _choices(problem, results, devices, backends)
     stacks = []
-    for stacked, workload, backend in _choices(problem, results, devices, backends):
+    for stacked, workload, backend in choices:
         factories = _padded([one.job.factory for one in stacked], backend.padded_capacity)
         factory = jax.tree.map(lambda *leaves: np.stack(leaves), *factories)
         job = dataclasses.replace(stacked[-1].job, factory=factories[-1])
@@ -121,6 +128,14 @@ def stacks_for(
             )
         )
     return stacks
+
+
+def _metrics_fingerprint(problem: Problem, metrics: Metrics, job: Job) -> str:
+    """Each call of the user's makes new `metrics`, so its many rounds can share one trace."""
+    known = _fingerprints.setdefault(metrics, {})
+    if job.start_fingerprint not in known:
+        known[job.start_fingerprint] = metrics.fingerprint(problem, job.shapes)
+    return known[job.start_fingerprint]
 
 
 def _choices(

@@ -41,6 +41,7 @@ class MethodFactory:
         fixed: The factory's arguments that cannot be traced, as (name, value) pairs.
         builders: One for each part whose own settings are swept. The part above then only stands
             in for those that it builds.
+        is_shaped: Whether the schedule was shaped to end with the run, as `schedule=` does.
     """
 
     sampler: Sampler
@@ -49,6 +50,7 @@ class MethodFactory:
     optimizer: Any = static()
     fixed: tuple[tuple[str, Any], ...] = static(default=())
     builders: tuple[Builder, ...] = static(default=())
+    is_shaped: bool = static(default=False)
 
     def at(self, point: Mapping[str, Any]) -> tuple["MethodFactory", dict[str, Any]]:
         """The factory with its estimator and schedule at `point`, and the optimizer's settings."""
@@ -66,7 +68,7 @@ class MethodFactory:
             return self.optimizer
         if parts.schedule is None:
             return build(self.optimizer, settings)
-        return scheduled(self.optimizer, settings, parts.schedule)
+        return scheduled(self.optimizer, settings, parts.schedule, self.is_shaped)
 
     def method(self, problem: Problem, point: Mapping[str, Any]) -> Method:
         """The method with the arguments in `point`."""

@@ -3,14 +3,21 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdjax._fingerprint import fingerprint, is_library_code, trace_fingerprint, traced, types_of
+from sgdjax._fingerprint import (
+    afresh,
+    fingerprint,
+    is_library_code,
+    trace_fingerprint,
+    traced,
+    types_of,
+)
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, State, is_key, key_of
 from sgdjax.estimators import Estimator
@@ -66,14 +73,14 @@ class Job:
 def jobs_for(
     problem: Problem,
     seeds: np.ndarray,
-    parts: Iterable[tuple[MethodFactory, dict[str, np.ndarray], np.ndarray]],
+    parts: Sequence[tuple[MethodFactory, dict[str, np.ndarray], np.ndarray]],
 ) -> list[Job]:
     """Traces the methods, and gives a job for each (factory, points, stops) in `parts`.
 
     `jit` knows a function by its identity, so it would miss a change in a variable that the
     function reads. A job's fingerprint comes from a fresh trace, and programs are kept under it.
     """
-    problem, jobs = problem.on_device(), []
+    problem = problem.on_device()
     traces: dict[Any, Any] = {}
 
     def trace(function: Any, factory: MethodFactory, *rest: Any) -> tuple[str, Any]:
@@ -84,7 +91,7 @@ def jobs_for(
             traces[key] = traced(function, problem, factory, *rest)
         return traces[key]
 
-    for factory, points, stops in parts:
+    def job_of(factory: MethodFactory, points: dict[str, np.ndarray], stops: np.ndarray) -> Job:
         point, sampler = _any_point(points), factory.sampler
         # Only an estimator's `init` sees the sampler, so other traces serve all batch sizes.
         common = dataclasses.replace(factory, sampler=None)  # type: ignore[arg-type]
@@ -98,8 +105,10 @@ def jobs_for(
         update, _ = trace(_update, common, point, shapes, rows)
         draws = sampler.name if is_library_code(sampler) else trace_fingerprint(_draw, sampler)
         whole = f"{fingerprint([start, draws])}-{update}"
-        jobs.append(Job(factory, points, seeds, stops, shapes, whole))
-    return jobs
+        return Job(factory, points, seeds, stops, shapes, whole)
+
+    with afresh((problem, [factory for factory, _, _ in parts])):
+        return [job_of(*part) for part in parts]
 
 
 @dataclasses.dataclass(eq=False)

@@ -16,9 +16,10 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from sgdjax import _xla
-from sgdjax._fingerprint import constant_bytes, equations_in, types_of
+from sgdjax._fingerprint import afresh, types_of
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
+from sgdjax._traces.jaxprs import constant_bytes, equations_in
 from sgdjax.engine import loop
 from sgdjax.engine.backends import Backend, Tile
 from sgdjax.engine.devices import Devices
@@ -110,7 +111,8 @@ class Program:
         on_leaves.__name__ = function.__name__
         owners = [at for at, argument in enumerate(arguments) for _ in jax.tree.leaves(argument)]
         spent = [place for place, owner in enumerate(owners) if owner == self.spent]
-        return jax.jit(on_leaves, donate_argnums=spent).trace(*leaves)
+        with afresh(arguments):
+            return jax.jit(on_leaves, donate_argnums=spent).trace(*leaves)
 
 
 def start_program(job: Job, backend: Backend, devices: Devices) -> Program:

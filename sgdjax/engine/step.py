@@ -16,6 +16,7 @@ from sgdjax._random import is_key, reseeded
 from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch, minibatch
 from sgdjax.optim import batch_passes, protocols, proximal
 from sgdjax.optim.factories import as_transform
+from sgdjax.optim.linear_form import linear_form
 from sgdjax.problems import CompositeProblem, Problem
 from sgdjax.problems.inputs import GROUPABLE_SIZE
 from sgdjax.problems.mixing import depends_on
@@ -137,8 +138,10 @@ class Method:
             kind = "gradient"
         elif isinstance(problem, CompositeProblem) and problem.penalty_fn is None:
             kind = "projected"
+        elif proximal.can_take_proximal_steps(optimizer, lambda: problem.initial(key_of(0))[0]):
+            kind = "proximal"
         else:
-            kind = "proximal" if proximal.scales_gradient(optimizer) else "subgradient"
+            kind = "subgradient"
         return cls(problem, sampler, estimator, optimizer, kind)
 
     @property
@@ -159,16 +162,19 @@ class Method:
                 "A schedule-free rule steps on its own copy of the parameters, which a constraint "
                 "or a proximal map cannot reach. Use another optimizer, such as sj.optim.averaged."
             )
-        optimizer_state = reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key))
-        estimator_state = self.estimator.init(
-            problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key)
-        )
-        state = State(
-            params, model_state, optimizer_state, estimator_state, key, jnp.zeros((), jnp.int32)
-        )
+        first = self.estimator.init(problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key))
+        state = State(params, model_state, optimizer_state, first, key, jnp.zeros((), jnp.int32))
+
+        def one_step(optimizer_state: PyTree) -> State:
+            batch = Batch(jnp.arange(2) % problem.n, jnp.ones(2))
+            before = state._replace(optimizer_state=optimizer_state)
+            return self.apply(before, self.gradient(before, batch))
+
+        optimizer_state = reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key), one_step)
+        state = state._replace(optimizer_state=optimizer_state)
         statistics = self._second_statistics(state)
         if jax.tree.leaves(statistics):
-            return state._replace(estimator_state=_WithStatistics(estimator_state, statistics))
+            return state._replace(estimator_state=_WithStatistics(first, statistics))
         return state
 
     def step(self, state: State) -> tuple[State, Info]:
@@ -213,14 +219,15 @@ class Method:
                 estimate.grad,
                 state.optimizer_state,
                 state.params,
+                step=state.step,
                 value=estimate.value,
                 value_fn=lambda params: objective(params)[0],
                 example_gradients=lambda: _weighted_gradients(objective, state.params),
             )
             params = optax.apply_updates(state.params, updates)
             if self.step_kind == "proximal":
-                size = proximal.step_size_of(self.optimizer, state.optimizer_state, state.params)
-                params = self.problem.prox(params, size)
+                form = linear_form(self.optimizer, state.optimizer_state, state.params, state.step)
+                params = self.problem.prox(params, form.step_size)
             else:
                 params = self.problem.project(params)
         after = State(

@@ -14,7 +14,7 @@ from jax.lax import optimization_barrier as barrier
 #: Takes an operation and those that use its result. Gives a function to call instead, or None.
 Substitution = Callable[[Any, list[Any]], Callable[..., jax.Array] | None]
 
-# On smaller arrays than this, no substitution gains what it costs to compile.
+# On smaller arrays than this, a sum of outer products does not gain what it costs to compile.
 _LARGE = 512
 # Up to this many terms, a fused sum of outer products beats a library's matrix product.
 _FEW_TERMS = 16
@@ -33,16 +33,6 @@ def substituted(function: Callable[..., Any], *substitutions: Substitution) -> C
     return replaced
 
 
-def reciprocals(equation: Any, _: list[Any]) -> Callable[..., jax.Array] | None:
-    """An array over a number, as a product. Two of the three divisions in Adam are such."""
-    if equation.primitive.name != "div":
-        return None
-    array, divisor = (atom.aval for atom in equation.invars)
-    if array.size < _LARGE or divisor.size > 1 or array.dtype not in _FLOATS:
-        return None
-    return lambda array, divisor: array * barrier(1 / divisor)
-
-
 def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] | None:
     """A small matrix product, in a form that XLA computes itself instead of calling a library.
 
@@ -55,7 +45,15 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
     operands, result = [atom.aval for atom in equation.invars], equation.outvars[0].aval
     terms = math.prod(operands[0].shape[axis] for axis in summed[0])
     is_mixed = any(operand.dtype != result.dtype for operand in operands)
-    if batch_axes or is_mixed or result.dtype not in _FLOATS or not terms * result.size:
+    # An algorithm can round the operands to fewer digits, which the replacement would not.
+    has_algorithm = not isinstance(equation.params["precision"], tuple | None)
+    if (
+        batch_axes
+        or is_mixed
+        or has_algorithm
+        or result.dtype not in _FLOATS
+        or not terms * result.size
+    ):
         return None
     rows, columns = (operand.size // terms for operand in operands)
     # JAX transposes a layer's gradient after its product, which swapping the operands undoes.

@@ -7,8 +7,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import optax
 
+from sgdjax._arguments import is_traced
 from sgdjax._pytree import PyTree
 from sgdjax.optim import protocols
 from sgdjax.optim._rules import Rule
@@ -75,29 +77,36 @@ class RescaledState(NamedTuple):
     inner_state: optax.OptState
 
 
-def scheduled(factory: Factory, settings: Mapping[str, Any], schedule: optax.Schedule) -> Rule:
+def scheduled(
+    factory: Factory, settings: Mapping[str, Any], schedule: optax.Schedule, ends_with_run: bool
+) -> Rule:
     """The optimizer with these settings, whose learning rate is multiplied by `schedule(step)`.
 
     A few of Optax's take only a number, such as `rprop` and `sm3`, or no rate at all. Their updates
     are multiplied instead. Nothing but trying tells which these are.
+
+    Inside `optax.MultiSteps` or SAM, a rule counts only some of the run's steps. If the schedule
+    `ends_with_run`, it is then read at the run's step, or it would be left unfinished.
     """
     rate = settings.get("learning_rate", 1.0)
+
+    def direct(run_step: Any = None) -> Rule:
+        def learning_rate(count: Any) -> Any:
+            if run_step is not None and is_traced(count):
+                # A rule may well ask for the last step's rate, or count from 1.
+                count = jnp.where(count < run_step - 1, run_step, count)
+            return rate * schedule(count)
+
+        return build(factory, {**settings, "learning_rate": learning_rate})
 
     def rescaled() -> Rule:
         own = {"learning_rate": rate} if rate_argument(factory).is_accepted else {}
         return optax.chain(build(factory, {**settings, **own}), optax.scale_by_schedule(schedule))
 
-    direct: Any
-    try:
-        direct = build(factory, {**settings, "learning_rate": lambda step: rate * schedule(step)})
-    except (TypeError, ValueError):
-        direct = None
-        rescaled()  # If the cause was a bad setting, this raises too.
-
     def init(params: PyTree) -> optax.OptState:
-        if direct is not None:
-            with contextlib.suppress(TypeError):
-                return direct.init(params)
+        with contextlib.suppress(TypeError):
+            if takes_schedule:
+                return direct().init(params)
         state = rescaled().init(params)
         if protocols.tracks_params(state):
             raise ValueError("This optimizer takes no schedule. Give it a constant learning rate.")
@@ -106,12 +115,18 @@ def scheduled(factory: Factory, settings: Mapping[str, Any], schedule: optax.Sch
     def update(
         gradient: PyTree, state: optax.OptState, params: PyTree = None, **extras: Any
     ) -> Any:
+        run_step = extras.pop("run_step", None)
         if not isinstance(state, RescaledState):
-            return direct.update(gradient, state, params, **extras)
+            return direct(run_step).update(gradient, state, params, **extras)
         updates, state = rescaled().update(gradient, state.inner_state, params, **extras)
         return updates, RescaledState(state)
 
-    return Rule(init, update)
+    try:
+        takes_schedule = bool(direct())
+    except (TypeError, ValueError):
+        takes_schedule = False
+        rescaled()  # If the cause was a bad setting, this raises too.
+    return protocols.FollowsRun(init, update) if ends_with_run else Rule(init, update)
 
 
 def by_name(name: str) -> Factory:

@@ -79,6 +79,10 @@ class AveragedState(NamedTuple):
         return jax.tree.map(moved, self.mean, latest)
 
 
+class FollowsRun(optax.GradientTransformationExtraArgs):
+    """A rule whose `update` also takes `run_step`, the number of steps that the run has taken."""
+
+
 class ProtocolState(NamedTuple):
     """An optimizer's state, with what Optax leaves to the training loop to keep.
 
@@ -109,6 +113,7 @@ def update(
     state: optax.OptState,
     params: PyTree,
     *,
+    step: jax.Array,
     value: jax.Array,
     value_fn: Objective,
     example_gradients: Callable[[], PyTree],
@@ -120,6 +125,7 @@ def update(
         grad: The gradient estimate.
         state: From `init`, or from the last call.
         params: Where `grad` was taken. For lookahead these are the fast parameters.
+        step: The number of steps that the run has taken.
         value: The batch's objective there.
         value_fn: The batch's objective. It is called only if the optimizer needs it.
         example_gradients: Likewise. It gives gradients along a first axis, whose mean is `grad`.
@@ -137,6 +143,8 @@ def update(
         extras = {"grad_fn": grad_fn}
     elif _find(before, SophiaState):
         extras["obj_fn"] = value_fn
+    if isinstance(optimizer, FollowsRun):
+        extras["run_step"] = step
     given = example_gradients() if needs_example_gradients(before) else grad
     point = params if slow is None else optax.LookaheadParams(params, slow)
     with _explained(before):

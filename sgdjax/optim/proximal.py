@@ -1,21 +1,21 @@
-"""Tells which rules can take proximal steps, and at what step size.
+"""Tells which rules can take proximal steps.
 
 A proximal step needs the update to be the gradient times a step size. That is found from the
 rule's trace, so it holds for any spelling of plain SGD, with any schedule, averaged or not.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Literal
 
 from sgdjax._pytree import PyTree
+from sgdjax.optim import protocols
 from sgdjax.optim._rules import Rule, rule
 from sgdjax.optim.first_order import sgd
-
-_SCALINGS = "mul", "neg", "convert_element_type", "copy"
+from sgdjax.optim.linear_form import linear_form
 
 
 class SubgradientState(NamedTuple):
@@ -42,44 +42,18 @@ def without_prox(optimizer: optax.GradientTransformation) -> Rule:
     return rule(optimizer, optax.identity()._replace(init=lambda _: SubgradientState()))
 
 
-def step_size_of(optimizer: Rule, state: optax.OptState, params: PyTree) -> jax.Array:
-    """The step size of the next update, for a rule that `scales_gradient`."""
-    return -optimizer.update(jnp.ones(()), state, params)[0]
-
-
-def scales_gradient(optimizer: Rule) -> bool:
-    """Whether each update is the gradient times a number that only the step's count decides."""
-
-    def probe(gradient: jax.Array, params: jax.Array) -> tuple[jax.Array, optax.OptState]:
-        return optimizer.update(gradient, optimizer.init(params), params)
+def can_take_proximal_steps(optimizer: Rule, first_params: Callable[[], PyTree]) -> bool:
+    """Whether each update of these parameters is the gradient times a step size."""
+    answers = []
 
     def is_marked(node: PyTree) -> bool:
-        # Under a mask, each part of a model can have its own step size.
-        return isinstance(node, SubgradientState | optax.MaskedState)
+        return isinstance(node, SubgradientState)
 
-    shapes = (jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in ((), (2,)))
-    try:
-        traced, (update, state) = jax.make_jaxpr(probe, return_shape=True)(*shapes)
-    except (AttributeError, TypeError, ValueError):
-        return False  # It needs the loss, or a gradient of the parameters' shape.
-    if getattr(update, "shape", None) != () or any(
-        map(is_marked, jax.tree.leaves(state, is_marked))
-    ):
-        return False
+    def read() -> None:
+        state = protocols.init(optimizer, params := first_params())
+        is_excluded = any(map(is_marked, jax.tree.leaves(state, is_marked)))
+        form = linear_form(optimizer, state, params, jnp.int32(0))
+        answers.append(form.scales_gradient and not is_excluded)
 
-    # The multiples of the gradient, and the values that depend on the parameters.
-    multiples, from_params = ({variable} for variable in traced.jaxpr.invars)
-    for equation in traced.jaxpr.eqns:
-        inputs = [atom for atom in equation.invars if not isinstance(atom, Literal)]
-        if uses := sum(atom in multiples for atom in inputs):
-            name, last = equation.primitive.name, equation.invars[-1]
-            is_scaling = name in _SCALINGS or (name == "div" and last not in list(multiples))
-            if not is_scaling or uses > 1 or from_params.intersection(inputs):
-                return False
-            multiples.update(equation.outvars)
-        elif from_params.intersection(inputs):
-            from_params.update(equation.outvars)
-    scaled, *kept = (not isinstance(x, Literal) and x in multiples for x in traced.jaxpr.outvars)
-    # A number that the rule keeps of the parameters, such as their norm, could steer later steps.
-    numbers = (x for x in traced.jaxpr.outvars if not (isinstance(x, Literal) or x.aval.ndim))
-    return scaled and not any(kept) and from_params.isdisjoint(numbers)
+    jax.eval_shape(read)  # Only the shapes matter, so nothing is computed.
+    return answers[0]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax import _xla
-from sgdjax._fingerprint import is_library_code, jax_settings, trace_fingerprint
+from sgdjax._fingerprint import afresh, is_library_code, jax_settings, trace_fingerprint
 from sgdjax._pytree import with_new_views
 from sgdjax.problems import LinearProblem, losses
 
@@ -45,7 +45,8 @@ def jit_as_of_now(function: Callable[..., Any], problem: Any, *like: Any) -> Cal
     if not slot:
         # Only the executable is kept. While a float64 trace lives, jax 0.10 hands its copies of
         # the loss's arrays to float32 traces, which then fail.
-        slot.append(_xla.compiled(jax.jit(of_leaves).lower(leaves, *like), {}))
+        with afresh(problem):
+            slot.append(_xla.compiled(jax.jit(of_leaves).lower(leaves, *like), {}))
     return functools.partial(slot[0], leaves)
 
 
@@ -67,14 +68,13 @@ def programs_for(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -
 
 
 def _programs(loss: losses.Loss, function_of: Callable[[losses.Loss], Any]) -> Programs:
-
     def total(predictions: jax.Array, arguments: Any, weights: Any) -> jax.Array:
         return jnp.sum(weights * function_of(loss)(predictions, *arguments))
 
     def hessian_times(predictions: jax.Array, direction: jax.Array, *rest: Any) -> jax.Array:
         return jax.jvp(lambda at: jax.grad(total)(at, *rest), (predictions,), (direction,))[1]
 
-    return Programs(_xla.jit(jax.value_and_grad(total)), _xla.jit(hessian_times))
+    return Programs(*(_xla.jit_for(loss, x) for x in (jax.value_and_grad(total), hessian_times)))
 
 
 _built_in_programs = functools.lru_cache(maxsize=32)(_programs)

@@ -279,9 +279,8 @@ class Sweep:
                 if (own := self.owned[part])
             )
             for fixed in itertools.product(*others):
-                factory = MethodFactory(
-                    sampler, self.estimator, sizes.schedule, self.optimizer, fixed, builders
-                )
+                own_parts = sampler, self.estimator, sizes.schedule, self.optimizer
+                factory = MethodFactory(*own_parts, fixed, builders, self.rule.shape is not None)
                 check_values(factory, points)
                 parts.append((factory, points, stops))
         try:

@@ -5,6 +5,8 @@ step, so the errors add up to a drift. The drift is estimated from the losses an
 alone. That works for any problem and optimizer, and needs no solve.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -15,7 +17,11 @@ from sgdjax.problems import Problem
 from sgdjax.problems.starts import Parts, is_function
 from sgdjax.sweeping.labelling import Runs, gradient_norm_floor, rounding_floor
 
-_EPSILON = float(np.finfo(np.float32).eps)
+_EPSILON, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
+# The metrics that show rounding, the most telling first. Each is about a square of the data's scale.
+_SQUARES = "loss", "test_loss", "squared_distance"
+# Float32 spans 1e-38 to 3e38. This leaves a loss room to rise or fall by twice the float's digits.
+_WIDEST_SCALE = 1e24
 # Rounding is harmless below this share of the error that a run has anyway.
 _HARMLESS_SHARE = 0.05
 # With no optimum to measure that error from, it is also harmless below this share of the loss.
@@ -32,13 +38,17 @@ _SEEDS = 8
 
 def needs_float64(runs: Runs) -> bool:
     """Whether, at some point of the grid, rounding matters for at least half of the seeds."""
+    if runs.sweep.dtype != "float32":
+        return False
+    if _is_out_of_range(runs):
+        return True
     recorded = runs.request.engine_names
-    if runs.sweep.dtype == "float32" and "gradient_norm" in recorded:
+    if "gradient_norm" in recorded:
         stall = _STALL_IN_FLOORS * gradient_norm_floor(runs)
         if ((runs.values["gradient_norm"][..., -1] < stall).mean(-1) >= 0.5).any():
             return True
-    name = next((one for one in ("loss", "test_loss", "squared_distance") if one in recorded), None)
-    if runs.sweep.dtype != "float32" or name is None:
+    name = next((one for one in _SQUARES if one in recorded), None)
+    if name is None:
         return False
     # NaN compares as false, so a diverged run never counts.
     curves = np.where(
@@ -48,6 +58,20 @@ def needs_float64(runs: Runs) -> bool:
         harmless = _harmless_error(runs, name, curves)
         matters = _rounding_error(runs, name, curves, harmless) > harmless
     return bool((matters.mean(-1) >= 0.5).any())
+
+
+def _is_out_of_range(runs: Runs) -> bool:
+    """Whether the problem's scale or a step size is too large or too small for float32."""
+    # The scale is that of the start, since a run that diverges says nothing about its problem.
+    scales = [np.abs(runs.values[name][..., 0]).max() for name in _SQUARES if name in runs.values]
+    rates = np.hstack([job.points.get("learning_rate", 1.0) for job in runs.sweep.jobs])
+    # A loss can start at exactly 0. If it also stays there, it has probably underflowed.
+    is_blank = "loss" in runs.values and not runs.values["loss"].any()
+    return is_blank or not (_fit(scales, _WIDEST_SCALE) and _fit(rates, 1 / _TINY))
+
+
+def _fit(sizes: Any, widest: float) -> bool:
+    return all(size == 0 or 1 / widest <= size <= widest for size in sizes)
 
 
 def _rounding_error(runs: Runs, name: str, curves: np.ndarray, harmless: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import sgdjax
-from sgdjax._fingerprint import fingerprint, is_portable, trace_fingerprint
+from sgdjax._fingerprint import fingerprint, is_repeatable, trace_fingerprint
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import key_of
@@ -118,7 +118,7 @@ def difference(stored: Identity, wanted: Identity) -> str | None:
         if stored["data"].get(name, value) != value:
             return f"it has other {name}"
     old, new = stored["traces"], wanted["traces"]
-    if not old or not all(map(is_portable, [*old.values(), *new.values()])):
+    if not old or not all(map(is_repeatable, [*old.values(), *new.values()])):
         return None
     differing = [part for part in new if old.get(part) != new[part]]
     if not differing:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import optax
 
 import sgdjax
 from sgdjax._arguments import number
+from sgdjax._fingerprint import afresh, remembered
 from sgdjax.engine.jobs import Job
 from sgdjax.estimators import Estimator, Minibatch
 from sgdjax.optim import momentum, rate_argument, sgd, subgradient
@@ -181,8 +183,18 @@ def step_kinds(problem: Problem, jobs: list[Job]) -> list[str]:
     """The jobs' `Method.step_kind`. They differ only if a hyperparameter changes the rule."""
     if not problem.has_prox:
         return ["gradient"]
-    firsts = ((job, {name: float(x[0]) for name, x in job.points.items()}) for job in jobs)
-    return sorted({job.factory.method(problem, point).step_kind for job, point in firsts})
+
+    def kind_of(job: Job) -> str:
+        # Traced as in the job's program, where two settings that happen to be equal are not alike.
+        kinds = []
+        with afresh((problem, job.factory)):
+            jax.eval_shape(
+                lambda point: kinds.append(job.factory.method(problem, point).step_kind),
+                job.any_point,
+            )
+        return kinds[0]
+
+    return sorted({remembered((step_kinds, x.fingerprint), partial(kind_of, x)) for x in jobs})
 
 
 def _numbers(learning_rate: Any) -> Axis:

@@ -150,3 +150,73 @@ def test_diagnostics_and_paths_follow_a_changed_variable_too():
         assert float(sj.diagnostics.top_curvature(problem)) == pytest.approx(size, rel=1e-3)
         track = sj.plots.tracks(problem, optimizers, steps=1, sampler=sj.samplers.full(2))["SGD"]
         np.testing.assert_allclose(track[1], 1 - 0.1 * size / 2, rtol=1e-6)
+
+
+OUTSIDE = {"factor": 1.0}
+
+
+def scaled(w, _=None):
+    return OUTSIDE["factor"] * w
+
+
+def scaled_and_nothing(w, _):
+    return scaled(w), None
+
+
+def in_each_row(w):
+    return w
+
+
+scaled_under_vmap = jax.custom_batching.custom_vmap(in_each_row)
+scaled_under_vmap.def_vmap(lambda size, is_mapped, rows: (scaled(rows), True))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda w: jax.lax.scan(scaled_and_nothing, w, length=1)[0],
+        lambda w: jax.lax.cond(w.sum() > -1, scaled, scaled, w),
+        jax.checkpoint(scaled),
+        jax.jit(scaled),
+    ],
+    ids=["scan", "cond", "checkpoint", "jit"],
+)
+def test_so_does_one_that_is_read_where_jax_keeps_its_own_traces(inner, monkeypatch, tmp_path):
+    problem = sj.problems.from_function(lambda w: (inner(w) - 1) @ (inner(w) - 1) / 2, [0.0])
+    settings = dict(metrics=["loss", {"inner": lambda w: inner(w + 1)[0]}], **BRIEFLY)
+    sj.sweep(problem, checkpoint=tmp_path, **settings)
+    sj.solve(problem)
+    monkeypatch.setitem(OUTSIDE, "factor", 2.0)
+    result = sj.sweep(problem, **settings)
+    np.testing.assert_allclose(result["params"], 0.2, rtol=1e-6)
+    np.testing.assert_allclose(result["inner"][0], [2, 2.4], rtol=1e-6)
+    np.testing.assert_allclose(result["loss"][0], [0.5, 0.18], rtol=1e-6)
+    np.testing.assert_allclose(sj.solve(problem).params, 0.5)
+    with pytest.raises(sj.sweeping.CheckpointError, match="computed something else"):
+        sj.sweep(problem, checkpoint=tmp_path, **settings)
+
+
+def test_a_rule_for_vmap_that_has_changed_is_never_run_again(monkeypatch):
+    def loss(w, x):
+        return w * scaled_under_vmap(x)
+
+    problem = sj.problems.from_loss(loss, np.ones(4), 0.0)
+    for factor in (1.0, 2.0):
+        monkeypatch.setitem(OUTSIDE, "factor", factor)
+        result = sj.sweep(problem, batch_size=2, **BRIEFLY)
+        np.testing.assert_allclose(result["params"], -0.1 * factor, rtol=1e-6)
+
+
+def test_a_tuning_never_reuses_what_a_callback_measured(monkeypatch, tmp_path):
+    def metric(w):
+        return jax.pure_callback(scaled_in_numpy, w[0], w[0] ** 2, vmap_method="expand_dims")
+
+    def scaled_in_numpy(x):
+        return np.asarray(scaled(np.asarray(x)))
+
+    problem = sj.problems.from_function(lambda w: w @ w / 2, [1.0])
+    settings = dict(metric={"own": metric}, maximize=False, checkpoint=tmp_path, **BRIEFLY)
+    for factor in (1.0, 100.0):
+        monkeypatch.setitem(OUTSIDE, "factor", factor)
+        result = sj.tune(problem, **settings)
+        np.testing.assert_allclose(result["own"].values.ravel()[-1], 0.81 * factor, rtol=1e-6)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sgdjax._fingerprint import equations_in
-from sgdjax.engine.substitutions import reciprocals, small_products, substituted
+from sgdjax.engine.substitutions import small_products, substituted
 
 
 def operations(function, *arguments):
@@ -40,13 +40,15 @@ def test_a_backward_pass_on_a_small_batch_transposes_inside_no_product():
     assert products == [((1,), (0,))] * 2
 
 
-def test_only_an_array_over_a_number_becomes_a_product_also_inside_loops():
-    def function(x, divisor):
-        return jax.lax.fori_loop(0, 3, lambda _, y: (y / divisor) / x, x)
+def test_a_product_is_replaced_inside_loops_but_not_if_it_names_an_algorithm():
+    def function(x, precision):
+        return jax.lax.fori_loop(
+            0, 3, lambda _, y: y + jnp.dot(x.T, x, precision=precision), 0.0 * x.T @ x
+        )
 
-    x, replaced = jnp.linspace(1, 2, 1000), substituted(function, reciprocals)
-    divided = [
-        y.outvars[0].aval.size for y in operations(replaced, x, 3.0) if y.primitive.name == "div"
-    ]
-    assert divided == [1, 1000]
-    np.testing.assert_allclose(replaced(x, 3.0), 1 / (27 * x**2), rtol=1e-6)
+    def products(precision):
+        replaced = substituted(lambda x: function(x, precision), small_products)
+        return sum(y.primitive.name == "dot_general" for y in operations(replaced, x))
+
+    x = jnp.ones((4, 40))
+    assert (products("highest"), products("BF16_BF16_F32")) == (0, 1)

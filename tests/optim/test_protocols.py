@@ -379,3 +379,36 @@ def test_the_usual_rules_leave_the_objective_alone_and_gain_no_operations():
 
     ours, theirs = (jax.make_jaxpr(step)(START, state).eqns for step in (applied, plain))
     assert [x.primitive for x in ours] == [x.primitive for x in theirs]
+
+
+def accumulating(learning_rate):
+    return optax.MultiSteps(optax.sgd(learning_rate), 4)
+
+
+def falling(steps):
+    return optax.linear_schedule(1.0, 0.0, steps)
+
+
+@pytest.mark.parametrize(
+    ("factory", "period"), [(accumulating, 4), (sj.optim.by_name("optax.contrib.sam"), 2)]
+)
+def test_a_schedule_ends_with_the_run_though_the_rule_skips_steps(factory, period):
+    slope = sj.problems.from_function(lambda w: -w[0], [0.0])
+    runs = dict(optimizer=factory, seeds=1, steps=40, records=40, metrics={"w": lambda w: w[0]})
+    result = sj.sweep(slope, learning_rate=1.0, schedule=falling, **runs)
+    rates = np.diff(result["w"].values.ravel())[period - 1 :: period]
+    np.testing.assert_allclose(rates[1:], 1 - np.arange(40)[period - 1 :: period][1:] / 40, 1e-4)
+    # A schedule that is given as the learning rate counts the rule's updates, as in Optax.
+    result = sj.sweep(slope, learning_rate=falling(40), **runs)
+    rates = np.diff(result["w"].values.ravel())[period - 1 :: period]
+    np.testing.assert_allclose(rates, 1 - np.arange(40 // period) / 40, rtol=1e-4)
+
+
+def test_a_pair_of_counters_is_not_taken_for_a_random_key():
+    def update(gradient, counts, params):
+        return -gradient / (counts + 1), counts + 1
+
+    counting = optax.GradientTransformation(lambda w: jnp.zeros(2, jnp.uint32), update)
+    slope = sj.problems.from_function(lambda w: -w.sum(), [0.0, 0.0])
+    result = sj.sweep(slope, optimizer=counting, seeds=2, steps=3)
+    np.testing.assert_allclose(result["params"], 1 + 1 / 2 + 1 / 3, rtol=1e-6)

@@ -11,7 +11,8 @@ import sgdjax as sj
 from sgdjax.engine.backends.dense_cpu import DenseCpu
 from sgdjax.engine.backends.general import General
 from sgdjax.optim import averaged, sgd, subgradient
-from sgdjax.optim.proximal import scales_gradient
+from sgdjax.optim.factories import as_transform
+from sgdjax.optim.proximal import can_take_proximal_steps
 from tests.support.backends import prefer
 from tests.support.replay import L2, WIDTH, N, arrays, small_problem
 
@@ -107,6 +108,19 @@ def test_a_steps_value_includes_the_penalty():
     assert float(info.value) == pytest.approx(float(problem.loss(np.ones(WIDTH))))
 
 
+def by_part(for_weight, for_rest):
+    labels = {"weight": "weight", "bias": "rest", "gain": "rest"}
+    return optax.partition({"weight": for_weight, "rest": for_rest}, labels)
+
+
+def over_any_loss(gradient, state, params, value=1.0, **_):
+    return optax.tree.scale(-1 / value, gradient), state
+
+
+def over_last_norm(gradient, norm, params):
+    return optax.tree.scale(-1 / norm, gradient), optax.tree.norm(params)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "expected"),
     [
@@ -119,7 +133,23 @@ def test_a_steps_value_includes_the_penalty():
         (optax.stateless_with_tree_map(lambda g, w: -g * w.sum()), False),
         (optax.chain(optax.clip(1), optax.sgd(0.1)), False),
         (optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)), False),
-        (optax.masked(optax.sgd(0.1), lambda _: True), False),
+        (optax.masked(optax.sgd(0.1), lambda _: True), True),
+        (by_part(optax.sgd(0.1), optax.sgd(0.1)), True),
+        (by_part(optax.sgd(0.1), optax.sgd(0.2)), False),
+        (optax.sgd(lambda step: jnp.array([0.3, 0.1])[step // 5]), True),
+        (optax.sgd(lambda step: jax.lax.cond(step < 5, lambda: 0.3, lambda: 0.1)), True),
+        (optax.chain(optax.centralize(), optax.sgd(0.1)), False),
+        (optax.stateless_with_tree_map(lambda g, w: -g - w if w.ndim > 1 else -g), False),
+        (optax.stateless_with_tree_map(lambda g, _: -g / g.size), False),
+        (optax.stateless_with_tree_map(lambda g, _: -g.T.reshape(g.shape)), False),
+        (
+            optax.stateless_with_tree_map(lambda g, _: -g * np.arange(g.size).reshape(g.shape)),
+            False,
+        ),
+        (optax.stateless_with_tree_map(lambda g, _: -g.astype("bfloat16").astype(float)), False),
+        (optax.stateless_with_tree_map(lambda g, _: 0.1 - g), False),
+        (optax.GradientTransformationExtraArgs(lambda _: (), over_any_loss), False),
+        (optax.GradientTransformation(lambda _: jnp.ones(()), over_last_norm), False),
         (optax.MultiSteps(optax.sgd(0.1), 2), False),
         *((sj.optim.by_name(name)(0.1), False) for name in ("momentum", "adam", "polyak")),
         *((sj.optim.by_name(name)(0.1), False) for name in ("newton", "optax.noisy_sgd")),
@@ -128,7 +158,9 @@ def test_a_steps_value_includes_the_penalty():
     ],
 )
 def test_plain_sgd_is_known_by_what_it_does(optimizer, expected):
-    assert scales_gradient(optimizer) == expected
+    params = {"weight": jnp.ones((4, 3)), "bias": jnp.ones(3), "gain": jnp.ones(())}
+    optimizer = optax.with_extra_args_support(as_transform(optimizer))
+    assert can_take_proximal_steps(optimizer, lambda: params) == expected
 
 
 @pytest.mark.parametrize("loss", ["ridge", "logistic"])

@@ -134,3 +134,23 @@ def test_a_loss_of_ones_own_near_a_large_target_gets_float64(init, settings):
     result = sj.sweep(problem, batch_size=8, learning_rate=0.002, seeds=2, **settings)
     assert result.attrs["dtype"] == "float64"
     np.testing.assert_allclose(result["loss"][:, -1], targets.var() / 2, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("features", "targets"), [(1, 1e-24), (1, 1e-17), (1, 1e20), (1e-20, 1), (1e20, 1)]
+)
+def test_scales_that_float32_cannot_hold_give_the_answer_of_float64(features, targets):
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    problem = sj.problems.ridge(features * X, targets * X.sum(axis=1), l2=0)
+    runs = dict(batch_size=8, learning_rate=0.2 / features**2, seeds=2, epochs=30, records=2)
+    result = sj.sweep(problem, **runs)
+    assert result.attrs["dtype"] == "float64" and not result["diverged"].any()
+    np.testing.assert_allclose(result["params"], targets / features, rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-24, 1e20])
+def test_tuning_converges_at_such_scales(scale):
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    result = sj.tune(sj.problems.ridge(X, scale * X.sum(axis=1), l2=0), batch_size=8, seeds=2)
+    assert result["outcome"] == "tuned"
+    np.testing.assert_allclose(result["params"], scale, rtol=1e-6)

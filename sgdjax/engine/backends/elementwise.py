@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from sgdjax._fingerprint import equations_in, trace_fingerprint
+from sgdjax._fingerprint import trace_fingerprint
+from sgdjax._traces.jaxprs import equations_in, interpret
 
 
 class MixesCoordinatesError(Exception):
@@ -53,7 +54,6 @@ _REWRITTEN: dict[str, Callable[..., jax.Array]] = {
 }
 # Operations that are not finite everywhere, and the operand that decides it.
 _SINGULAR = {"div": 1, "sqrt": 0, "rsqrt": 0, "log": 0, "pow": 0, "integer_pow": 0}
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 _Lazy = Callable[[], Any]
 
@@ -93,29 +93,16 @@ class Elementwise:
         """The results, given a function from a position to a scalar or a block of one shape."""
         count = len(self._traced.in_avals)
         inputs = [functools.cache(functools.partial(argument, index)) for index in range(count)]
-        return [result() for result in _lazy_results(self._traced, inputs)]
+        return [result() for result in interpret(self._traced, inputs, _constant, _deferred)]
 
 
-def _lazy_results(closed: Any, inputs: Sequence[_Lazy]) -> list[_Lazy]:
-    jaxpr = closed.jaxpr
-    values: dict[Any, _Lazy] = dict(zip(jaxpr.invars, inputs, strict=True))
-    for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-        values[variable] = functools.partial(_scalar, constant, variable.aval)
+def _deferred(equation: Any, operands: list[_Lazy]) -> list[_Lazy]:
+    result = functools.cache(functools.partial(_applied, equation, operands))
+    return [result] * len(equation.outvars)
 
-    def read(atom: Any) -> _Lazy:
-        if isinstance(atom, Literal):
-            return functools.partial(_scalar, atom.val, atom.aval)
-        return values[atom]
 
-    for equation in jaxpr.eqns:
-        operands = [read(atom) for atom in equation.invars]
-        if equation.primitive.name in _CALLS:
-            results = _lazy_results(equation.params[_CALLS[equation.primitive.name]], operands)
-        else:
-            result = functools.cache(functools.partial(_applied, equation, operands))
-            results = [result] * len(equation.outvars)
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def _constant(value: Any, like: Any) -> _Lazy:
+    return functools.partial(_scalar, value, like)
 
 
 def _applied(equation: Any, operands: list[_Lazy]) -> jax.Array:

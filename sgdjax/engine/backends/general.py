@@ -15,7 +15,7 @@ from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.rewriting import rewritten
 from sgdjax.engine.step import Carry, State, examples_of
-from sgdjax.engine.substitutions import reciprocals, small_products, substituted
+from sgdjax.engine.substitutions import small_products, substituted
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
@@ -69,9 +69,7 @@ class General(Backend):
             state, info = method.step_on(state, batch, examples_of(method, batch))
             return Carry.of(state), info.gradient_evaluations
 
-        step_all = (
-            substituted(one_run, reciprocals, small_products) if self.substitutes else one_run
-        )
+        step_all = substituted(one_run, small_products) if self.substitutes else one_run
         keys, points, start = tile.keys, tile.points, (carry, jnp.zeros(runs))
         # An axis of length 1 is dropped. It takes time to trace, and XLA lays out products worse.
         if runs[1] > 1:

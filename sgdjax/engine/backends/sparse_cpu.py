@@ -2,7 +2,7 @@
 
 XLA compiles the loops over rows and entries into one kernel. All the runs of a tile share a seed,
 so an entry is read once for them all, and their weights for its feature lie side by side.
-The rule is called on scalars for its step sizes, and `lazy.py` does the rest of its work.
+The rule's linear form gives its step sizes, and `lazy.py` does the rest of its work.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ from sgdjax.engine.step import Carry
 from sgdjax.engine.workload import Workload, clip, power_of_two
 from sgdjax.estimators import Minibatch
 from sgdjax.estimators.saga import Saga
-from sgdjax.optim import proximal
+from sgdjax.optim.linear_form import linear_form
 from sgdjax.optim.protocols import AveragedState
 from sgdjax.problems import LinearProblem, Problem, SparseMatrix
 from sgdjax.samplers import Batch
@@ -64,7 +64,7 @@ class SparseCpu(Backend):
     def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
         if not (devices.is_cpu and _is_sparse_linear(problem)):
             return None
-        if not remembered((cls, job.fingerprint), lambda: _has_lazy_steps(job)):
+        if not remembered((cls, job.fingerprint), lambda: _has_lazy_steps(problem, job)):
             return None
         features, *outputs = job.shapes.params.shape
         classes = math.prod(outputs)
@@ -127,7 +127,7 @@ class SparseCpu(Backend):
         rows = barrier(_Rows(indices, extents, *examples, weights))  # type: ignore[call-arg]
         # SAGA adds the regulariser's gradient exactly, whatever the batch's weights sum to.
         totals = weights.sum(-1) if saga is None else jnp.ones(len(weights))
-        rule, rates = self._rates(problem, tile, rule, totals, count)
+        rule, rates = self._rates(problem, tile, rule, totals, step, count)
 
         def run_window(runs: Any) -> Any:
             first, features, table = runs
@@ -143,19 +143,23 @@ class SparseCpu(Backend):
         return carry, linear.work_in(tile, batches, count)
 
     def _rates(
-        self, problem: Any, tile: Tile, rule: PyTree, totals: jax.Array, count: jax.Array
+        self, problem: Any, tile: Tile, rule: PyTree, totals: jax.Array, step: Any, count: Any
     ) -> tuple[PyTree, Rates]:
-        """The rule's state after `count` steps, and what it does at each."""
+        """The rule's state after `count` steps from `step`, and what it does at each."""
+        params = jax.ShapeDtypeStruct((problem.X.n_columns, *self.outputs), totals.dtype)
+        # The update is linear. With these values, the new average shows both its coefficients.
+        coordinate = {"gradient": 1.0, "params": [1.0, 1.0], "state": [1.0, 0.0]}.get
 
-        def one_run(point: dict[str, Any], rule: PyTree) -> Any:
-            # The update is linear. With these values, the new average shows both its coefficients.
-            state, params = _with_average(rule, jnp.array([1.0, 0.0])), jnp.ones(2)
-            update, state = tile.factory.transform(point).update(jnp.ones(()), state, params)
+        def one_run(point: dict[str, Any], rule: PyTree, step: jax.Array) -> Any:
+            state = _with_average(rule, params)
+            form = linear_form(tile.factory.transform(point), state, params, step, coordinate)
+            state = jax.tree.unflatten(jax.tree.structure(state), [x.value for x in form.state])
             rule, average = _without_average(state)
-            return rule, -update if average is None else jnp.append(-update, average)
+            return rule, form.step_size if average is None else jnp.append(form.step_size, average)
 
         def one_step(at: jax.Array, before: Any) -> Any:
-            rule, found = jax.vmap(one_run, axis_size=points)(tile.points, before[0])
+            over_points = jax.vmap(one_run, (0, 0, None), axis_size=points)
+            rule, found = over_points(tile.points, before[0], step + at)
             return rule, with_entry(before[1], at, found.reshape(points, -1).T)
 
         points, rule = self.tiling.points, jax.tree.map(lambda leaf: leaf[0], rule)
@@ -332,19 +336,29 @@ def _is_sparse_linear(problem: Any) -> bool:
     return is_plain and is_even(problem.l2) and is_even(problem.l1)
 
 
-def _has_lazy_steps(job: Job) -> bool:
+def _has_lazy_steps(problem: Problem, job: Job) -> bool:
     """Whether the method is SGD or SAGA, with any schedule, and averaged or not."""
 
-    def marker(point: dict[str, Any]) -> Any:
-        return 0 if proximal.scales_gradient(job.factory.transform(point)) else None
+    params, state = job.shapes.params, job.shapes.optimizer_state
 
-    state = job.shapes.optimizer_state
+    def marker(point: dict[str, Any], state: PyTree) -> Any:
+        method = job.factory.method(problem, point)
+        form = linear_form(method.optimizer, state, params, jnp.int32(0))
+        others, average = _without_average(
+            jax.tree.unflatten(jax.tree.structure(state), form.state)
+        )
+        keeps_counters = all(term.is_coefficient for term in jax.tree.leaves(others))
+        # The average must be of the parameters and of its own last value, and of nothing else.
+        roles = sorted(role for role, _ in average.vectors) if average else ["params", "state"]
+        is_lazy = form.scales_gradient and keeps_counters and roles == ["params", "state"]
+        return 0 if is_lazy and method.step_kind != "subgradient" else None
+
     arrays = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim]
     return (
         type(job.factory.estimator) in (Minibatch, Saga)
         and len(arrays) == len(_averages(state)) <= 1
-        and all(leaf.shape == job.shapes.params.shape for leaf in arrays)
-        and jax.eval_shape(marker, job.any_point) is not None
+        and all(leaf.shape == params.shape for leaf in arrays)
+        and jax.eval_shape(marker, job.any_point, state) is not None
     )
 
 
