@@ -18,10 +18,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from sgdjax._traces.jaxprs import constant_bytes as constant_bytes
 from sgdjax._traces.jaxprs import equations_in as equations_in
+from sgdjax._traces.jaxprs import is_literal, is_trace
 
 #: What a `with` block can set for one thread, and can change a trace or a compiled program.
 JAX_SETTINGS: tuple[Any, ...] = (
@@ -163,7 +162,7 @@ def _hashed(parts: Iterable[Any]) -> str:
 
 def _parts(value: Any) -> Iterator[Any]:
     """Text and bytes that together describe `value`."""
-    if isinstance(value, ClosedJaxpr | Jaxpr):
+    if is_trace(value):
         yield from _parts(tuple(getattr(value, "consts", ())))
         yield from _operations(getattr(value, "jaxpr", value))
     elif hasattr(value, "__array__") and not isinstance(value, type | jax.core.Tracer):
@@ -189,7 +188,7 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
 
     def variables(atoms: Iterable[Any]) -> Iterator[Any]:
         for atom in atoms:
-            if isinstance(atom, Literal):
+            if is_literal(atom):
                 yield from _parts(np.asarray(atom.val))
             else:
                 yield f"{places.setdefault(atom, len(places))} {_type_name(atom.aval)}"
@@ -206,7 +205,7 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
 
 def _is_unseen(name: str, value: Any) -> bool:
     """Whether an operation's parameter is a Python object that only its address identifies."""
-    if name in _HARMLESS_FUNCTIONS or isinstance(value, ClosedJaxpr | Jaxpr | tuple | list):
+    if name in _HARMLESS_FUNCTIONS or is_trace(value) or isinstance(value, tuple | list):
         return False
     if name == "rule":  # That of a `custom_vmap`.
         return not _is_in_library(getattr(value, "rule", value))

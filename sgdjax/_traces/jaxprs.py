@@ -1,29 +1,67 @@
-"""Ways to walk a jaxpr, which is how JAX holds a trace."""
+"""Ways to walk a jaxpr, which is how JAX holds a trace.
+
+JAX moves and merges these classes from one release to the next, so they are known here by their
+attributes and are not imported.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 
 _Value = TypeVar("_Value")
 #: The operations that only call a trace, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
+def is_trace(value: Any) -> bool:
+    """Whether `value` is a jaxpr, with or without its constants."""
+    return hasattr(value, "eqns")
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether an operand is a constant that is written into the trace."""
+    return hasattr(atom, "val")
+
+
+def traces_in(equation: Any) -> Iterator[Any]:
+    """The traces that an operation holds, such as a loop's body or a branch's sides."""
+    for value in equation.params.values():
+        yield from filter(is_trace, value if isinstance(value, tuple) else [value])
+
+
 def equations_in(jaxpr: Any) -> Iterator[Any]:
     """Every operation in a trace, those inside its loops and calls included."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jaxprs_in_params(equation.params):
+        for inner in traces_in(equation):
             yield from equations_in(inner)
+
+
+def operations_in(jaxpr: Any) -> set[str]:
+    """The names of `equations_in`."""
+    return {equation.primitive.name for equation in equations_in(jaxpr)}
+
+
+def result_types(jaxpr: Any) -> list[Any]:
+    """The shapes and types of all that a trace computes, outside its loops and calls."""
+    return [result.aval for equation in jaxpr.eqns for result in equation.outvars]
+
+
+def conversions(jaxpr: Any) -> Iterator[tuple[Any, Any]]:
+    """The dtypes before and after each conversion in a trace, Python constants aside."""
+    for equation in equations_in(jaxpr):
+        if equation.primitive.name == "convert_element_type":
+            source = equation.invars[0].aval
+            if not source.weak_type:
+                yield source.dtype, equation.params["new_dtype"]
 
 
 def constant_bytes(jaxpr: Any) -> int:
     """The size of the arrays that a trace holds, such as those that a function closed over."""
     arrays = list(jaxpr.consts)
     for equation in equations_in(jaxpr):
-        arrays += [atom.val for atom in equation.invars if isinstance(atom, Literal)]
+        arrays += [atom.val for atom in equation.invars if is_literal(atom)]
         arrays += getattr(equation.params.get("jaxpr"), "consts", ())
     return sum(array.size * array.dtype.itemsize for array in arrays if np.ndim(array))
 
@@ -48,7 +86,7 @@ def interpret(
         values[variable] = constant(value, variable.aval)
 
     def read(atom: Any) -> _Value:
-        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+        return constant(atom.val, atom.aval) if is_literal(atom) else values[atom]
 
     for equation in jaxpr.eqns:
         operands, called = [*map(read, equation.invars)], _CALLS.get(equation.primitive.name)
@@ -69,8 +107,7 @@ def arguments_reaching(closed: Any, operation: str) -> set[int]:
 
     def apply(equation: Any, operands: list[set[int]]) -> list[set[int]]:
         sources = set().union(*operands)
-        inside = (x for inner in jaxprs_in_params(equation.params) for x in equations_in(inner))
-        if any(x.primitive.name == operation for x in (equation, *inside)):
+        if operation in {equation.primitive.name}.union(*map(operations_in, traces_in(equation))):
             found.update(sources)
         return [sources] * len(equation.outvars)
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from sgdjax import _xla
 from sgdjax._arguments import is_traced, number
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
+from sgdjax._traces.jaxprs import conversions
 
 # The power of the machine epsilon at which rounding and truncation errors balance.
 _STEP_EXPONENTS = {"central": 1 / 3, "forward": 1 / 2}
@@ -186,14 +186,9 @@ def _is_float(dtype: Any) -> bool:
 
 def _narrowed_dtypes(program: Any) -> Iterator[Any]:
     """The float dtypes that `program` casts wider floats down to, Python constants aside."""
-    for equation in program.eqns:
-        if equation.primitive.name == "convert_element_type":
-            source, dtype = equation.invars[0].aval, equation.params["new_dtype"]
-            is_narrowed = _is_float(dtype) and dtype.itemsize < source.dtype.itemsize
-            if is_narrowed and _is_float(source.dtype) and not source.weak_type:
-                yield dtype
-        for inner in jaxprs_in_params(equation.params):
-            yield from _narrowed_dtypes(inner)
+    for source, dtype in conversions(program):
+        if _is_float(source) and _is_float(dtype) and dtype.itemsize < source.itemsize:
+            yield dtype
 
 
 class Slopes(NamedTuple):

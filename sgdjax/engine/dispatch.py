@@ -29,7 +29,7 @@ from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
 from sgdjax.engine.metric_tiling import MetricTiling
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.phases import in_phases
-from sgdjax.engine.task import BackendError, Stack, Task
+from sgdjax.engine.task import BackendError, Stack, Task, blamed_on
 from sgdjax.engine.workload import Workload
 from sgdjax.problems import Problem
 
@@ -60,7 +60,7 @@ def _run_jobs(
             yield from _run_tasks(stacks_for(problem, metrics, results, devices, backends), devices)
             break
         except BackendError as error:
-            failed, cause = type(error.args[0]), error.__cause__
+            failed, cause = error.args[0], error.__cause__
             if failed is backends[-1] and cause:
                 raise cause from None
             backends.remove(failed)
@@ -110,7 +110,9 @@ def stacks_for(
         factories = _padded([one.job.factory for one in stacked], backend.padded_capacity)
         factory = jax.tree.map(lambda *leaves: np.stack(leaves), *factories)
         job = dataclasses.replace(stacked[-1].job, factory=factories[-1])
-        metric_tiling = MetricTiling.choose(problem, metrics, workload, backend.tiling, devices)
+        metric_tiling = MetricTiling.choose(problem, metrics, workload, backend, devices)
+        with blamed_on(type(backend)):
+            prepared = backend.prepare(problem)
         stacks.append(
             Stack(
                 stacked,
@@ -119,7 +121,7 @@ def stacks_for(
                 metric_tiling,
                 devices,
                 problem=everywhere(problem),
-                prepared=devices.everywhere(backend.prepare(problem)),
+                prepared=devices.everywhere(prepared),
                 factory=devices.everywhere(factory),
                 measured=(*map(everywhere, metric_tiling.data(problem, metrics)),),
                 start=programs.start_program(job, backend, devices),
@@ -173,7 +175,11 @@ def _choices(
 
 
 def _first_offer(backends: Sequence[type[Backend]], *arguments: Any) -> Backend:
-    return next(filter(None, (kind.choose(*arguments) for kind in backends)))
+    def offer(kind: type[Backend]) -> Backend | None:
+        with blamed_on(kind):
+            return kind.choose(*arguments)
+
+    return next(filter(None, map(offer, backends)))
 
 
 def _are_alike(first: JobResults, second: JobResults) -> bool:

@@ -1,10 +1,10 @@
 """The traced loop over one tile of runs. It draws the batches, and a backend takes the steps."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from sgdjax._pytree import PyTree
 from sgdjax.engine.backends import Backend, Tile, Tiling
@@ -74,7 +74,11 @@ def _draw(sampler: Sampler, keys: jax.Array, step: jax.Array, tiling: Tiling) ->
     steps = step + jnp.arange(tiling.block, dtype=jnp.int32)
     batches = jax.vmap(jax.vmap(sampler.draw, (0, None)), (None, 0))(keys, steps)
     if tiling.draws_across_steps:
-        return with_layout_constraint(batches, Layout((2, 1, 0)))
+        # Only a hint, from a part of JAX that may move.
+        with contextlib.suppress(ImportError):
+            from jax.experimental.layout import Layout, with_layout_constraint
+
+            return with_layout_constraint(batches, Layout((2, 1, 0)))
     return batches
 
 

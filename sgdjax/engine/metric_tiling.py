@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sgdjax import _xla
 from sgdjax._machine import readable_bytes
 from sgdjax.engine import derivatives, sparse_rows
-from sgdjax.engine.backends import Tiling
+from sgdjax.engine.backends import Backend, Tiling
 from sgdjax.engine.backends.base import CHEAP_PADDING, SMALL_LOOP_PASSES
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.workload import Workload, clip, even_part
@@ -84,10 +84,13 @@ class MetricTiling:
         problem: Problem,
         metrics: "Metrics",
         workload: Workload,
-        tiling: Tiling,
+        backend: Backend,
         devices: Devices,
     ) -> "MetricTiling":
+        tiling = backend.tiling
         chosen = cls._for_losses(problem.n, metrics.passes, workload, tiling, devices)
+        # The metrics rewrite no more than the steps do, so that the reference rewrites nothing.
+        chosen = dataclasses.replace(chosen, unfolds=backend.unfolds)
         if not metrics.differentiating:
             return chosen._if_sparse(problem, metrics, workload, tiling)
         derivative = DerivativeTiling.choose(problem, workload, devices)
@@ -125,10 +128,9 @@ class MetricTiling:
     ) -> "MetricTiling":
         """For snapshots that each cost so many passes over `n` examples."""
         example, activations = workload.example, workload.activations + workload.patches
-        unfolds = devices.is_cpu and workload.patches > 0
         if not devices.shares_host_memory:
             row = example + workload.jobs * tiling.seeds * tiling.points * activations
-            return cls(clip(min(2**28, devices.budget / 2) / row, 1, n), None, unfolds=unfolds)
+            return cls(clip(min(2**28, devices.budget / 2) / row, 1, n), None)
         # The predictions should stay in the L2 cache, unless long rows pay for more.
         cached, rows = 2**11 * (128 + example), 512 if example > 256 else 256
         most = min(clip(cached / (rows * activations), 16, 512), clip(2**21 / workload.model, 1))
@@ -145,7 +147,7 @@ class MetricTiling:
             cheap = 2**22 / (n * (workload.model + activations))
             if workload.has_matrices and cheap < 16:
                 rows, group = clip(cached / activations, 64, rows), even_part(count, 16 * cheap)
-                return cls(rows, group, is_serial, unfolds=unfolds, shares_products=False)
+                return cls(rows, group, is_serial, shares_products=False)
             group = clip(cheap, 1, most)
         is_multiclass = workload.is_linear and workload.has_matrices
         return cls(
@@ -153,5 +155,4 @@ class MetricTiling:
             group,
             is_serial,
             skipped_passes=(_xla.LIBRARY_CALLS,) if is_multiclass else (),
-            unfolds=unfolds,
         )

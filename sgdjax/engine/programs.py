@@ -19,7 +19,7 @@ from sgdjax import _xla
 from sgdjax._fingerprint import afresh, types_of
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
-from sgdjax._traces.jaxprs import constant_bytes, equations_in
+from sgdjax._traces.jaxprs import constant_bytes, operations_in
 from sgdjax.engine import loop
 from sgdjax.engine.backends import Backend, Tile
 from sgdjax.engine.devices import Devices
@@ -63,14 +63,14 @@ class Program:
         key: Gives all that decides what it computes, but the shapes of its arguments.
         devices: Where it runs.
         options: For XLA.
-        spent: The position of an argument that a call uses up, so that results take its memory.
+        donate_argnum: The position of an argument whose memory the results take over.
     """
 
     function: Callable[..., Any]
     key: Callable[[], Hashable]
     devices: Devices
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    spent: int | None = None
+    donate_argnum: int | None = None
     _executable: _Executable | None = None
 
     def __call__(self, *arguments: PyTree) -> Any:
@@ -110,9 +110,9 @@ class Program:
 
         on_leaves.__name__ = function.__name__
         owners = [at for at, argument in enumerate(arguments) for _ in jax.tree.leaves(argument)]
-        spent = [place for place, owner in enumerate(owners) if owner == self.spent]
+        donated = [place for place, owner in enumerate(owners) if owner == self.donate_argnum]
         with afresh(arguments):
-            return jax.jit(on_leaves, donate_argnums=spent).trace(*leaves)
+            return jax.jit(on_leaves, donate_argnums=donated).trace(*leaves)
 
 
 def start_program(job: Job, backend: Backend, devices: Devices) -> Program:
@@ -149,7 +149,7 @@ def advance_program(job: Job, backend: Backend, devices: Devices) -> Program:
         tuple(sorted(job.points)),
         jax.tree.structure(job.factory.sampler),
     )
-    return Program(spread, lambda: key, devices, options, spent=2)
+    return Program(spread, lambda: key, devices, options, donate_argnum=2)
 
 
 def measure_program(
@@ -200,9 +200,8 @@ def _could_deadlock(jaxpr: Any, devices: Devices) -> bool:
     Programs that span devices must reach them all in one order. And on a CPU, a batched LAPACK
     call blocks one of XLA's threads while the others work on it, so all can be blocked at once.
     """
-    names = {equation.primitive.name for equation in equations_in(jaxpr)}
     is_cpu = devices.first.platform == "cpu"
-    return devices.count > 1 or (is_cpu and not names.isdisjoint(_LAPACK_PRIMITIVES))
+    return devices.count > 1 or (is_cpu and bool(operations_in(jaxpr) & _LAPACK_PRIMITIVES))
 
 
 def _trim_cache() -> None:

@@ -3,13 +3,14 @@
 Between segments the host measures snapshots, saves the runs and hears Ctrl-C.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -37,7 +38,16 @@ _Leaves = list[Any]
 
 
 class BackendError(Exception):
-    """A backend's loop could not be compiled. Its one argument is the backend."""
+    """A backend could not be set up or compiled. Its one argument is the backend's class."""
+
+
+@contextlib.contextmanager
+def blamed_on(kind: type[Backend]) -> Iterator[None]:
+    """Turns any error into a `BackendError`, upon which the next backend takes over."""
+    try:
+        yield
+    except Exception as error:
+        raise BackendError(kind) from error
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,15 +89,14 @@ class Stack:
 
     def compile_loop(self, carry: _Leaves | None = None) -> None:
         """Compiles `advance`, or raises a `BackendError`."""
-        try:
+        with blamed_on(type(self.backend)):
             self.advance.compile(*self.loop_arguments(carry))
-        except Exception as error:
-            raise BackendError(self.backend) from error
 
     def compile_metrics(self) -> None:
         """Compiles `measure` before there are any snapshots, if the host will gather them."""
         if self.metric_tiling.group:
-            self.measure.compile(*self.measured, self.group_shapes)
+            with blamed_on(type(self.backend)):
+                self.measure.compile(*self.measured, self.group_shapes)
 
     @property
     def group_shapes(self) -> list[Any]:

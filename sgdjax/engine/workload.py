@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sgdjax._fingerprint import equations_in, remembered
+from sgdjax._fingerprint import remembered
 from sgdjax._pytree import PyTree
+from sgdjax._traces.convolutions import patch_size
+from sgdjax._traces.jaxprs import operations_in, result_types
 from sgdjax.engine.jobs import Job
-from sgdjax.engine.rewriting import patch_size
 from sgdjax.engine.step import Carry, key_of
 from sgdjax.optim import batch_passes
 from sgdjax.problems import LinearProblem, Problem
@@ -68,6 +69,10 @@ class Workload(NamedTuple):
         capacity, steps = job.factory.sampler.capacity, int(job.stops[-1])
         return cls._make((*sizes, capacity, seeds, job.point_count, steps, len(job.stops), 1, None))
 
+    @property
+    def is_network(self) -> bool:
+        return self.has_matrices and not self.is_linear
+
     def within(self, budget: float) -> "Workload":
         """The workload with few enough points and rows at a time for one seed to fit, if any is."""
         fitted = self
@@ -120,8 +125,7 @@ def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
     rows = jax.ShapeDtypeStruct((_PROBE_ROWS,), jnp.int32)
     examples = jax.eval_shape(lambda problem, rows: problem.take(rows), problem, rows)
     jaxpr = jax.make_jaxpr(losses, static_argnums=3)(problem, shapes, examples, False)
-    results = [result.aval for equation in jaxpr.eqns for result in equation.outvars]
-    computed = _size([result for result in results if _PROBE_ROWS in getattr(result, "shape", ())])
+    computed = _size([x for x in result_types(jaxpr) if _PROBE_ROWS in getattr(x, "shape", ())])
     example = _size(examples) // _PROBE_ROWS
     # The points share one cast of an int8 example, so it is not counted for each.
     is_cast = any(leaf.dtype == jnp.int8 for leaf in jax.tree.leaves(examples))
@@ -137,7 +141,7 @@ def _sizes(problem: Problem, shapes: Carry) -> tuple[Any, ...]:
     is_separable = not (is_linear or problem.mixes_examples or _size(shapes.model_state))
     if is_separable:
         training = jax.make_jaxpr(losses, static_argnums=3)(problem, shapes, examples, True)
-        is_separable = all(x.primitive.name != "random_bits" for x in equations_in(training))
+        is_separable = "random_bits" not in operations_in(training)
     sizes = example, activations, model, updated, table
     return *sizes, has_matrices, is_linear, is_predictable, patch_size(jaxpr), is_separable
 

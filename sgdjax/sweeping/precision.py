@@ -18,7 +18,7 @@ from sgdjax.problems.starts import Parts, is_function
 from sgdjax.sweeping.labelling import Runs, gradient_norm_floor, rounding_floor
 
 _EPSILON, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
-# The metrics that show rounding, the most telling first. Each is about a square of the data's scale.
+# The metrics that show rounding, the most telling first. Each grows as the data's scale squared.
 _SQUARES = "loss", "test_loss", "squared_distance"
 # Float32 spans 1e-38 to 3e38. This leaves a loss room to rise or fall by twice the float's digits.
 _WIDEST_SCALE = 1e24

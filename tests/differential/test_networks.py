@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import sgdjax as sj
-from tests.support.random_methods import cases, pick, random_rule, random_schedule
+from tests.support.random_methods import cases, is_largest, pick, random_rule, random_schedule
 
 ROWS, LENGTH, CHANNELS, STEPS = 48, 12, 40, 8
 
@@ -48,11 +48,6 @@ def attention(x, W, V):
     return jax.nn.softmax(jnp.einsum("btc,bsc->bts", x @ W, x) / 6) @ (x @ V)
 
 
-def largest_weight_only(x, W, V):
-    sizes = jax.lax.stop_gradient(abs(W))
-    return x @ V + 5 * x @ (W * (sizes / sizes.max() == 1))
-
-
 def huge_divisor(x, W, V):
     huge = jax.lax.optimization_barrier(jnp.asarray(1.5e38, x.dtype))
     return x @ (V + jax.lax.stop_gradient(jnp.tanh(W) * huge / huge))
@@ -83,7 +78,7 @@ LAYERS = {
     "sorted": lambda x, W, V: jnp.sort(x @ W, axis=1) + V[0],
     "own gradient": lambda x, W, V: halved_gradient(x @ W) + V[0],
     "spectral": lambda x, W, V: x @ W / jnp.linalg.norm(W) + jnp.fft.fft(V[0]).real / 9,
-    "largest weight only": largest_weight_only,
+    "largest weight only": lambda x, W, V: x @ V + 5 * x @ (W * is_largest(W)),
     "huge divisor": huge_divisor,
 }
 

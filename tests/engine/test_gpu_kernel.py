@@ -8,8 +8,8 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
+from sgdjax._traces.elementwise import Elementwise, MixesCoordinatesError
 from sgdjax.engine import Method
-from sgdjax.engine.backends.elementwise import Elementwise, MixesCoordinatesError
 from sgdjax.engine.backends.gpu_kernel import GpuKernel
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.workload import Workload

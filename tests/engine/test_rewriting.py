@@ -7,8 +7,8 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax._fingerprint import equations_in
-from sgdjax.engine.backends.general import General
+from sgdjax._traces.jaxprs import equations_in
+from sgdjax.engine.backends.network_cpu import NetworkCpu
 from sgdjax.engine.rewriting import Rewritten
 from tests.support.backends import prefer
 
@@ -82,7 +82,7 @@ def test_a_network_too_large_for_the_memory_runs_in_parts_with_the_same_results(
     problem = sj.problems.cnn(X, X[:, 0] > 0, channels=[4], hidden=[64])
     settings = dict(batch_size=75, learning_rate=[0.01, 0.03, 0.1], seeds=2, steps=4, records=2)
     expected = sj.sweep(problem, **settings, layout="accelerator")
-    seen = prefer(monkeypatch, General)
+    seen = prefer(monkeypatch, NetworkCpu)
     monkeypatch.setattr("sgdjax.engine.devices.core_count", lambda: 1)
     result = sj.sweep(problem, **settings, layout="cpu", memory=100_000)
     assert seen[0].unfolds and seen[0].piece < 75 and seen[0].tiling.points == 1

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sgdjax._fingerprint import equations_in
-from sgdjax.engine.substitutions import small_products, substituted
+from sgdjax._traces.jaxprs import equations_in
+from sgdjax._traces.products import small_products
+from sgdjax._traces.substitution import substituted
 
 
 def operations(function, *arguments):

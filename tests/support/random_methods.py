@@ -24,6 +24,12 @@ def leafwise(function):
     return optax.stateless_with_tree_map(function)
 
 
+def is_largest(x):
+    # Rounded, since XLA's own division is inexact on jax 0.10, and must err alike in all runs.
+    sizes = 1 + jnp.round(300 * abs(jax.lax.stop_gradient(x)))
+    return sizes / sizes.max() == 1
+
+
 def row_numbers(g):
     return jnp.arange(1, g.shape[0] + 1, dtype=g.dtype).reshape(-1, *[1] * (g.ndim - 1))
 
@@ -49,7 +55,7 @@ SMOOTH = {
 WITH_CORNERS = {
     "clip": optax.clip(0.05),
     "clip by norm": optax.clip_by_global_norm(0.1),
-    "largest only": leafwise(lambda g, _: g * (abs(g) / (abs(g).max() + 1e-30) == 1)),
+    "largest only": leafwise(lambda g, _: g * is_largest(g)),
     "half precision": leafwise(lambda g, _: jax.lax.reduce_precision(g, 8, 7)),
     "trust ratio": optax.scale_by_trust_ratio(eps=1e-3),
 }

@@ -5,6 +5,7 @@ from sgdjax.engine.backends.dense_cpu import DenseCpu
 from sgdjax.engine.backends.dense_estimators import DenseRefreshing, DenseSaga
 from sgdjax.engine.backends.general import General
 from sgdjax.engine.backends.gpu_kernel import GpuKernel
+from sgdjax.engine.backends.network_cpu import NetworkCpu
 from sgdjax.engine.backends.sparse_cpu import SparseCpu
 
 #: A job gets the first backend that takes it. The last takes every job.
@@ -14,6 +15,7 @@ BACKENDS: list[type[Backend]] = [
     DenseSaga,
     DenseRefreshing,
     SparseCpu,
+    NetworkCpu,
     General,
 ]
 

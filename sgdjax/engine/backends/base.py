@@ -125,9 +125,11 @@ class Backend(abc.ABC):
 
     Attributes:
         tiling: How the job is cut up.
+        unfolds: Whether the model's convolutions are computed as matrix products, in metrics too.
     """
 
     tiling: Tiling
+    unfolds: bool = dataclasses.field(default=False, kw_only=True)
 
     @classmethod
     @abc.abstractmethod

@@ -1,7 +1,11 @@
-"""The backend for any problem and method: `Method.step_on`, vmapped over seeds and points."""
+"""The reference backend, for any problem and method: `Method.step_on`, vmapped over the runs.
+
+It replaces no operation, so it works whatever becomes of the backends that read traces.
+"""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,7 +19,6 @@ from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.rewriting import rewritten
 from sgdjax.engine.step import Carry, State, examples_of
-from sgdjax.engine.substitutions import small_products, substituted
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch
@@ -32,21 +35,19 @@ class General(Backend):
         unroll: If not 0, a block always runs its full length, this many steps to an iteration,
             and the steps that are not wanted are masked.
         copies_batches: Whether each point gathers its own copy of the seed's batch.
-        substitutes: Whether a step takes the substitutions that speed up a network on a CPU.
         skipped_passes: Those of XLA's passes for a CPU that would make this program slower.
-        unfolds: Whether convolutions are computed as matrix products.
         piece: If not None, a batch is summed in pieces of so many rows.
     """
 
     unroll: int = 0
     copies_batches: bool = False
-    substitutes: bool = False
     skipped_passes: tuple[str, ...] = ()
-    unfolds: bool = False
     piece: int | None = None
 
     @classmethod
-    def choose(cls, problem: Problem, job: Job, workload: Workload, devices: Devices) -> Self:
+    def choose(
+        cls, problem: Problem, job: Job, workload: Workload, devices: Devices
+    ) -> Self | None:
         if devices.is_cpu:
             return cls._for_cpu(workload, devices)
         return cls._for_accelerator(workload, devices)
@@ -61,15 +62,7 @@ class General(Backend):
         batches: Batch,
         count: jax.Array,
     ) -> tuple[Carry, jax.Array]:
-        problem = rewritten(problem, self.unfolds, self.piece)
-        runs = len(tile.seeds), self.tiling.points
-
-        def one_run(key: Any, point: Any, carry: Carry, batch: Batch, step: jax.Array) -> Any:
-            method, state = tile.factory.method(problem, point), State(*carry, key, step)
-            state, info = method.step_on(state, batch, examples_of(method, batch))
-            return Carry.of(state), info.gradient_evaluations
-
-        step_all = substituted(one_run, small_products) if self.substitutes else one_run
+        runs, step_all = (len(tile.seeds), self.tiling.points), self.stepper(problem, tile)
         keys, points, start = tile.keys, tile.points, (carry, jnp.zeros(runs))
         # An axis of length 1 is dropped. It takes time to trace, and XLA lays out products worse.
         if runs[1] > 1:
@@ -102,6 +95,17 @@ class General(Backend):
         lone_axes = [axis for axis, length in enumerate(runs) if length == 1]
         return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, lone_axes), end)
 
+    def stepper(self, problem: Problem, tile: Tile) -> Callable[..., Any]:
+        """A function that takes one step of one run, and gives the new carry and the work."""
+        problem = rewritten(problem, unfolds=False, piece=self.piece)
+
+        def one_run(key: Any, point: Any, carry: Carry, batch: Batch, step: jax.Array) -> Any:
+            method, state = tile.factory.method(problem, point), State(*carry, key, step)
+            state, info = method.step_on(state, batch, examples_of(method, batch))
+            return Carry.of(state), info.gradient_evaluations
+
+        return one_run
+
     def compiler_options(self, devices: Devices) -> dict[str, Any]:
         return devices.compiler_options(self.tiling.is_serial, self.skipped_passes)
 
@@ -114,9 +118,8 @@ class General(Backend):
 
     @classmethod
     def _for_cpu(cls, workload: Workload, devices: Devices) -> Self:
-        is_network = workload.has_matrices and not workload.is_linear
         # A network's runs share no product, so only small ones gain from sharing a tile.
-        most_points = min(64, 2**14 / workload.touched(1)) if is_network else 64
+        most_points = min(64, 2**14 / workload.touched(1)) if workload.is_network else 64
         tiling = Tiling.largest(workload, devices, most_points)
         points, capacity = tiling.points, workload.capacity
         # The smallest matrix products are slow. With a batch for each point they are dot products.
@@ -127,7 +130,7 @@ class General(Backend):
             numbers, most = 2**14, 32
         else:
             # Only a wide tile pays for dispatching each operation. A network's take longer.
-            numbers, most = 2**15 if is_network else 2**17, 64
+            numbers, most = 2**15 if workload.is_network else 2**17, 64
         # The predictions are transposed between two products, which is slow outside the L1 cache.
         most = min(most, 2**13 // (points * capacity))
         seeds = power_of_two(clip(numbers / workload.touched(points), 1, most))
@@ -139,9 +142,7 @@ class General(Backend):
         return cls(
             tiling.for_cpu(workload, devices, seeds),
             copies_batches=copies,
-            substitutes=is_network,
             skipped_passes=skipped,
-            unfolds=workload.patches > 0,
             piece=workload.piece,
         )
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 from sgdjax._fingerprint import remembered
 from sgdjax._indexing import IN_BOUNDS
+from sgdjax._traces.elementwise import Elementwise, MixesCoordinatesError
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import Backend, Tile, Tiling
-from sgdjax.engine.backends.elementwise import Elementwise, MixesCoordinatesError
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sgdjax._traces.elementwise import Elementwise
 from sgdjax.engine.backends.base import Tile
-from sgdjax.engine.backends.elementwise import Elementwise
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry, Method, State

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas
 from jax.experimental.pallas import mosaic_gpu
 
-from sgdjax.engine.backends.elementwise import Elementwise
+from sgdjax._traces.elementwise import Elementwise
 
 
 class Examples(NamedTuple):

@@ -12,10 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from sgdjax._fingerprint import trace_fingerprint
-from sgdjax._traces.jaxprs import equations_in, interpret
+from sgdjax._traces.jaxprs import equations_in, interpret, is_literal
 
 
 class MixesCoordinatesError(Exception):
@@ -115,7 +114,7 @@ def _operation(equation: Any) -> Callable[..., jax.Array]:
     # Adding axes to an array could pair one coordinate with another.
     if name != "broadcast_in_dim" or operands[0].aval.ndim in (0, equation.outvars[0].aval.ndim):
         exponent = equation.params.get("y") if name == "integer_pow" else None
-        if name == "pow" and isinstance(operands[1], Literal):
+        if name == "pow" and is_literal(operands[1]):
             exponent = operands[1].val
         if exponent is not None and exponent in range(-8, 9):
             return lambda base, *_: _repeated_product(base, int(exponent))
