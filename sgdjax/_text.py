@@ -1,6 +1,7 @@
 """Names and numbers as people read them, in tables and on plots."""
 
 import math
+import re
 from typing import Any
 
 _WORDS = {"learning_rate": "step size", "batch_size": "batch size"}
@@ -12,6 +13,8 @@ _METRICS = (
     "noise_scale",
     "top_curvature",
 )
+#: Control codes, line separators, marks that reorder a line, and what is no character at all.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def in_words(name: str) -> str:
@@ -21,7 +24,7 @@ def in_words(name: str) -> str:
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that they cannot act on a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shown(value: Any, digits: int = 4) -> str:
