@@ -74,7 +74,8 @@ def paths(
         ax, looks = canvas.ax, canvas.looks(drawn)
         _draw_map(ax, problem, window)
         for name, points in drawn.items():
-            _draw_track(ax, canvas.text(name), points, looks[name], window)
+            sound = _until_divergence(problem, points, window)
+            _draw_track(ax, canvas.text(name), sound, looks[name], window)
         starts = np.reshape([points[0] for points in drawn.values()], (-1, 2))
         ax.plot(*starts.T, marker="s", label="start", **mark)
         ax.plot([], [], marker="o", linestyle="none", color=style.KEY_COLOR, label="end")
@@ -181,9 +182,19 @@ def _draw_map(ax: Axes, problem: Problem, window: Window) -> None:
         ax.contour(x, y, heights, levels, colors="0.65", linewidths=0.4, linestyles="-", zorder=1)
 
 
+def _until_divergence(problem: Problem, points: np.ndarray, window: Window) -> np.ndarray:
+    """A path, with NaN where it is far out of the window, unless it ends lower than it began."""
+    low, high = np.transpose(window)
+    is_near = (np.abs(points - low) < _STRAY**2 * (high - low)).all(axis=1, keepdims=True)
+    if is_near.all():
+        return points
+    ((first, last),) = _xla.jit_for(problem, _heights)(problem, points[None, [0, -1]])
+    return points if last < first else np.where(is_near, points, np.nan)
+
+
 def _draw_track(ax: Axes, label: str, points: np.ndarray, look: dict, window: Window) -> None:
     low, high = np.transpose(window)
-    is_lost = ~(np.abs(points - low) < _STRAY**2 * (high - low)).all(axis=1)
+    is_lost = ~np.isfinite(points).all(axis=1)
     points = points[: is_lost.argmax()] if is_lost.any() else points
     is_inside = len(points) > 0 and ((low <= points[-1]) & (points[-1] <= high)).all()
     fate = " (diverged)" if is_lost.any() else "" if is_inside else " (ends off the map)"

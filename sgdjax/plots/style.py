@@ -32,6 +32,12 @@ _OTHER_COLORS = (
     *("#EE3377", "#17BECF", "#7CB518", "#A50F15", "#56626B", "#B08968", "#14284B"),
     *("#C2A500", "#005F5F", "#F4837D", "#9A9AFF", "#3CCB8E", "#2B3BFF"),
 )
+_COLORS = (*_USUAL_COLORS, *_OTHER_COLORS)
+#: Each has one of the other colours, so that none of them is like another by chance.
+_OPTAX_METHODS = (
+    *("lion", "adamw", "adadelta", "muon", "lamb", "nesterov", "adafactor"),
+    *("lars", "radam", "nadam", "prodigy", "adabelief", "amsgrad"),
+)
 #: Colours within this distance, in RGB from 0 to 1, are hard to tell apart in a thin line.
 _ALIKE = 0.22
 DASHES = ("-", (0, (5, 1.5)), (0, (4, 1.2, 1, 1.2)), (0, (2.5, 2.5)), (0, (5, 1, 1, 1, 1, 1)))
@@ -96,7 +102,7 @@ def method_styles(
     new = sorted({*names} - {*looks}, key=lambda name: (_slot(name), name))
     is_alone = len(looks) + len(new) == 1
     for name in new:
-        color = colors.get(name, (*_USUAL_COLORS, *_OTHER_COLORS)[_slot(name)])
+        color = colors.get(name, _COLORS[_slot(name)])
         alike = [look for look in looks.values() if _are_alike(look["color"], color)]
         markers = [cycled(MARKERS, _slot(name) + shift) for shift in range(len(MARKERS))]
         marker = _least_used(markers, "marker", alike, looks.values())
@@ -105,11 +111,23 @@ def method_styles(
     return looks | {name: looks[name] | {"color": colors[name]} for name in colors if name in looks}
 
 
+def distinct_colors(names: Iterable[str]) -> dict[str, str]:
+    """Each name's own colour, or a free one where that is too like another name's."""
+    own = {name: _COLORS[_slot(name)] for name in sorted(names, key=_slot)}
+    colors: dict[str, str] = {}
+    for name, color in own.items():
+        if any(_are_alike(color, other) for other in colors.values()):
+            taken = [*own.values(), *colors.values()]
+            color = min(_COLORS[::-1], key=lambda one: sum(_are_alike(one, x) for x in taken))
+        colors[name] = color
+    return colors
+
+
 def _slot(name: str) -> int:
     """The place of a method's colour among the usual colours and then the others."""
     spelled = name.lower().replace("_", " ").replace("-", "")
-    if spelled in _USUAL_METHODS:
-        return _USUAL_METHODS.index(spelled)
+    if spelled in (known := (*_USUAL_METHODS, *_OPTAX_METHODS)):
+        return known.index(spelled)
     return len(_USUAL_COLORS) + zlib.crc32(ascii(name).encode()) % len(_OTHER_COLORS)
 
 

@@ -34,6 +34,13 @@ def test_paths_that_leave_say_so_and_do_not_stretch_the_map():
     assert ax.get_xlim() == ax.get_ylim() == (-0.25, 1.25)
 
 
+def test_only_a_path_that_ends_far_away_and_higher_has_diverged():
+    bowl = sj.problems.from_function(lambda p: (p - 1e6) @ (p - 1e6), [0.0, 0.0])
+    runs = {"a": sj.optim.sgd(0.25), "b": sj.optim.sgd(1.1)}
+    ax = sj.plots.paths(bowl, runs, steps=20, window=((-2, 2), (-2, 2)))
+    assert [line.get_label() for line in ax.lines[:2]] == ["a (ends off the map)", "b (diverged)"]
+
+
 def test_a_result_gives_its_best_run():
     result = from_values([[[9, 5]], [[9, 1]]], learning_rate=[0.1, 0.2])
     result = result.assign(x=result["suboptimality"] / 10, y=-result["suboptimality"] / 10)
