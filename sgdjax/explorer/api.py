@@ -42,8 +42,8 @@ def playground(
             is all five lessons: those of `sj.landscapes`, and gradient noise.
         optimizers: By name, a function of the step size, or a built Optax transform, whose step
             size is already set. None is SGD, momentum, AdaGrad, RMSProp, Adam and Newton.
-        learning_rates: The step sizes to choose among. None tunes each optimizer on each landscape,
-            and offers that step size, a third of it and three times it, after a lesson's own.
+        learning_rates: The step sizes to choose among. None offers a lesson's own, smaller and
+            larger ones, and those that are tuned for each optimizer on each landscape.
         window: `((left, right), (bottom, top))`. None is a landscape's own, or else a square
             around the origin.
         steps: The length of a race.

@@ -11,11 +11,11 @@ from typing import Any
 
 from sgdjax.explorer.lessons import OPTIMIZERS
 from sgdjax.explorer.races import Optimizer
-from sgdjax.explorer.scenes import BELOW, DIVERGED, HEIGHTS_PER_DECADE, MAP_UNITS
-from sgdjax.plots.style import method_styles
+from sgdjax.explorer.scenes import DIVERGED, HEIGHTS_PER_DECADE, MAP_UNITS
+from sgdjax.plots.style import distinct_colors
 from sgdjax.results.storage import write_atomically
 
-_SCRIPTS = ("races.js", "shapes.js", "drawing.js", "table.js", "controls.js")
+_SCRIPTS = ("races.js", "shapes.js", "axis.js", "drawing.js", "table.js", "controls.js")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,12 +48,12 @@ def render(
     scenes: list[dict[str, Any]], optimizers: Mapping[str, Optimizer], grid: int, steps: int
 ) -> Playground:
     """The page that shows these scenes."""
-    styles = method_styles(optimizers)
+    colors = distinct_colors(optimizers)
     data = {
         "scenes": scenes,
         "optimizers": [
             # Black would vanish on a dark page, so it becomes the colour of the text.
-            {"name": name, "color": styles[name]["color"].replace("#000000", "CanvasText")}
+            {"name": name, "color": colors[name].replace("#000000", "CanvasText")}
             for name in optimizers
         ],
         "footnote": _footnote(optimizers),
@@ -61,7 +61,6 @@ def render(
         "steps": steps,
         "mapUnits": MAP_UNITS,
         "heightsPerDecade": HEIGHTS_PER_DECADE,
-        "below": BELOW,
         "diverged": DIVERGED,
     }
     document = string.Template(_read("page.html")).substitute(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -14,18 +14,20 @@ from sgdjax import samplers
 from sgdjax._pytree import PyTree, pytree
 from sgdjax.engine import State, method
 from sgdjax.explorer.lessons import Lesson
-from sgdjax.explorer.terrain import REACH, Terrain
+from sgdjax.explorer.terrain import Terrain
 from sgdjax.landscapes import Landscape
 from sgdjax.problems.functions import FunctionProblem
 
 #: A built transform, or a function that builds one from a step size.
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
-#: The step sizes on offer, as offsets from the tuned one in the series 1, 3, 10, 30...
-TUNED_CHOICES = {"small": -1, "tuned": 0, "large": 1}
 _CANDIDATES = [float(f"{digit}e{power}") for power in range(-8, 4) for digit in (1, 3)]
 #: Tuning avoids step sizes whose longest step is typically more than this share of the window.
 _LONGEST_STEP = 0.4
+#: A run has diverged if it ends this many windows from the map's centre, and above its start.
+_ASTRAY = 8
+#: A place further out than this many windows is drawn in, to fit in the page's 16 bits.
+_HORIZON = 30
 
 
 class Race(NamedTuple):
@@ -44,6 +46,17 @@ class Race(NamedTuple):
     noise_floor: float | None = None
 
 
+def neighbours(learning_rate: float) -> tuple[float, float]:
+    """A smaller and a larger step size: those beside the nearest in the series 1, 3, 10, 30..."""
+    nearest = np.abs(np.log(np.divide(_CANDIDATES, learning_rate))).argmin()
+    return _CANDIDATES[nearest - 1], _CANDIDATES[nearest + 1]
+
+
+def log_heights(gaps: jax.typing.ArrayLike, resolution: int) -> jax.Array:
+    """How many powers of ten each gap is past `10**resolution`, with the gap's sign."""
+    return jnp.sign(gaps) * jnp.maximum(jnp.log10(jnp.abs(gaps)) - resolution, 0)
+
+
 class Racer:
     """One optimizer on one terrain, compiled once for all step sizes and batch sizes."""
 
@@ -57,17 +70,17 @@ class Racer:
         self._same_keys = jnp.broadcast_to(key, count)
         self._fresh_keys = jax.random.split(key, count)
 
-    def tuned_rates(self) -> Sequence[float]:
-        """The step size with the least area under the log loss, and its two neighbours."""
+    def tuned_rate(self) -> float:
+        """The step size with the least area under the log loss."""
         terrain = self._terrain
-        scale = terrain.baseline, terrain.decades(self._lesson.decades)
+        resolution = terrain.resolution(self._lesson.decades)
+        widest_gap = np.abs(terrain.values - terrain.baseline).max()
 
-        def score(index: int) -> float:
-            runs = self._charted(_CANDIDATES[index], 1, terrain.starts, self._same_keys)
-            return float(_score(*runs, *scale))
+        def score(learning_rate: float) -> float:
+            places, losses = self._charted(learning_rate, 1, terrain.starts, self._same_keys)
+            return float(_score(places, losses - terrain.baseline, resolution, widest_gap))
 
-        best = min(range(1, len(_CANDIDATES) - 1), key=score)
-        return [_CANDIDATES[best + offset] for offset in TUNED_CHOICES.values()]
+        return min(_CANDIDATES[1:-1], key=score)
 
     def race(self, learning_rate: float | None, batch_size: int) -> Race:
         """The runs from every start. All see the same noise, so that only the start differs."""
@@ -125,21 +138,25 @@ class _Noiseless(FunctionProblem):
 def _until_divergence(
     points: jax.Array, losses: jax.Array, corner: jax.Array, extent: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Places and losses, with NaN from a run's first step that is undefined or out of reach."""
+    """Places and losses, with NaN from the step at which a run goes astray or undefined for good.
+
+    Distance alone is no sign, as the minimum may be far away, or the function may keep falling.
+    """
     places = (points - corner) / extent
-    is_sound = jnp.all(jnp.abs(places - 0.5) < REACH, axis=2) & jnp.isfinite(losses)
+    reach = jnp.max(jnp.abs(places - 0.5), axis=2)
+    is_lost = jnp.cumsum(~(jnp.isfinite(reach) & jnp.isfinite(losses)), axis=1) > 0
+    is_sound = ~is_lost & ((reach < _ASTRAY) | (losses <= losses[:, :1]))
     steps = jnp.arange(losses.shape[1])
-    has_diverged = steps >= jnp.min(jnp.where(is_sound, len(steps), steps), axis=1, keepdims=True)
+    has_diverged = steps > jnp.max(jnp.where(is_sound, steps, -1), axis=1, keepdims=True)
+    places = 0.5 + (places - 0.5) * jnp.minimum(_HORIZON / reach, 1)[..., None]
     places = jnp.where(has_diverged[..., None], jnp.nan, places)
     return places, jnp.where(has_diverged, jnp.nan, losses)
 
 
 @jax.jit
-def _score(
-    places: jax.Array, losses: jax.Array, baseline: float, decades: tuple[int, int]
-) -> jax.Array:
-    """The mean log loss, from 0 to 1 on the chart's scale, plus penalties. Lower is better."""
-    low, high = decades
-    heights = (jnp.log10(jnp.clip(losses - baseline, 10.0**low, 10.0**high)) - low) / (high - low)
-    longest_step = jnp.nanmean(jnp.max(jnp.abs(jnp.diff(places, axis=1)), axis=(1, 2)))
-    return jnp.mean(jnp.nan_to_num(heights, nan=2)) + (longest_step > _LONGEST_STEP)
+def _score(places: jax.Array, gaps: jax.Array, resolution: int, widest_gap: float) -> jax.Array:
+    """The mean log loss, scaled so that the map's highest is 1, plus penalties. Lower is better."""
+    tallest = jnp.maximum(log_heights(widest_gap, resolution), 1)
+    heights = jnp.clip(log_heights(gaps, resolution) / tallest, -1, 1)
+    longest_step = jnp.nanmedian(jnp.max(jnp.abs(jnp.diff(places, axis=1)), axis=(1, 2)))
+    return jnp.mean(jnp.nan_to_num(heights, nan=2)) + 2 * (longest_step > _LONGEST_STEP)

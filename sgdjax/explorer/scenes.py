@@ -10,24 +10,32 @@ import contourpy
 import numpy as np
 
 from sgdjax._text import shown
-from sgdjax.explorer.lessons import Lesson
-from sgdjax.explorer.races import TUNED_CHOICES, Optimizer, Race, Racer
+from sgdjax.explorer.lessons import Lesson, Run
+from sgdjax.explorer.races import Optimizer, Race, Racer, log_heights, neighbours
 from sgdjax.explorer.terrain import Terrain
 
 #: The map is this many units wide and high, and paths are rounded to whole units.
 MAP_UNITS = 1024
-#: A loss is stored as a *height*: its logarithm above the chart's bottom, in units this fine.
+#: A loss is stored as a *height*: see `log_heights`. A power of ten has this many units.
 HEIGHTS_PER_DECADE = 100
-#: Heights that are not losses: under the baseline, and after divergence.
-BELOW, DIVERGED = -1, -2
+#: The height of a run that has diverged.
+DIVERGED = -(2**15)
 _CONTOURS = 16
 
 
-def choices(lesson: Lesson, learning_rates: Sequence[float] | None) -> list[str]:
-    """The labels in the menu of step sizes."""
+def choices(lesson: Lesson, learning_rates: Sequence[float] | None) -> list[tuple[str, str]]:
+    """The menu of step sizes, as labels and what they mean. The page opens on the first."""
     if learning_rates is not None:
-        return [shown(rate) for rate in learning_rates]
-    return ["lesson", *TUNED_CHOICES] if lesson.learning_rates else list(TUNED_CHOICES)
+        return [(shown(rate), "") for rate in learning_rates]
+    menu = [("tuned", "Each optimizer's best, over all starts.")]
+    if lesson.learning_rates:
+        menu.insert(0, ("lesson", "Picked to show an effect, not to rank."))
+    opening = menu[0][0]
+    menu[1:1] = [
+        ("small", f'A few times smaller than "{opening}".'),
+        ("large", f'A few times larger than "{opening}".'),
+    ]
+    return menu
 
 
 def scene(
@@ -55,22 +63,33 @@ def scene(
             races.append(racer.race(learning_rate, batch_size))
             return len(races) - 1
 
-        rates: Sequence[float | None] = [None]
-        if callable(optimizer):
-            opening = [lesson.learning_rates[label]] if lesson.learning_rates else []
-            rates = [*opening, *(learning_rates or racer.tuned_rates())]
+        rates: Sequence[float | None]
+        if not callable(optimizer):
+            rates = [None]
+        elif learning_rates:
+            rates = learning_rates
+        else:
+            own = [lesson.learning_rates[label]] if lesson.learning_rates else []
+            opening, *others = *own, racer.tuned_rate()
+            rates = [opening, *neighbours(opening), *others]
         return [[index(rate, size) for size in lesson.batch_sizes or [1]] for rate in rates]
 
-    indices = [offered(*named) for named in optimizers.items()]
+    indices = {label: offered(label, x) for label, x in {**optimizers, **lesson.variants}.items()}
     for race in races:
         # A run may have found a well that is off the map, or too narrow for its mesh.
-        if not lesson.landscape.minima and (race.losses < terrain.baseline).any():
+        if not lesson.landscape.minima and (race.losses < terrain.lowest).any():
             terrain.seek_minimum(race.places.reshape(-1, 2)[np.nanargmin(race.losses)])
-    decades = terrain.decades(lesson.decades)
+    resolution = terrain.resolution(lesson.decades)
+
+    opening_races = [
+        {label: _opening_run(races[at], terrain) for label, at in zip(indices, race, strict=True)}
+        for race in zip(*(by_choice[0] for by_choice in indices.values()), strict=True)
+    ]
 
     def stored(race: Race) -> dict[str, Any]:
         x, y = np.moveaxis(np.nan_to_num(race.places) * MAP_UNITS, -1, 0)
-        heights = _heights(race.losses.astype(float) - terrain.baseline, decades[0])
+        heights = np.asarray(log_heights(race.losses - terrain.baseline, resolution))
+        heights = np.nan_to_num(HEIGHTS_PER_DECADE * heights, nan=DIVERGED)
         return {
             "learningRate": race.learning_rate,
             "noiseFloor": race.noise_floor,
@@ -81,7 +100,8 @@ def scene(
     return {
         "name": name,
         "formula": lesson.formula,
-        "watch": lesson.watch,
+        "watch": lesson.watch if lesson.holds(*opening_races) else "",
+        "footnote": lesson.footnote,
         "choices": choices(lesson, learning_rates) if has_choice else [],
         "batchSizes": lesson.batch_sizes,
         "switchedOff": lesson.switched_off,
@@ -90,11 +110,10 @@ def scene(
         "start": terrain.start.tolist(),
         "landmarks": _landmarks(lesson, terrain),
         "baseline": terrain.baseline,
-        "hasMinimum": terrain.minimum is not None,
-        "decades": decades,
+        "resolution": resolution,
         "contours": _contours(terrain.values),
         "races": [stored(race) for race in races],
-        "offered": indices,
+        "offered": list(indices.values()),
     }
 
 
@@ -122,10 +141,9 @@ def _differenced(values: np.ndarray, lags: Sequence[int]) -> np.ndarray:
     return ((values << 1) ^ (values >> 15)).astype("<u2")
 
 
-def _heights(gaps: np.ndarray, bottom: int) -> np.ndarray:
-    least = 10.0**bottom
-    heights = HEIGHTS_PER_DECADE * (np.log10(np.maximum(gaps, least)) - bottom)
-    return np.select([np.isnan(gaps), gaps < -least], [DIVERGED, BELOW], heights)
+def _opening_run(race: Race, terrain: Terrain) -> Run:
+    start = np.linalg.norm(terrain.place(terrain.starts) - terrain.start, axis=1).argmin()
+    return Run(terrain.point(race.places[start]), race.losses[start], race.noise_floor)
 
 
 def _landmarks(lesson: Lesson, terrain: Terrain) -> list[dict[str, Any]]:

@@ -7,11 +7,11 @@ from scipy import ndimage, optimize
 
 from sgdjax.landscapes import Landscape
 
-#: A run counts as diverged once it is this many windows from the map's centre.
-REACH = 8
 _MAP_SAMPLES = 161
 #: The search for the minimum starts from this many of the map's lowest dips.
 _DIPS = 8
+#: It goes at most this many windows from the map's centre.
+_SEARCH_REACH = 1e6
 #: The loss scale ends this many rounding errors above the minimum.
 _ROUNDING_ERRORS = 32
 
@@ -25,7 +25,7 @@ class Terrain:
         start: The place on which the page opens.
         starts: A lattice of points that passes through `start`, row by row from the bottom left.
         minimum: The place of the lowest minimum known. None if the function just keeps falling.
-        baseline: What losses are measured from: the loss there, or else the lowest on the map.
+        lowest: The loss there, or else the lowest on the map.
     """
 
     def __init__(self, name: str, landscape: Landscape, grid: int) -> None:
@@ -50,14 +50,19 @@ class Terrain:
         self.minimum: np.ndarray | None = None
         if landscape.minima:
             self.minimum = self.place(landscape.minima[0])
-            self.baseline = self._loss_at(self.minimum)
+            self.lowest = self._loss_at(self.minimum)
             return
         heights = self.values.filled(np.inf)
         is_dip = (heights == ndimage.minimum_filter(heights, 3)) & np.isfinite(heights)
         dips = mesh[is_dip][np.argsort(heights[is_dip])[:_DIPS]]
-        self.baseline = min(self._descend(dip, 0.5).fun for dip in dips)
+        self.lowest = self._loss_at(dips[0])
         for dip in dips:
             self.seek_minimum(dip)
+
+    @property
+    def baseline(self) -> float:
+        """What losses are measured from: the minimum's, or else 0."""
+        return 0.0 if self.minimum is None else self.lowest
 
     def point(self, place: np.ndarray) -> np.ndarray:
         """The function's own coordinates for a place."""
@@ -69,33 +74,40 @@ class Terrain:
 
     def seek_minimum(self, place: np.ndarray) -> None:
         """Descends from `place`, on or off the map, and keeps the minimum if it is the lowest."""
-        found = self._descend(place, REACH)
-        has_settled = np.abs(found.x - 0.5).max() < 0.99 * REACH
-        slack = self._rounding() if self.minimum is None else -self._rounding()
-        if has_settled and found.fun <= self.baseline + slack:
-            self.minimum, self.baseline = found.x, min(found.fun, self.baseline)
+        found = self._descend(place)
+        # Rounding or the bounds may halt a descent that would go on, so look twice as far out.
+        is_off_map = np.abs(found.x - 0.5).max() > 0.5
+        keeps_falling = is_off_map and self.loss(self.point(2 * found.x - 0.5)) <= found.fun
+        slack = self._rounding(self.lowest) * (1 if self.minimum is None else -1)
+        if found.success and found.fun <= self.lowest + slack and not keeps_falling:
+            self.minimum, self.lowest = found.x, min(float(found.fun), self.lowest)
 
-    def decades(self, count: int) -> tuple[int, int]:
-        """The powers of ten at the ends of the loss scale: `count` apart, if rounding allows."""
-        top = int(np.ceil(np.log10(self.values.max() - self.baseline)))
-        bottom = int(np.ceil(np.log10(max(self._rounding(), 10.0 ** (top - count - 0.5)))))
-        return min(bottom, top - 1), top
+    def resolution(self, decades: int) -> int:
+        """The power of ten under which a loss is not told from the baseline.
 
-    def _rounding(self) -> float:
-        return _ROUNDING_ERRORS * self._precision * abs(self.baseline)
+        It is about `decades` under the map's low ground, if rounding allows. The high ground is no
+        guide, as an exponential's can be far higher than anywhere that the runs go.
+        """
+        gaps = np.abs(self.values.compressed() - self.baseline)
+        low_ground = np.quantile(gaps[gaps > 0], 0.1)
+        least = max(low_ground / 10 ** (decades + 0.5), self._rounding(self.baseline))
+        return int(np.ceil(np.log10(least)))
+
+    def _rounding(self, loss: float) -> float:
+        return _ROUNDING_ERRORS * self._precision * abs(loss)
 
     def _loss_at(self, place: np.ndarray) -> float:
         value = float(self.loss(self.point(place)))
         return value if np.isfinite(value) else np.inf
 
-    def _descend(self, place: np.ndarray, reach: float) -> optimize.OptimizeResult:
-        """Nelder-Mead within `reach` of the centre. It copes with kinks and undefined ground."""
+    def _descend(self, place: np.ndarray) -> optimize.OptimizeResult:
+        """Nelder-Mead, which copes with kinks and undefined ground."""
         simplex = place + np.array([[0, 0], [1, 0], [0, 1]]) / _MAP_SAMPLES
         return optimize.minimize(
             self._loss_at,
             place,
             method="Nelder-Mead",
-            bounds=[(0.5 - reach, 0.5 + reach)] * 2,
+            bounds=[(-_SEARCH_REACH, _SEARCH_REACH)] * 2,
             options={"initial_simplex": simplex, "xatol": 1e-9, "fatol": np.inf, "maxfev": 1000},
         )
 

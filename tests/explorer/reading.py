@@ -16,7 +16,6 @@ class Runs(NamedTuple):
     noise_floor: float
     points: np.ndarray
     losses: np.ndarray
-    heights: np.ndarray
 
 
 def data_of(page):
@@ -52,10 +51,10 @@ def runs_of(data, scene, optimizer, choice=0, batch=0):
     by_choice = scene["offered"][[one["name"] for one in data["optimizers"]].index(optimizer)]
     race = scene["races"][by_choice[min(choice, len(by_choice) - 1)][batch]]
     x, y, heights = (unpacked(one).reshape(-1, data["steps"] + 1) for one in race["channels"])
-    losses = 10.0 ** (scene["decades"][0] + heights / data["heightsPerDecade"])
+    decades = np.where(heights == data["diverged"], np.nan, heights / data["heightsPerDecade"])
+    losses = np.copysign(10.0 ** (scene["resolution"] + np.abs(decades)), decades)
     points = point_at(scene, np.stack([x, y], axis=-1) / data["mapUnits"])
-    losses = np.where(heights < 0, np.nan, losses)
-    return Runs(race["learningRate"], race["noiseFloor"], points, losses, heights)
+    return Runs(race["learningRate"], race["noiseFloor"], points, losses)
 
 
 def opening_run(data, scene, optimizer, choice=0, batch=0):

@@ -8,13 +8,25 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
+import scipy.spatial
+from matplotlib.colors import to_rgb
 
 import sgdjax as sj
 from sgdjax.explorer.scenes import packed
+from sgdjax.plots import style
+from tests.explorer.functions import exponential_fit, logistic
 from tests.explorer.reading import data_of, opening_run, point_at, runs_of, starts_of, unpacked
 from tests.support.rules import train
 
 SGD = {"SGD": optax.sgd(0.1)}
+#: A no-break space, a full-width space, a joined emoji, a Persian word, and an emoji of 2023.
+TYPED = [
+    "SGD\xa0+\xa0m",
+    "a\u3000b",
+    "\U0001f469\u200d\U0001f52c",
+    "\u0645\u200c\u0631",
+    "\U0001fae8",
+]
 
 
 def built(*arguments, **options):
@@ -26,8 +38,13 @@ def test_tuning_finds_the_step_size_that_suits_the_functions_scale():
     """On `k |p|^2 / 2`, gradient descent is at its fastest at 1 / k and diverges past 2 / k."""
     page = sj.playground(lambda p: 7 + 500 * p @ p, {"SGD": optax.sgd}, grid=4, steps=10)
     (scene,) = data_of(page)["scenes"]
-    assert [race["learningRate"] for race in scene["races"]] == [0.0003, 0.001, 0.003]
+    assert [race["learningRate"] for race in scene["races"]] == [0.001, 0.0003, 0.003]
     assert scene["baseline"] == 7
+
+
+def test_tuning_does_not_leap_out_of_a_well_to_where_the_function_keeps_falling():
+    _, scene = built(lambda p: p @ p + 0.3 * p[0] ** 3, {"Lion": optax.lion}, grid=4)
+    assert scene["races"][0]["learningRate"] <= 1
 
 
 def test_a_page_is_one_file_and_shows_in_a_notebook(tmp_path):
@@ -58,7 +75,7 @@ def test_losses_are_measured_from_the_minimum_and_not_from_the_maps_samples():
     paths, _ = jax.vmap(run)(np.float32(starts_of(data, scene)))
     gaps = ripples(np.float64(paths).T, np.sin).T - least
     shown = runs_of(data, scene, "Lion").losses[:, 1:]
-    np.testing.assert_allclose(shown, np.maximum(gaps, 10.0 ** scene["decades"][0]), rtol=0.025)
+    np.testing.assert_allclose(shown, np.maximum(gaps, 10.0 ** scene["resolution"]), rtol=0.025)
 
 
 @pytest.mark.parametrize(
@@ -66,12 +83,14 @@ def test_losses_are_measured_from_the_minimum_and_not_from_the_maps_samples():
     [
         (lambda p: jnp.abs(p - 0.313).sum() + 2, [0.313, 0.313], 2),
         (lambda p: (p - 5) @ (p - 5) - 1, [5, 5], -1),
+        (lambda p: (p[0] - 50) ** 2 + (p[1] - 40) ** 2 + 1e-3, [50, 40], 1e-3),
+        (exponential_fit, [1.5, -0.5], 0),
         (lambda p: (0.7 - p[0]) ** 2 + 1e4 * (p[1] - p[0] ** 2) ** 2, [0.7, 0.49], 0),
         (lambda p: p[0] * jnp.log(p[0]) + p[1] ** 2, [1 / np.e, 0], -1 / np.e),
         # The map's lowest sample is in the wide well, but the narrow one is deeper.
         (lambda p: jnp.minimum(p @ p, 1e3 * (p - 1.0125) @ (p - 1.0125) - 0.1), [1.0125] * 2, -0.1),
     ],
-    ids=["kink", "off the map", "curved valley", "partly undefined", "narrow well"],
+    ids=["kink", "off the map", "far", "fit", "curved valley", "partly undefined", "narrow well"],
 )
 def test_the_minimum_is_found_and_marked(fn, point, least):
     _, scene = built(fn, SGD, grid=2, steps=2)
@@ -89,16 +108,61 @@ def test_a_deeper_well_that_only_a_run_finds_becomes_the_baseline():
     assert scene["baseline"] == pytest.approx(-3)
 
 
-def test_no_minimum_is_claimed_for_a_function_that_keeps_falling():
-    data, scene = built(lambda p: p[0] ** 2 - p[1] ** 2, SGD, grid=2, steps=8)
-    assert (scene["baseline"], scene["hasMinimum"], scene["landmarks"]) == (-4, False, [])
-    assert opening_run(data, scene, "SGD").heights[-1] == data["below"]
+@pytest.mark.parametrize(
+    "fn",
+    [
+        logistic,
+        lambda p: logistic(p) + 3,
+        lambda p: p[0] ** 2 - p[1] ** 2,
+        lambda p: p[0] + p[1] ** 2,
+        lambda p: p[0] ** 2 - jnp.exp(p[1] / 9),
+        lambda p: p[0] ** 2 - jnp.log(p[1] + 3),
+        lambda p: (p[1] - p[0] ** 2) ** 2 - p[0],
+    ],
+    ids=["logistic", "raised", "saddle", "slope", "overflowing", "slow", "curved"],
+)
+def test_a_function_that_keeps_falling_shows_the_loss_itself_and_no_minimum(fn):
+    data, scene = built(fn, SGD, grid=1, steps=80)
+    assert (scene["baseline"], scene["landmarks"]) == (0, [])
+    path, _ = train(SGD["SGD"], fn, np.float32(point_at(scene, scene["start"])), 80)
+    shown = opening_run(data, scene, "SGD").losses[1:]
+    np.testing.assert_allclose(shown, jax.vmap(fn)(path), rtol=0.012)
+
+
+def test_a_run_that_goes_far_astray_and_comes_back_has_not_diverged():
+    """Adam's first step is as long as its step size: here, 25 windows."""
+    data, scene = built(lambda p: p @ p, {"Adam": optax.adam(100.0)}, grid=1, steps=200)
+    run = opening_run(data, scene, "Adam")
+    assert np.abs(run.points[1]).min() > 90 and run.losses[-1] < 1e-3
+
+
+def test_optimizers_have_colours_that_are_easy_to_tell_apart():
+    names = ["Lion", "AdamW", "Muon", "SGD", "sgd", "Momentum", "mine", "method 1", "method 2"]
+    data, _ = built(lambda p: p @ p, dict.fromkeys(names, SGD["SGD"]), grid=1, steps=1)
+    colors = [one["color"] for one in data["optimizers"]]
+    assert scipy.spatial.distance.pdist([to_rgb(color) for color in colors]).min() > 0.2
+    # Plots give these the same colours as the page does.
+    looks = style.method_styles(names)
+    assert colors[:4] == [looks[name]["color"] for name in names[:4]]
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        *((name, name) for name in TYPED),
+        ("a\x1b[2J\n\x9b\u202e\u2066\ud800", r"a\x1b[2J\n\x9b\u202e\u2066\ud800"),
+    ],
+    ids=range(len(TYPED) + 1),
+)
+def test_names_are_as_typed_but_for_control_characters(name, shown):
+    data, scene = built({name: lambda p: p @ p}, {name: SGD["SGD"]}, grid=1, steps=1)
+    assert scene["name"] == data["optimizers"][0]["name"] == shown
 
 
 def test_the_loss_scale_ends_above_rounding():
     """Near 1000, float32 numbers are 6e-5 apart, so a smaller gap cannot be told from none."""
     _, scene = built(lambda p: 1000 + p @ p, SGD, grid=1, steps=1)
-    assert scene["decades"] == [-2, 1]
+    assert scene["resolution"] == -2
 
 
 @pytest.mark.parametrize(

@@ -6,24 +6,33 @@ const stillness = matchMedia("(prefers-reduced-motion: reduce)");
 const menus = ["landscape", "choice", "batch"].map(byId);
 
 // `scene` and `start` are those of the runs on show, which lag behind the menus while unpacking.
-const state = { scene: null, start: null, runs: [], cell: [0, 0], time: 0, frame: 0, request: 0 };
+// `pointed` is the row under the mouse, or the one last touched.
+const state = { scene: null, start: null, runs: [], axis: null, pointed: null, cell: [0, 0], time: 0, frame: 0, request: 0 };
 const chosenScene = () => data.scenes[byId("landscape").selectedIndex];
+const tickedRuns = () => state.runs.filter(({ index }) => switchOf(index).checked);
 
 function show(time = state.time) {
   state.time = time;
   byId("step").value = byId("step-shown").textContent = Math.floor(time);
-  drawRuns(state.scene, state.runs.filter(({ index }) => switchOf(index).checked), time);
+  drawRuns(state.axis, tickedRuns(), time);
   fillTable(state.scene, state.runs, Math.floor(time));
   highlight();
 }
 
 function highlight() {
-  const find = (selector) => rows.findIndex((row) => row.matches(`${selector}:has(:checked)`));
-  singleOut([":hover", ":has(:focus-visible)"].map(find).find((index) => index >= 0) ?? null);
+  const focused = rows.find((row) => row.matches(":has(:focus-visible)"));
+  const row = [state.pointed, focused].find((one) => one?.matches(":has(:checked)"));
+  singleOut(row ? rows.indexOf(row) : null);
+}
+
+function pointAt(row) {
+  state.pointed = row;
+  highlight();
 }
 
 function redraw() {
-  drawAxes(state.scene);
+  state.axis = lossAxis(state.scene, tickedRuns());
+  drawAxes(state.axis);
   drawLandmarks(state.scene, state.start);
   show();
 }
@@ -51,7 +60,7 @@ async function race() {
   const chosen = (options, menu) => options[byId(menu).selectedIndex] ?? options[0];
   const races = scene.offered.map((by) => scene.races[chosen(chosen(by, "choice"), "batch")]);
   const [column, row] = state.cell;
-  const runs = await Promise.all(races.map((one) => unpackRun(one, row * data.grid + column)));
+  const runs = await Promise.all(races.map((one) => unpackRun(scene, one, row * data.grid + column)));
   if (request !== state.request) return;
 
   if (scene !== state.scene) drawGround(scene);
@@ -74,6 +83,8 @@ function describeRace() {
   byId("watch").textContent = scene.watch;
   const isOpening = distance(start, scene.start) < 1e-9 && byId("choice").selectedIndex <= 0;
   byId("watch").classList.toggle("elsewhere", !isOpening);
+  byId("choice-meaning").textContent = scene.choices[byId("choice").selectedIndex]?.[1] ?? "";
+  byId("lesson-footnote").textContent = scene.footnote;
   byId("floor-key").hidden = !scene.batchSizes.length;
 }
 
@@ -93,7 +104,7 @@ function offer(select, labels) {
 
 function openScene() {
   const { choices, batchSizes, switchedOff, start } = chosenScene();
-  offer(byId("choice"), choices);
+  offer(byId("choice"), choices.map(([label]) => label));
   offer(byId("batch"), batchSizes);
   data.optimizers.forEach(({ name }, i) => (switchOf(i).checked = !switchedOff.includes(name)));
   startNear(start);
@@ -132,12 +143,14 @@ byId("batch").addEventListener("change", race);
 byId("replay").addEventListener("click", replay);
 byId("step").addEventListener("input", (event) => stopAt(event.target.valueAsNumber));
 byId("optimizers").addEventListener("change", () => {
-  show();
+  redraw();
   remember();
 });
-for (const type of ["mouseover", "mouseleave", "focusin", "focusout"]) {
-  byId("optimizers").addEventListener(type, highlight);
-}
+// Not :hover, which stays on a tapped row while a finger drags the slider.
+document.addEventListener("pointerover", ({ target }) => pointAt(target.closest("tbody tr")));
+document.addEventListener("pointercancel", () => pointAt(null));
+byId("optimizers").addEventListener("pointerleave", ({ pointerType }) => pointerType === "touch" || pointAt(null));
+for (const type of ["focusin", "focusout"]) byId("optimizers").addEventListener(type, highlight);
 byId("map").addEventListener("click", ({ clientX, clientY }) => {
   const { left, bottom, width, height } = byId("map").getBoundingClientRect();
   startNear([(clientX - left) / width, (bottom - clientY) / height]);

@@ -20,13 +20,18 @@ async function unpackChannel({ text, lags }) {
   return values;
 }
 
-// One run's points, as {x, y, height} in the page's units, up to the step at which it diverged.
-async function unpackRun(race, start) {
+// One run's points, up to the step at which it diverged. `x` and `y` are in the map's units, and
+// `gap` is the loss less the scene's baseline.
+async function unpackRun({ resolution }, race, start) {
   race.unpacked ??= Promise.all(race.channels.map(unpackChannel));
   const length = data.steps + 1;
-  const [x, y, heights] = (await race.unpacked).map((values) => values.subarray(start * length));
-  const points = Array.from({ length }, (_, i) => ({ x: x[i], y: y[i], height: heights[i] }));
-  return { ...race, points: points.filter(({ height }) => height !== data.diverged) };
+  const ofRun = (values) => [...values.subarray(start * length, (start + 1) * length)];
+  const [x, y, heights] = (await race.unpacked).map(ofRun);
+  const gapAt = (height) => Math.sign(height) * 10 ** (resolution + Math.abs(height) / data.heightsPerDecade);
+  const points = heights
+    .filter((height) => height !== data.diverged)
+    .map((height, step) => ({ x: x[step], y: y[step], gap: gapAt(height) }));
+  return { ...race, points };
 }
 
 const isOnMap = ({ x, y }) => Math.min(x, y) >= 0 && Math.max(x, y) <= data.mapUnits;

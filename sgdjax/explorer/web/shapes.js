@@ -15,7 +15,7 @@ const MARKERS = [
 const STAR = "M0-1L.24-.32.95-.31.38.12.59.81 0 .4-.59.81-.38.12-.95-.31-.24-.32z";
 const BOW_TIE = "M-1-.7L1 .7V-.7L-1 .7z";
 const CROSS = "M-.8-1.3l.8.8.8-.8.5.5-.8.8.8.8-.5.5-.8-.8-.8.8-.5-.5.8-.8-.8-.8z";
-const ARROW = "M1.2-1.2v2l-.7-.7-1.2 1.2-.6-.6 1.2-1.2-.7-.7z";
+const ARROW = "M1.7 0L.2 1.4V.45h-1.7v-.9H.2v-.95z"; // It points to the right.
 const MARKER_PIXELS = 5.5;
 
 function shape(tag, attributes, ...children) {
@@ -31,8 +31,8 @@ const between = (from, to, share) => from.map((value, axis) => value + (to[axis]
 const distance = ([x, y], [u, v]) => Math.hypot(x - u, y - v);
 
 const markerOf = (index) => MARKERS[index % MARKERS.length];
-const mark = (kind, d, [x, y], size) =>
-  shape("path", { class: kind, d, transform: `translate(${x} ${y}) scale(${size})` });
+const mark = (kind, d, [x, y], size, degrees = 0) =>
+  shape("path", { class: kind, d, transform: `translate(${x} ${y}) scale(${size}) rotate(${degrees})` });
 
 function lineOf(index, points) {
   const dashes = DASHES[index % DASHES.length];
@@ -66,9 +66,9 @@ const SIDEWAYS = Array.from({ length: 25 }, (_, index) => [
 ]);
 
 // The nearest place to `point` that is in view and clear of the markers already `taken`.
-function freePlace(point, taken, { moves, pixel, size }) {
+function freePlace(point, taken, { moves, pixel, corner, size }) {
   const room = 2.4 * MARKER_PIXELS * pixel;
-  const inView = (place) => place.map((value, axis) => clamped(value, room / 2, size[axis] - room / 2));
+  const inView = (place) => place.map((value, axis) => clamped(value, corner[axis] + room / 2, size[axis] - room / 2));
   const [x, y] = inView(point);
   const places = moves.map(([right, down]) => inView([x + room * right, y + room * down]));
   return places.find((one) => taken.every((other) => distance(one, other) >= room)) ?? [x, y];

@@ -19,15 +19,6 @@ function described({ window }, { x, y }, resolution = 1) {
   return `(${coordinates.join(", ")})`;
 }
 
-function lossText(loss) {
-  return loss >= 0.01 && loss < 1000 ? rounded(loss, 2) : loss.toExponential(1).replace("+", "");
-}
-
-function lossOf({ decades: [low] }, { height }) {
-  if (height === data.below) return "below 0";
-  return height ? lossText(10 ** (low + height / data.heightsPerDecade)) : `≤1e${low}`;
-}
-
 function whereIs(scene, { points }, step) {
   if (!points.length) return "not defined here";
   if (step >= points.length) return `diverged at step ${points.length}`;
@@ -35,18 +26,19 @@ function whereIs(scene, { points }, step) {
 }
 
 function fillTable(scene, runs, step) {
+  const scale = scaleFor(scene, runs);
   for (const run of runs) {
     const { index, learningRate, noiseFloor, points } = run;
     const showsFloor = noiseFloor && !hasDiverged(run, step);
     const cells = {
       rate: learningRate === null ? "built in*" : rounded(learningRate, 4),
-      loss: hasDiverged(run, step) ? "–" : lossOf(scene, points[step]),
+      loss: hasDiverged(run, step) ? "–" : scale.textOf(points[step].gap),
       where: showsFloor ? lossText(noiseFloor) : whereIs(scene, run, step),
     };
     for (const [name, text] of Object.entries(cells)) {
       rows[index].querySelector(`.${name}`).textContent = text;
     }
   }
-  byId("loss-heading").textContent = chartTitle(scene) === "loss" ? "Loss" : "Excess loss";
+  byId("loss-heading").textContent = scale.heading;
   byId("where-heading").textContent = scene.batchSizes.length ? "Noise floor" : "Position";
 }
