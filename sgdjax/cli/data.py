@@ -97,6 +97,8 @@ def earlier_defaults(loaded: Loaded, options: DataOptions) -> list[str]:
     if getattr(loaded.problem, "intercept", False) and options.penalize_intercept is None:
         had_intercept = data.is_table or options.intercept
         added.append("--penalize-intercept" if had_intercept else "--no-intercept")
+    elif "intercept" in data.named_features and not (data.is_table or options.intercept):
+        added.append("--no-intercept")
     if _is_standardized(data, options) and not options.standardize_indicators:
         added.append("--standardize-indicators")
     return added
@@ -171,7 +173,7 @@ def _add_intercept(data: Dataset, options: DataOptions, loss: str) -> tuple[Data
     would lack the strong convexity that the theory needs.
     """
     penalize, is_regression = options.penalize_intercept, loss in _REGRESSIONS
-    by_default = data.is_table or is_regression or penalize is not None
+    by_default = not data.is_libsvm or is_regression or penalize is not None
     if not (by_default if options.intercept is None else options.intercept):
         return data, False
     if not is_regression if penalize is None else penalize:

@@ -35,6 +35,7 @@ _PLOTS = (
 )
 _REPORTS = (*_TEXTS, *(f"{name}.{kind}" for name in _PLOTS for kind in ("png", "pdf", "svg")))
 _ADVICE = "Choose another --out, or replace what it holds with --overwrite."
+_IF_OLDER = "If an earlier sgdjax made it, the changelog has the options that continue it."
 
 
 class Invocation(NamedTuple):
@@ -94,7 +95,7 @@ def run_and_save(
             raise
         except sweeping.CheckpointError as error:
             advice = upgrade_advice if checkpoint.match("sweep-*-*") else ""
-            refusals.append(f"{error} {_ADVICE} {advice}".rstrip())
+            refusals.append(f"{error} {_ADVICE} {advice or _IF_OLDER}")
         else:
             result.attrs |= {"request": invocation.identity} if invocation.identity else {}
             _save(out, result, checkpoint, overwrite)
@@ -127,7 +128,7 @@ def _checkpoint_of_result(out: Path, invocation: Invocation) -> Path:
         raise ValueError(f"{error} {_ADVICE}") from error
     if stored.attrs.get("request", "") != invocation.identity:
         held = "tuning" if "request" in stored.attrs else "sweep"
-        raise ValueError(f"{out} holds the result of a different {held}. {_ADVICE}")
+        raise ValueError(f"{out} holds the result of a different {held}. {_ADVICE} {_IF_OLDER}")
     compared, methods = list(getattr(stored, "children", ())), invocation.methods
     is_part = set(compared) <= set(methods) and (compared or len(methods) == 1)
     if invocation.command == "sweep" and not is_part:

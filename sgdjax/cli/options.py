@@ -89,7 +89,7 @@ class DataOptions:
         bool, _data("Standardise the 0/1 features too.", "--standardize-indicators")
     ] = False
     intercept: Annotated[
-        bool | None, _data("Fit an intercept.", show_default="for tables and regression")
+        bool | None, _data("Fit an intercept.", show_default="but for classes in LIBSVM files")
     ] = None
     penalize_intercept: Annotated[
         bool | None,

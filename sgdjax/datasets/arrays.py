@@ -1,7 +1,9 @@
 """Arrays and SciPy matrices, in memory or in an .npz or .mat file."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +11,21 @@ import numpy as np
 from scipy import sparse
 
 from sgdjax.datasets.dataset import Dataset
-from sgdjax.datasets.files import reading
+from sgdjax.datasets.files import open_binary, reading
 from sgdjax.datasets.messages import listed, option, quoted
 
-_FEATURE_KEYS = ("x", "features", "data", "x_train", "arr_0")
-_TARGET_KEYS = ("y", "target", "targets", "label", "labels", "y_train", "arr_1")
+_FEATURE_NAMES = ("X", "features", "data", "inputs", "X_train", "arr_0")
+_TARGET_NAMES = ("y", "target", "targets", "label", "labels", "y_train", "arr_1")
+_SPARSE_PARTS = ("data", "indices", "indptr", "format", "shape", "_is_array")
 
 
-def from_pair(X: Any, y: Any, path: Path | None = None, *, flatten: bool = True) -> Dataset:
-    """Checks and converts features and targets, which may have come from the file `path`."""
+def from_pair(
+    X: Any, y: Any, path: Path | None = None, names: Sequence[str] = "Xy", *, flatten: bool = True
+) -> Dataset:
+    """Checks and converts features and targets, which may have these `names` in the file `path`."""
     from sgdjax._arrays import feature_matrix, label_vector, real_array
 
-    x_name, y_name = (f"{name} in {path}" if path else name for name in "Xy")
+    x_name, y_name = (f"{name} in {path}" if path else name for name in names)
     notes = []
     has_images = not sparse.issparse(X) and np.ndim(X) > 2
     if has_images and flatten:
@@ -51,45 +56,105 @@ def _images(name: str, X: np.ndarray) -> np.ndarray:
 
 
 def read_npz(path: Path, target: Any = None, *, flatten: bool = True) -> Dataset:
-    """Reads `X` and `y`, or a matrix saved by SciPy with `y` beside it. Never unpickles."""
-    with reading(path, ".npz"), path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-        names, (X, y) = list(file), _pick(file, target)
-        if "indptr" in names:
-            X = sparse.load_npz(path)
-            X.check_format()
-    return _from_file(X, y, path, names, flatten)
+    """Reads features, which may be a matrix saved by SciPy, and targets. Never unpickles."""
+    with reading(path, ".npz"), open_binary(path) as stream, np.lib.npyio.NpzFile(stream) as file:
+        names = list(file)
+    if is_sparse := "indptr" in names:
+        names = ["X", *(name for name in names if name not in _SPARSE_PARTS)]
+
+    @cache  # Only the arrays that are needed are read, each once.
+    def array(name: str) -> Any:
+        with reading(path, ".npz"), open_binary(path) as stream:
+            if not (is_sparse and name == "X"):
+                return np.load(stream)[name]
+            matrix = sparse.load_npz(stream)
+            matrix.check_format()
+            return matrix
+
+    return _from_file(path, names, array, target, flatten)
 
 
 def read_mat(path: Path, target: Any = None, *, flatten: bool = True) -> Dataset:
-    """Reads `X` and `y` from a MATLAB file of version 7 or below."""
+    """Reads features and targets from a MATLAB file of version 7 or below."""
     from scipy.io import loadmat
 
-    with reading(path, "a MATLAB file (save it with -v7)"):
-        variables = loadmat(path)
-    X, y = _pick(variables, target)
-    if y is not None:  # MATLAB has no vectors, only matrices with one row or one column.
-        y = np.squeeze(y.toarray() if sparse.issparse(y) else y)
-    names = [name for name in variables if not name.startswith("__")]
-    return _from_file(X, y, path, names, flatten)
+    with reading(path, "a MATLAB file (save it with -v7)"), open_binary(path) as stream:
+        variables = loadmat(stream)
+    arrays = {name: _from_matlab(x) for name, x in variables.items() if not name.startswith("__")}
+    return _from_file(path, list(arrays), arrays.__getitem__, target, flatten)
 
 
-def _pick(arrays: Mapping[str, Any], target: Any) -> tuple[Any, Any]:
-    """The features and the targets among named arrays, each None if it is not there."""
-    names = {name.lower(): name for name in arrays}
-
-    def first(keys: Sequence[str]) -> Any:
-        return next((arrays[names[key]] for key in keys if key in names), None)
-
-    return first(_FEATURE_KEYS), first(_TARGET_KEYS if target is None else [str(target).lower()])
+def _from_matlab(array: Any) -> Any:
+    """Unwraps the cells of a cell array, and strips the spaces that pad a matrix of characters."""
+    if array.dtype == object:
+        cells = [np.asarray(cell).item() if np.size(cell) == 1 else None for cell in array.flat]
+        return np.fromiter(cells, object).reshape(array.shape)
+    return np.char.rstrip(array) if array.dtype.kind == "U" else array
 
 
-def _from_file(X: Any, y: Any, path: Path, names: list[str], flatten: bool) -> Dataset:
-    if X is None or y is None:
-        fix = "Save the features as X and the targets as y"
-        if X is not None:
-            fix = f"Name the targets' array with {option('target')}"
-        raise ValueError(f"{path} holds {listed(names) or 'nothing'}. {fix}.")
-    return from_pair(X, y, path, flatten=flatten)
+def _from_file(
+    path: Path, names: list[str], array: Callable[[str], Any], target: Any, flatten: bool
+) -> Dataset:
+    x_name, y_name = _pick(path, names, array, target)
+    X, y = array(x_name), array(y_name)
+    notes = []
+    if len(names) > 2 or (x_name, y_name) != ("X", "y"):
+        notes.append(f"The features are {quoted(x_name)}, and the targets {quoted(y_name)}.")
+    if (length := _vector_length(y)) is not None:
+        y = np.ravel(y.toarray() if sparse.issparse(y) else y)
+        if np.ndim(X) == 2 and X.shape[0] != length == X.shape[1]:
+            X = X.T
+            notes.append(f"Took each column of {quoted(x_name)} as an example.")
+    return from_pair(X, y, path, (x_name, y_name), flatten=flatten).noting(*notes)
+
+
+def _pick(
+    path: Path, names: list[str], array: Callable[[str], Any], target: Any
+) -> tuple[str, str]:
+    """The names of the features and targets: the usual ones, or else the only pair that fits."""
+    named_y = _first_named(names, _TARGET_NAMES if target is None else [str(target)])
+    if target is not None and not named_y:
+        raise ValueError(f"{option('target', target)} is not in {path}, which has {listed(names)}.")
+    pairs = []
+    for y in [named_y] if named_y else names:
+        others = [name for name in names if name != y]
+        others = [name for name in others if _part(name) == _part(y)] or others
+        named_x = _first_named(others, _FEATURE_NAMES)
+        if named_x and named_y:
+            return named_x, named_y
+        pairs += [(x, y) for x in ([named_x] if named_x else others) if _fit(array(x), array(y))]
+    pairs = [(x, y) for x, y in pairs if not _part(y)] or pairs
+    if len(pairs) == 1:
+        return pairs[0]
+    fix = "Save the features as X and the targets as y, with a row for each example"
+    if len({y for _, y in pairs}) > 1:
+        fix = f"Name the targets' array with {option('target')}"
+    raise ValueError(f"{path} holds {listed(names) or 'nothing'}. {fix}.")
+
+
+def _first_named(names: list[str], wanted: Sequence[str]) -> str | None:
+    """The first wanted name that is there, as it is spelt or else in another letter case."""
+    for word in wanted:
+        if matches := [name for name in names if name.lower() == word.lower()]:
+            return word if word in matches else matches[0]
+    return None
+
+
+def _part(name: str) -> str:
+    """The word that marks held-out rows in a name such as Xtest or y_val, if there is one."""
+    match = re.search("test|val(?!u)", name.lower())
+    return match[0] if match else ""
+
+
+def _fit(X: Any, y: Any) -> bool:
+    """Whether `X` is a matrix or a stack of images, and `y` a vector with a value for each row."""
+    return np.ndim(X) > 1 and X.shape[0] == _vector_length(y) != 1
+
+
+def _vector_length(array: Any) -> int | None:
+    """The length of a vector, which in MATLAB is a matrix with one row or one column."""
+    shape = np.shape(array)
+    return max(shape) if shape and np.prod(shape) == max(shape) else None
 
 
 def with_held_out(parts: Sequence[Dataset]) -> Dataset:

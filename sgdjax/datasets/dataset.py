@@ -15,6 +15,8 @@ from sgdjax.datasets.messages import option, require_count
 # Data stays sparse only if a dense copy would be large (256 MiB) and mostly zeros.
 LARGE_ENTRIES = 2**25
 SPARSE_DENSITY = 0.25
+# Up to this many whole numbers that repeat stand for classes, as in `sj.problems.loss_for`.
+_MOST_NUMBERED_CLASSES = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +34,7 @@ class Dataset:
         is_table: Whether the columns came from a table, where each has a unit of its own.
         notes: A sentence for each thing that was decided or changed on the way.
         test: The held-out rows, with the same columns and labels, or None.
+        is_libsvm: Whether the source was a LIBSVM file, which papers fit with no intercept.
     """
 
     X: Any
@@ -43,6 +46,7 @@ class Dataset:
     is_table: bool = False
     notes: tuple[str, ...] = ()
     test: "Dataset | None" = None
+    is_libsvm: bool = False
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -107,8 +111,13 @@ class RandomSplit:
         require_count("split_seed", seed)
         return cls(share, seed)
 
-    def choose(self, y: np.ndarray) -> np.ndarray:
-        """Marks the held-out rows, among which each label has its share."""
+    def choose(self, y: np.ndarray, *, has_classes: bool = False) -> np.ndarray:
+        """Marks the held-out rows. Each label has its share, and each class keeps a training row.
+
+        Args:
+            y: The targets.
+            has_classes: Whether they are known to be classes. If not, their values decide.
+        """
         count = round(self.share * len(y))
         if not 0 < count < len(y):
             raise ValueError(
@@ -117,14 +126,23 @@ class RandomSplit:
             )
         random = np.random.default_rng(self.seed)
         rows = np.lexsort((random.random(len(y)), y))
-        # A class's only example stays in training. If many targets are unique, it is a regression.
-        sizes = np.unique(y, return_counts=True)[1]
+        labels, first_rows, sizes = np.unique(y, return_index=True, return_counts=True)
+        are_few = len(labels) <= min(_MOST_NUMBERED_CLASSES, len(y) / 2)
+        has_classes = has_classes or (are_few and not (labels % 1).any())
         is_alone = np.repeat(sizes == 1, sizes)
-        if is_alone.mean() < min(0.1, 1 - self.share):
+        if has_classes and is_alone.all():
+            raise ValueError(
+                f"{option('test', self.share)} can hold out no row, since each is the only one "
+                f"of its class. If another column is the target, name it with {option('target')}."
+            )
+        # Targets that nearly all repeat may be classes too, however many there are.
+        if has_classes or is_alone.mean() < min(0.1, 1 - self.share):
             rows = rows[~is_alone]
         evenly_spaced = (np.arange(count) * len(rows) + random.integers(len(rows))) // count
         is_held_out = np.zeros(len(y), bool)
         is_held_out[rows[evenly_spaced]] = True
+        if has_classes:
+            is_held_out[first_rows[~np.isin(labels, y[~is_held_out])]] = False
         return is_held_out
 
 

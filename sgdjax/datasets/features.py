@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from scipy import sparse
 
 from sgdjax._text import counted
 from sgdjax.datasets.dataset import Dataset, RandomSplit, split, stays_sparse
+from sgdjax.datasets.doubts import Doubt, doubt_about_text, refusal
 from sgdjax.datasets.messages import listed, option, quoted
 from sgdjax.datasets.tables import (
     Table,
@@ -22,21 +22,16 @@ from sgdjax.datasets.tables import (
     as_categories,
     category_name,
     counts_rows,
-    is_number,
     is_text,
-    parse_number,
     stack,
 )
 
-MOST_CATEGORIES = 100
 _TARGET_NAMES = ("target", "label", "class", "y")
 # What pandas, R and people call a column of row labels: "", "Unnamed: 0", "No.", "PassengerId".
 _LABEL_COLUMN = re.compile(
     r"(?i:|unnamed: [\d.]+|\.\.\.1|level_0|index|idx|row ?(id|names?)?|n[or]\.?|#|(.*[ _.])?id)"
     r"|.*[a-z]I[dD]"
 )
-# Such as "5-9", "5 to 9" or "[5, 10)".
-_RANGE = re.compile(r"[\[(]?(-?[\d.]+) ?(?:-|\N{EN DASH}|to|, ) ?(-?[\d.]+)[\])]?")
 
 
 @dataclass(frozen=True)
@@ -46,6 +41,7 @@ class _Column:
     name: str
     values: Any  # As `parse_column` gives them.
     is_declared: bool  # Whether the user or the source says that it holds categories.
+    unfit: str | None  # Why the source says that it cannot be used as it is.
 
     @property
     def is_categorical(self) -> bool:
@@ -73,12 +69,10 @@ def encode(
     notes = list(table.notes)
     tables = [table, test] if isinstance(test, Table) else [table]
     declared = table.categorical | _positions(table, "categorical", categorical)
-    wanted = _positions(table, "keep", keep) | declared
-    positions = _select(table, target, _positions(table, "drop", drop), wanted, notes)
-    columns = [
-        _Column(table.name(position), _stacked(tables, position), position in declared)
-        for position in positions
-    ]
+    wanted = _positions(table, "keep", keep) | declared | set(table.unfit)
+    dropped = _positions(table, "drop", drop)
+    positions = _select(table, target, dropped, wanted, notes)
+    columns = [_stacked(tables, position, position in declared) for position in positions]
     columns = [_merge_spellings(column, notes) for column in columns]
     size = len(table.places)
 
@@ -87,20 +81,24 @@ def encode(
 
     for part in tables:
         is_own = slice(size) if part is table else slice(size, None)
-        if pd.isna(columns[-1].values[is_own]).all():
+        if not columns[-1].unfit and pd.isna(columns[-1].values[is_own]).all():
             raise ValueError(
                 f"{part.source}: the target, column {quoted(columns[-1].name)}, is empty. Fill it "
                 f"in or, if another column is the target, name that with {option('target')}."
             )
-    for column in columns:
-        _check(column, place, is_target=column is columns[-1])
+    doubts = {p: d for p, column in zip(positions, columns, strict=True) if (d := _doubt(column))}
+    if doubts:
+        given = {"drop": dropped, "categorical": declared - table.categorical}
+        raise refusal(table, doubts, positions[-1], given, place)
     rows = _complete_rows(columns, missing, place, notes)
     if len(rows) < len(columns[0].values):
         columns = [replace(column, values=column.values[rows]) for column in columns]
     *features, labels = columns
 
     y, classes = _codes(labels.values) if labels.is_categorical else (labels.values, None)
-    is_held_out = test.choose(y) if isinstance(test, RandomSplit) else rows >= size
+    is_held_out = rows >= size
+    if isinstance(test, RandomSplit):
+        is_held_out = test.choose(y, has_classes=bool(classes))
     if is_held_out.all() or (test is not None and not is_held_out.any()):
         raise ValueError(f"{tables[0 if is_held_out.all() else -1].source} has no complete row.")
     if classes:
@@ -144,7 +142,7 @@ def _select(
     elif kept:
         # A column named y is a coordinate, not the target, if there is also one named x.
         usual = _TARGET_NAMES[:-1] if table.named("x") else _TARGET_NAMES
-        last = max(set(kept) - row_labels or kept)
+        last = max(set(kept) - row_labels - set(table.unfit) or kept)
         chosen = next((p for name in usual for p in table.named(name) if p in kept), last)
         notes.append(
             f"The target is column {quoted(table.name(chosen))}; {option('target')} picks another."
@@ -157,13 +155,12 @@ def _select(
         # 1, 2, 3, ... is a real feature if it is the only one or is named x, as in curve fitting.
         may_count = table.is_file and len(others) > 1 and not re.fullmatch(r"x\d*", name)
         is_counter = may_count and len(values) >= 5 and counts_rows(values)
-        if is_unnamed and pd.isna(values).all():
+        if is_unnamed and position not in table.unfit and pd.isna(values).all():
             notes.append(f"Left out column {position}, which is empty.")
         elif position in row_labels or (is_counter and position not in wanted):
-            which = name if len(table.named(name)) == 1 else position
             notes.append(
                 f"Left out column {quoted(name)}, which only labels the rows. If it is a feature, "
-                f"say so with {option('keep', which)}."
+                f"say so with {option('keep', table.handle(position))}."
             )
         else:
             features.append(position)
@@ -210,11 +207,18 @@ def _merge_spellings(column: _Column, notes: list[str]) -> _Column:
     return replace(column, values=values)
 
 
-def _stacked(tables: Sequence[Table], position: int) -> Values:
-    """A column with its held-out counterpart, which is found by name if both have names."""
-    if len(tables) == 1:
-        return tables[0].columns[position]
-    train, test = tables
+def _stacked(tables: Sequence[Table], position: int, is_declared: bool) -> _Column:
+    """A column above its held-out counterpart, if there is one."""
+    train, test = tables[0], tables[-1]
+    values, unfit = train.columns[position], train.unfit.get(position)
+    if test is not train:
+        other = _counterpart(train, test, position)
+        values, unfit = stack(values, test.columns[other]), unfit or test.unfit.get(other)
+    return _Column(train.name(position), values, is_declared, unfit)
+
+
+def _counterpart(train: Table, test: Table, position: int) -> int:
+    """A column's position in the held-out table, which is found by name if both have names."""
     if train.names and test.names and train.names != test.names:
         matches = test.named(train.name(position))
     else:
@@ -224,61 +228,29 @@ def _stacked(tables: Sequence[Table], position: int) -> Values:
             f"{test.source} must have the columns of {train.source}, but none of its "
             f"{len(test.columns)} is a clear match for {quoted(train.name(position))}."
         )
-    return stack(train.columns[position], test.columns[matches[0]])
+    return matches[0]
 
 
-def _check(column: _Column, place: Callable[[int], str], is_target: bool) -> None:
-    """Refuses infinities, and text that was probably not meant as categories."""
-
-    def refuse(value: Any, cause: str, fix: str) -> ValueError:
-        row = int(np.argmax(column.values == value))
-        return ValueError(
-            f"{place(row)}: {quoted(value)} in column {quoted(column.name)} {cause}. {fix}."
-        )
-
+def _doubt(column: _Column) -> Doubt | None:
+    """Why a column should not be used as it is, if there is a reason."""
+    values = column.values
+    if column.unfit and not (column.is_declared and is_text(values)):
+        return Doubt(column.unfit, may_be_categories=is_text(values))
     if column.is_finite:
-        return
-    if not column.is_categorical and (is_infinite := np.isinf(column.values)).any():
-        raise refuse(column.values[is_infinite][0], "is infinite", "Correct it or remove the row")
-    if column.is_declared or not column.is_categorical:
-        return
-    categories, codes = column.values.categories.tolist(), column.values.codes
-    counts = np.bincount(codes[codes >= 0], minlength=len(categories))
-    is_word = [isinstance(value, str) for value in categories]
-    words = list(compress(categories, is_word))
-    avoid = f"pick another {option('target')}"
-    if not is_target:
-        avoid = f"leave the column out with {option('drop', column.name)}"
-    as_declared = option("categorical", column.name)
-    declare = f"If the values are categories, say so with {as_declared}"
-
-    if all(map(is_number, words)):
-        fix = (
-            f"Correct it or, if all numbers are written so, name the mark with {option('decimal')}"
+        return None
+    if pd.isna(values).all():
+        return Doubt("has no values")
+    if column.is_declared:
+        return None
+    if is_text(values):
+        return doubt_about_text(values)
+    if (is_infinite := np.isinf(values)).any():
+        return Doubt(
+            "is infinite. Correct it, or remove the row",
+            values[is_infinite.argmax()],
+            is_infinite.argmax(),
         )
-        raise refuse(words[0], "has a decimal or thousands mark that does not fit", fix)
-    quantities = [w for w in words if re.match(r"\W{0,3}\d", w) and not _is_range(w)]
-    numbers = [value for value in categories if not isinstance(value, str)]
-    if 2 * counts[is_word].sum() <= counts.sum() or len(numbers) + len(quantities) > 10:
-        # As categories, measurements would make a wrong table, so that is not offered for them.
-        is_measured = len(numbers) > 10 or any(number % 1 for number in numbers)
-        fix = f"Correct it, or {avoid}" + ("" if is_measured else f". {declare}")
-        raise refuse((quantities or words)[0], "is not a plain number", fix)
-    if len(counts) > min(max(counts.sum() / 2, 4), MOST_CATEGORIES):
-        cause = f"is one of {len(counts):,} different texts, like an id"
-        raise refuse(words[0], cause, f"{avoid[0].upper()}{avoid[1:]}. {declare}")
-    spellings: dict[str, str] = {}
-    for word in words:
-        if (other := spellings.setdefault(word.lower(), word)) != word:
-            fix = f"Correct it or, if they really differ, say so with {as_declared}"
-            raise refuse(word, f"differs from {quoted(other)} only in case", fix)
-
-
-def _is_range(text: str) -> bool:
-    """Whether `text` is a range such as "5-9". A month such as "2024-05" is not."""
-    match = _RANGE.fullmatch(text)
-    low, high = (parse_number(end, ".") for end in match.groups()) if match else (None, None)
-    return low is not None and high is not None and low < high
+    return None
 
 
 def _complete_rows(
@@ -289,12 +261,6 @@ def _complete_rows(
         return np.arange(len(columns[0].values))
     gaps = [pd.isna(column.values) for column in columns]
     has_gap = np.logical_or.reduce(gaps)
-    for column, gap in zip(columns, gaps, strict=True):
-        if gap.all():
-            raise ValueError(
-                f"{place(0)} and below: column {quoted(column.name)} has no values. "
-                f"Leave it out with {option('drop', column.name)}."
-            )
     if missing is None:
         names = [column.name for column, gap in zip(columns, gaps, strict=True) if gap.any()]
         raise ValueError(

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from sgdjax._text import printable
 from sgdjax.datasets.messages import listed, option
@@ -76,15 +76,32 @@ def _zipped(path: Path) -> str:
 
 
 @contextmanager
-def _open_zip(path: Path, mode: str, encoding: str) -> Iterator[TextIO]:
+def _open_zip(path: Path, mode: str) -> Iterator[IO[bytes]]:
     name = _zipped(path)
     with zipfile.ZipFile(path) as archive:
         with reading(path, "a zip archive"):
             member = archive.open(name)
-        yield io.TextIOWrapper(member, encoding)
+        with member:
+            yield member
 
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
+
+
+def inner_suffix(path: Path) -> str:
+    """The suffix of the file or, if it is compressed, of the file inside."""
+    outer = path.suffix.lower()
+    if outer not in _OPENERS:
+        return outer
+    return Path(_zipped(path) if outer == ".zip" else path.stem).suffix.lower()
+
+
+def open_binary(path: Path) -> IO[bytes]:
+    """The file's bytes. A compressed file is unpacked first, since binary readers jump about."""
+    if not (opener := _OPENERS.get(path.suffix.lower())):
+        return path.open("rb")
+    with opener(path, "rb") as stream:
+        return io.BytesIO(stream.read())
 
 
 @dataclass(frozen=True)
@@ -94,12 +111,10 @@ class TextFile:
     Attributes:
         path: The file.
         encoding: Its encoding, if that is not UTF-8.
-        text: What to read in place of the file's own bytes, such as a worksheet as CSV.
     """
 
     path: Path
     encoding: str | None = None
-    text: str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -112,27 +127,21 @@ class TextFile:
     @property
     def is_plain(self) -> bool:
         """Whether the bytes at `path` are the text itself."""
-        return self.text is None and self.path.suffix.lower() not in _OPENERS
+        return self.path.suffix.lower() not in _OPENERS
 
     @property
     def suffix(self) -> str:
         """The suffix of the file or, if it is compressed, of the file inside."""
-        outer = self.path.suffix.lower()
-        if outer not in _OPENERS:
-            return outer
-        return Path(_zipped(self.path) if outer == ".zip" else self.path.stem).suffix.lower()
+        return inner_suffix(self.path)
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
         """The text as a stream, with every kind of line ending as a newline."""
-        if self.text is not None:
-            yield io.StringIO(self.text, newline=None)
-            return
         opener = _OPENERS.get(self.path.suffix.lower(), open)
         encoding = codecs.lookup(self.encoding or "utf-8").name
         encoding = "utf-8-sig" if encoding == "utf-8" else encoding  # Allows a byte-order mark.
         try:
-            with opener(self.path, "rt", encoding=encoding) as stream:
+            with opener(self.path, "rb") as raw, io.TextIOWrapper(raw, encoding) as stream:
                 yield stream
         except UnicodeError:
             raise self.not_text() from None
@@ -160,6 +169,6 @@ class TextFile:
         return ValueError(
             f"{self.path} is not {self.encoding or 'UTF-8'} text. If it is text, name its "
             f"encoding, such as {option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}. "
-            f"Compressed text must end in {', '.join(_OPENERS)}. Other data must be unpacked, "
-            "and end in .xlsx, .parquet, .npy, .npz or .mat."
+            "Other data must end in .xlsx, .parquet, .npy, .npz or .mat, and a compressed file in "
+            f"{', '.join(_OPENERS)}."
         )

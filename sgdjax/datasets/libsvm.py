@@ -47,6 +47,7 @@ def read(files: Sequence[TextFile], n_features: int | None) -> list[Dataset]:
             y,
             file.path.name,
             notes=notes,
+            is_libsvm=True,
         )
         for file, (X, y) in zip(files, parts, strict=True)
     ]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from sgdjax.datasets import arrays, delimited, features, libsvm, tables
+from sgdjax.datasets import arff, arrays, delimited, features, libsvm, tables, workbook
 from sgdjax.datasets.dataset import Dataset, RandomSplit, dense_if_small, split
-from sgdjax.datasets.files import TextFile, existing
+from sgdjax.datasets.files import TextFile, existing, inner_suffix
 from sgdjax.datasets.messages import listed, option, require_choice, require_count
 from sgdjax.datasets.tables import Table
 
@@ -80,9 +80,9 @@ def load(
     (('size',), ('a', 'b'), [1.0, 0.0, 1.0])
 
     Args:
-        source: A LIBSVM, CSV, TSV or ARFF file (also as .gz, .bz2, .xz or .zip), an .xlsx,
-            .parquet, .npy, .npz or .mat file, a DataFrame, or a pair `(X, y)` whose `X` is an
-            array, a SciPy matrix or a DataFrame.
+        source: A LIBSVM, CSV, TSV, ARFF, .xlsx, .parquet, .npy, .npz or .mat file (also as .gz,
+            .bz2, .xz or .zip), a DataFrame, or a pair `(X, y)` whose `X` is an array, a SciPy
+            matrix or a DataFrame.
         target: The column to predict, by name or by position from 0. By default it is the one
             named target, label, class or y, or else the last. For .npz and .mat, an array's name.
         n_features: The width of a LIBSVM file whose last features are never used.
@@ -128,7 +128,9 @@ def load(
         parts = libsvm.read(parts, n_features)
     _refuse(columns | layout, "applies to tables, not arrays")
     data = arrays.with_held_out(parts)
-    return dense_if_small(split(data, fraction.choose(data.y)) if fraction else data)
+    if fraction:
+        data = split(data, fraction.choose(data.y, has_classes=bool(data.classes)))
+    return dense_if_small(data)
 
 
 def _read(
@@ -139,16 +141,16 @@ def _read(
     A LIBSVM file comes back unread, since its width depends on the held-out file too.
     """
     path = existing(source) if isinstance(source, str | os.PathLike) else None
-    suffix = path.suffix.lower() if path else ""
+    suffix = inner_suffix(path) if path else ""
     if path and suffix in (".xlsx", ".xlsm"):
         text_options = _given(separator=layout.get("separator"), encoding=encoding)
         _refuse(text_options, "applies only to text files")
-        return delimited.read_workbook(path, **layout)
+        return workbook.read(path, **layout)
     if path and suffix not in _TABLE_READERS | _ARRAY_READERS:
         file = TextFile(path, encoding)
-        if tables.is_arff(file):
+        if arff.is_arff(file):
             _refuse(layout, "does not apply to ARFF files")
-            return tables.read_arff(file)
+            return arff.read(file)
         is_libsvm = "separator" not in layout and libsvm.is_libsvm(file)
         return file if is_libsvm else delimited.read(file, **layout)
     _refuse(_given(**layout | {"decimal": None}, encoding=encoding), "applies only to text files")

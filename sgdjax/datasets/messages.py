@@ -13,8 +13,10 @@ def option(name: str, value: Any = ...) -> str:
         return f"{name}= (--{flag})"
     if isinstance(value, bool):
         return f"{name}={value} (--{'' if value else 'no-'}{flag})"
-    printable = str(value) if str(value).isprintable() else repr(value)[1:-1]
-    return f"{name}={value!r} (--{flag} {shlex.quote(printable)})"
+    values = value if isinstance(value, list) else [value]
+    texts = (str(each) if str(each).isprintable() else repr(each)[1:-1] for each in values)
+    flags = " ".join(f"--{flag} {shlex.quote(text)}" for text in texts)
+    return f"{name}={values[0] if len(values) == 1 else values!r} ({flags})"
 
 
 def quoted(value: Any) -> str:

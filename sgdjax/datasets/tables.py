@@ -1,11 +1,10 @@
-"""Tables as columns of numbers and text, and what their cells mean."""
+"""Tables as columns of numbers and text."""
 
-import io
 import re
-import unicodedata
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -13,74 +12,74 @@ import numpy as np
 import pandas as pd
 
 from sgdjax._text import counted
-from sgdjax.datasets.files import TextFile, reading
+from sgdjax.datasets.cells import (
+    MISSING,
+    MISSING_NUMBER,
+    clean,
+    decimal_marks,
+    parse_number,
+    unit_of,
+)
+from sgdjax.datasets.files import open_binary, reading
 from sgdjax.datasets.messages import listed, option, quoted
 
 Values: TypeAlias = np.ndarray | pd.Categorical
 
-_SPREADSHEET_ERRORS = ["#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"]
-MISSING = frozenset(
-    ["", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N", *_SPREADSHEET_ERRORS]
-)
-# These are missing values among numbers, but categories among text.
-_MISSING_NUMBER = frozenset(["-", "--", ".", "none", "na", "\N{EN DASH}", "\N{EM DASH}"])
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
-_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
-_PLAIN_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE)
-_GROUPED_NUMBER = {
-    ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '\u2019]\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\u2019]\d{3})+(,\d*)?"),
-}
-
-
-def clean(text: Any) -> str:
-    """Text without surrounding spaces, and with one spelling of each accent."""
-    return unicodedata.normalize("NFC", str(text)).strip()
-
-
-def parse_number(text: str, decimal: str, *, grouped: bool = True) -> float | None:
-    """The number that `text` spells with this decimal mark, if any.
-
-    >>> parse_number("1.234,5", ","), parse_number("1.5", ","), parse_number("31.01.2024", ",")
-    (1234.5, None, None)
-    """
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    if grouped and _GROUPED_NUMBER[decimal].fullmatch(text):
-        text = re.sub(rf"[^-\d{decimal}]", "", text)
-    if decimal == ",":
-        text = text.translate({ord(","): ".", ord("."): ","})
-    return float(text) if _PLAIN_NUMBER.fullmatch(text) else _TRUTH_VALUES.get(text.lower())
-
-
-def is_number(text: str) -> bool:
-    """Whether `text` spells a number with either decimal mark."""
-    is_plain = _PLAIN_NUMBER.fullmatch(text.replace(",", "."))  # The usual case, and quicker.
-    return bool(is_plain) or any(parse_number(text, mark) is not None for mark in ".,")
 
 
 def parse_column(column: pd.Series, decimal: str | None, fallback: str = ".") -> Values:
     """A column as numbers if it can be, or else as categories, which are floats and strings.
 
-    Missing cells are NaN. If `decimal` is not known, numbers may have the `fallback` mark but no
-    thousands marks.
+    Missing cells are NaN. If `decimal` is not known, it is `fallback`, and thousands marks are
+    allowed only if some cell of the column shows that to be right.
     """
     if column.dtype == np.int64:
         return column.to_numpy()
     if column.dtype.kind in "biuf":
         return column.to_numpy(float, na_value=np.nan)
     if column.dtype == object:
-        # Long files come back in chunks, of which some are numbers already.
-        column = column.map(lambda cell: cell if isinstance(cell, float) else str(cell), "ignore")
+        # A cell that is a number already must not be parsed again, as with another decimal mark.
+        column = column.map(lambda c: c if isinstance(c, Real | Decimal) else str(c), "ignore")
     codes, distinct = pd.factorize(column)
-    cells = [_value(cell, decimal or fallback, bool(decimal)) for cell in distinct.tolist()]
-    return _simplified(as_categories(np.array([*cells, np.nan], object))[codes])
+    cells = [float(c) if isinstance(c, Real | Decimal) else _text(c) for c in distinct.tolist()]
+    texts = [cell for cell in cells if isinstance(cell, str)]
+    mark = decimal or fallback
+    grouped = bool(decimal) or any(decimal_marks(text) == [mark] for text in texts)
+    values = [_value(c, mark, grouped) if isinstance(c, str) else c for c in cells]
+    return _simplified(
+        as_categories(np.array([*_in_one_unit(cells, values), np.nan], object))[codes]
+    )
+
+
+def _text(cell: Any) -> str:
+    return clean(re.sub(r'^ +"(.*)"$', r"\1", str(cell)))  # pandas keeps quotes after a space.
+
+
+def _value(text: str, decimal: str, grouped: bool) -> float | str:
+    value = np.nan if text in MISSING else parse_number(text, decimal, grouped=grouped)
+    return text if value is None else value
+
+
+def _in_one_unit(cells: list[Any], values: list[Any]) -> list[Any]:
+    """The cells' values, but with amounts left as text where their units do not go together."""
+    units = [
+        unit_of(cell) if isinstance(cell, str) and isinstance(value, float) else ""
+        for cell, value in zip(cells, values, strict=True)
+    ]
+    usual = next(filter(None, units), "")
+    # Beside 12%, a plain 0.15 is a fraction too, but a plain 15 may have lost its sign.
+    plain = (v for v, unit in zip(values, units, strict=True) if isinstance(v, float) and not unit)
+    if usual == "%" and any(abs(value) > 1 for value in plain):
+        usual = ""
+    return [v if u in ("", usual) else c for c, v, u in zip(cells, values, units, strict=True)]
 
 
 def _simplified(column: pd.Categorical) -> Values:
     """The column as numbers, if its only text stands for missing numbers."""
     cells = column.categories.tolist()
     words = [cell.lower() for cell in cells if isinstance(cell, str)]
-    if words and not (len(words) < len(cells) and _MISSING_NUMBER.issuperset(words)):
+    if words and not (len(words) < len(cells) and MISSING_NUMBER.issuperset(words)):
         return column
     return np.array([np.nan if isinstance(c, str) else c for c in [*cells, np.nan]])[column.codes]
 
@@ -114,14 +113,6 @@ def as_categories(cells: np.ndarray) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
 
 
-def _value(cell: Any, decimal: str, grouped: bool) -> float | str:
-    if isinstance(cell, float):
-        return cell
-    text = clean(re.sub(r'^ +"(.*)"$', r"\1", str(cell)))  # pandas keeps quotes after a space.
-    value = np.nan if text in MISSING else parse_number(text, decimal, grouped=grouped)
-    return text if value is None else value
-
-
 @dataclass(frozen=True)
 class Table:
     """Columns of numbers and text, and where each row came from.
@@ -133,6 +124,7 @@ class Table:
         places: The line or row number of each row.
         unit: What `places` counts.
         categorical: The positions of the columns that the source declares as categories.
+        unfit: By position, why a column cannot be used as it is, such as "holds dates".
         notes: What was decided.
         frame: The same rows as pandas parsed them, if `floats` may share their memory.
         is_file: Whether the table was read from a file, and so may have saved row labels.
@@ -144,6 +136,7 @@ class Table:
     places: np.ndarray
     unit: str = "row"
     categorical: frozenset[int] = frozenset()
+    unfit: dict[int, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     frame: pd.DataFrame | None = None
     is_file: bool = True
@@ -153,6 +146,11 @@ class Table:
         if self.names is None:
             return str(position)
         return self.names[position] or f"Unnamed: {position}"
+
+    def handle(self, position: int) -> str | int:
+        """How to give a column in an option: by name if that can be typed and is unique."""
+        name = self.name(position)
+        return name if name.isprintable() and len(self.named(name)) == 1 else position
 
     def place(self, row: int) -> str:
         """Where to find a row."""
@@ -170,6 +168,15 @@ class Table:
             more = f", and {len(rows) - 1:,} more like it" if len(rows) > 1 else ""
             notes += (f"Left out {self.unit} {self.places[rows[0]]}, which {reason}{more}.",)
         return replace(self, columns=columns, places=self.places[kept], notes=notes, frame=None)
+
+    def without_empty_last_columns(self) -> Self:
+        """The table less the unnamed, empty columns that separators at the end of lines make."""
+        width = len(self.columns)
+        while width and pd.isna(self.columns[width - 1]).all():
+            if (self.names and self.names[width - 1]) or width - 1 in self.unfit:
+                break
+            width -= 1
+        return replace(self, names=self.names and self.names[:width], columns=self.columns[:width])
 
     def floats(self, positions: list[int]) -> np.ndarray | None:
         """These columns as a matrix, with no copy where possible. None unless all are float64."""
@@ -226,14 +233,14 @@ def from_pair(X: pd.DataFrame, y: Any, decimal: str | None = None) -> Table:
 
 def read_parquet(path: Path, decimal: str | None = None) -> Table:
     """Reads a Parquet file."""
-    with reading(path, "Parquet", extra="parquet"):
-        frame = pd.read_parquet(path)
+    with reading(path, "Parquet", extra="parquet"), open_binary(path) as stream:
+        frame = pd.read_parquet(stream)
     return from_frame(frame, decimal, path)
 
 
 def read_npy(path: Path, decimal: str | None = None) -> Table:
     """Reads a NumPy matrix as a table with no header, or a structured array. Never unpickles."""
-    with reading(path, ".npy"), path.open("rb") as stream:
+    with reading(path, ".npy"), open_binary(path) as stream:
         array = np.lib.format.read_array(stream)
     if array.ndim != (1 if array.dtype.names else 2) or array.dtype.kind in "cS":
         raise ValueError(
@@ -244,36 +251,12 @@ def read_npy(path: Path, decimal: str | None = None) -> Table:
     return table if array.dtype.names else replace(table, names=None)
 
 
-def is_arff(file: TextFile) -> bool:
-    """Whether a file is in Weka's ARFF format."""
-    starts = (line.lstrip().lower() for line in file.head())
-    return file.suffix == ".arff" or any(line.startswith("@relation") for line in starts)
-
-
-def read_arff(file: TextFile) -> Table:
-    """Reads an ARFF file. Its nominal attributes are categories, even if they look like numbers."""
-    from scipy.io.arff import loadarff
-
-    with file.open() as stream:
-        top = "".join(takewhile(lambda line: not line.strip().lower().startswith("@data"), stream))
-        rows = "".join(line for line in stream if not line.lstrip().startswith("%"))
-    if rows.lstrip().startswith("{"):
-        raise ValueError(f"{file.path} is sparse ARFF, which is not read. Save it as LIBSVM.")
-    # SciPy reads the header only, since it fails on rows with quotes unless the first has some.
-    with reading(file.path, "ARFF"):
-        header = loadarff(io.StringIO(top + "@data\n"))[1]
-        quote = '"' if re.search(r'(?m)(^|,)\s*"', rows) else "'"
-        options = {"quotechar": quote, "escapechar": "\\", "skipinitialspace": True}
-        options |= {"na_values": "?", "keep_default_na": False, "low_memory": False}
-        frame = pd.read_csv(io.StringIO(rows), header=None, **options)
-        frame.columns = header.names()
-    nominal = frozenset(i for i, kind in enumerate(header.types()) if kind == "nominal")
-    table = from_frame(frame, None, file.path)
-    return replace(table, categorical=nominal, places=table.places + 1, unit="data row")
-
-
 def only_examples(table: Table) -> Table:
     """Leaves out the rows that people add to a table and that are no examples."""
+    empty = np.arange(len(table.places))
+    for column in table.columns:
+        empty = empty[pd.isna(column[empty])]
+    table = table.without(empty)
     return _without_totals(_without_remarks(_without_repeated_headers(table)))
 
 

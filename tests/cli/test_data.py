@@ -3,7 +3,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import io
 from scipy.special import huber
+from sklearn.datasets import dump_svmlight_file
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 import sgdjax as sj
@@ -125,6 +127,19 @@ def test_a_regression_has_the_weights_of_scikit_learn_and_keeps_its_indicators(t
     weights = np.asarray(sj.solve(problem).params)
     np.testing.assert_allclose(weights[:3], expected.coef_, rtol=1e-5)
     assert float(weights[3]) + y.mean() == pytest.approx(expected.intercept_, abs=1e-5)
+
+
+def test_only_libsvm_classes_go_without_an_intercept(tmp_path):
+    X = np.random.default_rng(0).normal(size=(1000, 3))
+    y = (X[:, 0] > np.quantile(X[:, 0], 0.97)).astype(int)
+    np.savez(tmp_path / "rare.npz", X=X, y=y)
+    io.savemat(tmp_path / "rare.mat", {"X": X, "y": y})
+    dump_svmlight_file(X, y, str(tmp_path / "rare.svm"))
+    for name in "rare.npz", "rare.mat":
+        problem = load(tmp_path / name).problem
+        scores = problem.matrix @ np.asarray(sj.solve(problem).params)
+        assert np.mean((scores > 0) == y) > 0.98
+    assert load(tmp_path / "rare.svm").problem.matrix.shape == X.shape
 
 
 def test_a_classifier_can_have_an_unpenalised_intercept(table):

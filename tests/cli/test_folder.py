@@ -181,6 +181,18 @@ def test_each_sweep_has_its_own_default_folder(sgdjax):
     assert len(list(Path("sgdjax-out").iterdir())) == 2
 
 
+@pytest.mark.parametrize("name", ["sweep-1", "sweep-0123-4567"])  # As 0.2.0 and 0.1.0 named it.
+def test_arrays_fitted_with_no_intercept_are_not_continued_with_one(sgdjax, stopped, name):
+    data = sj.datasets.load("tiny")
+    np.savez("arrays.npz", X=data.X, y=data.y)
+    line = sweep().replace("tiny", "arrays.npz")
+    stopped(f"{line} --no-intercept")
+    Path("out/checkpoint/sweep-1").rename(f"out/checkpoint/{name}")
+    status, _, err = sgdjax(line)
+    assert status == 1 and ("changelog" if name == "sweep-1" else "add: --no-intercept") in err
+    assert sgdjax(f"{line} --no-intercept").status == 0
+
+
 # The archive holds four small data files, and the folders that version 0.1.0 wrote for these
 # options. Each has the options that continue it now.
 RELEASED = {

@@ -32,6 +32,8 @@ SCIPY = {"data": CSR.data, "indices": CSR.indices, "indptr": CSR.indptr, "format
         ({"arr_0": X, "arr_1": Y}, None),
         ({"X": X, "y": -Y, "price": Y}, "price"),
         ({**SCIPY, "shape": X.shape, "y": Y}, None),
+        ({**SCIPY, "shape": X.shape, "price": Y}, None),
+        ({"X": X, "y": Y, "unused": X.astype(object)}, None),
     ],
 )
 def test_npz(tmp_path, arrays, target):
@@ -44,7 +46,10 @@ def test_npz(tmp_path, arrays, target):
     ("arrays", "message"),
     [
         ({"X": X.astype(object), "y": Y}, "holds Python objects"),
-        ({"A": X, "b": Y}, "holds 'A', 'b'"),
+        ({"A": X, "b": Y[:2]}, "holds 'A', 'b'. Save the features as X"),
+        ({"A": X, "B": X, "y": Y}, "Save the features as X"),
+        ({"A": X, "b": Y, "c": Y}, "Name the targets' array with target="),
+        ({"X": X, "y": Y[:1], "weights": Y}, "y in .* must have one value for each of the 3"),
         ({**SCIPY, "shape": (3, 1), "y": Y}, "Cannot read"),
     ],
 )
@@ -81,6 +86,46 @@ def test_matlab(tmp_path, kind, direction):
     data = sj.datasets.load(path)
     assert data.X.tolist() == X.tolist() and data.y.tolist() == Y.tolist()
     assert sj.datasets.load(path, target="price").y.tolist() == (-Y).tolist()
+
+
+@pytest.mark.parametrize("suffix", ["npz", "mat"])
+@pytest.mark.parametrize(
+    ("arrays", "target"),
+    [
+        ({"X": X, "x": -X, "y": Y, "Y": -Y}, None),
+        ({"x": -X, "X": X, "Y": -Y, "y": Y}, "y"),
+        ({"X": X, "x": -X, "Y": Y, "y": -Y}, "Y"),
+        ({"inputs": X, "targets": Y}, None),
+        ({"inputs": X.T, "targets": Y}, None),
+        ({"A": X, "b": Y, "mean": X[0], "seed": 0}, None),
+        ({"Xtest": X, "ytest": Y}, None),
+        ({"Xtest": -X, "ytest": -Y, "Xtrain": X, "ytrain": Y}, None),
+        ({"X": -X, "y": -Y, "X_test": X, "y_test": Y}, "y_test"),
+    ],
+)
+def test_arrays_are_found_by_their_names_as_given_or_by_their_shapes(
+    tmp_path, suffix, arrays, target
+):
+    path = tmp_path / f"data.{suffix}"
+    np.savez(path, **arrays) if suffix == "npz" else io.savemat(path, arrays)
+    data = sj.datasets.load(path, target=target)
+    assert data.X.tolist() == X.tolist() and data.y.tolist() == Y.tolist()
+    with pytest.raises(ValueError, match=r"--target z\) is not in"):
+        sj.datasets.load(path, target="z")
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (np.array(["zebra", "cat", "zebra"], object), ("cat", "zebra")),
+        (np.array(["zebra", "cat", "zebra"]), ("cat", "zebra")),
+        (Y.astype(object), None),
+    ],
+)
+def test_matlab_labels_in_cells_or_padded_rows(tmp_path, labels, classes):
+    io.savemat(tmp_path / "data.mat", {"meas": X, "species": labels})
+    data = sj.datasets.load(tmp_path / "data.mat")
+    assert data.y.tolist() == Y.tolist() and data.classes == classes
 
 
 def test_npy_is_a_table_with_no_header(tmp_path):

@@ -1,3 +1,7 @@
+import ast
+import re
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -65,7 +69,18 @@ def test_truth_values_and_accents_have_one_meaning():
         ([f"P{i}" for i in range(20)], "like an id"),
         ([f"P{i % 101}" for i in range(404)], "like an id"),
         ([f"{i % 12} kg" for i in range(48)], "not a plain number"),
-        (pd.date_range("2024-01-01", periods=12).repeat(4), "not a plain number"),
+        (pd.date_range("2024-01-01", periods=12).repeat(4), "is a date"),
+        *(
+            ([form.format(1), form.format(2)] * 3, "is a date or time")
+            for form in [
+                "2024-0{}",
+                "{}/31/24",
+                "3.{}.2024",
+                "{} Jan 2024",
+                "May {}, 2024",
+                "{}:30",
+            ]
+        ),
         ([[i] for i in range(12)], "not a plain number"),
         (["1", "2", "about 3", "4"], "not a plain number"),
         (["yes", "no", "Yes", "no"], "only in case"),
@@ -194,3 +209,53 @@ def test_spacing_and_character_width_make_no_new_category():
     ]
     data = sj.datasets.load(column_of(spellings))
     assert data.feature_names == ("c=a b", "c=c", "z") and data.X[:, 0].tolist() == [1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["$3.00", "$1,250.00", "-$4.50", "($2.25)"], [3, 1250, -4.5, -2.25]),
+        (["$1,250", "$999", "0", "$-7"], [1250, 999, 0, -7]),
+        (["EUR 3", "EUR 4.5", "5", "EUR 3"], [3, 4.5, 5, 3]),
+        (["12%", "7.1 %", "-3%", "0"], [0.12, 0.071, -0.03, 0]),
+    ],
+)
+def test_amounts_and_percentages_are_numbers(tmp_path, cells, numbers):
+    frame = pd.DataFrame({"a": cells, "y": cells})
+    frame.to_excel(tmp_path / "data.xlsx", index=False)
+    for source in frame, saved(tmp_path, frame.to_csv(index=False)), tmp_path / "data.xlsx":
+        data = sj.datasets.load(source)
+        assert data.X[:, 0].tolist() == data.y.tolist() == numbers and data.classes is None
+
+
+def test_amounts_with_a_decimal_comma_and_percentages_as_names(tmp_path):
+    data = loaded(tmp_path, "1.250,50\N{NO-BREAK SPACE}€;2,5 %\n3 €;10 %\n")
+    assert data.X.tolist() == [[1250.5], [3]] and data.y.tolist() == [0.025, 0.1]
+    assert loaded(tmp_path, "25%,50%,75%\n1,2,3\n4,5,6\n").feature_names == ("25%", "50%")
+
+
+@pytest.mark.parametrize("cells", [["$3", "€3", "$4"], ["15", "12%", "7%"]])
+def test_amounts_in_different_units_are_refused(cells):
+    with pytest.raises(ValueError, match=r"row 1: .* or a unit, that does not fit"):
+        sj.datasets.load(column_of(cells))
+
+
+def test_cells_that_are_numbers_ignore_the_decimal_mark():
+    frame = column_of([Decimal("1.234"), np.float32(1.125), 3.141, "2,5"])
+    assert sj.datasets.load(frame, decimal=",").X[:, 0].tolist() == [1.234, 1.125, 3.141, 2.5]
+
+
+def test_one_message_names_every_doubtful_column_with_options_to_paste():
+    frame = column_of(np.arange(12.0)).assign(
+        day=["2024-01-01", "2024-01-02"] * 6,
+        remark=[f"Seen by {name}" for name in "ABCDEFGHIJKK"],
+        empty=np.nan,
+        **{"last seen": pd.date_range("2024-01-01", periods=12)},
+    )
+    with pytest.raises(ValueError) as error:
+        sj.datasets.load(frame, drop="z")
+    message = str(error.value)
+    assert re.findall("column '(.*?)'", message) == ["day", "remark", "empty", "last seen"]
+    assert "--drop z --drop day --drop remark --drop empty --drop 'last seen'" in message
+    pasted = ast.literal_eval(re.search(r"drop=(\[.*?\])", message)[1])
+    assert sj.datasets.load(frame, drop=pasted).feature_names == ("c",)

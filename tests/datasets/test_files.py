@@ -1,7 +1,10 @@
 import gzip
 import zipfile
 
+import numpy as np
+import pandas as pd
 import pytest
+from scipy import io
 
 import sgdjax as sj
 from tests.support.files import loaded
@@ -29,7 +32,11 @@ TABLE = "größe,y\n1,2\n3,4\n"
         ("text.mat", b"a,b\n1,2\n", "as a MATLAB file"),
         ("text.npy", b"a,b\n1,2\n", r"as \.npy"),
         ("rows.arff", b"@relation r\n@attribute c {a,b}\n@data\n{0 a}\n", "sparse ARFF"),
-        ("wide.arff", b"@relation r\n@attribute c real\n@data\n1,2\n", "as ARFF"),
+        (
+            "wide.arff",
+            b"@relation r\n@attribute c real\n@data\n1,2\n",
+            "line 4: the row has 2 values for 1 attribute",
+        ),
         ("text.parquet", b"a,b\n1,2\n", "as Parquet"),
         ("text.npz", b"a,b\n1,2\n", r"as \.npz"),
     ],
@@ -70,3 +77,24 @@ def test_a_zip_archive_of_one_file(tmp_path, text):
         archive.writestr("more.csv", text)
     with pytest.raises(ValueError, match=r"holds 'folder/data\.txt', 'more\.csv'"):
         sj.datasets.load(path)
+
+
+SAVERS = {
+    "xlsx": lambda path, frame: frame.to_excel(path, index=False),
+    "parquet": lambda path, frame: frame.to_parquet(path),
+    "npy": lambda path, frame: np.save(path, frame.to_numpy()),
+    "npz": lambda path, frame: np.savez(path, X=frame[["a"]], y=frame.y),
+    "mat": lambda path, frame: io.savemat(path, {"X": frame[["a"]].values, "y": frame.y.values}),
+}
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_a_binary_file_may_be_compressed_too(tmp_path, suffix):
+    SAVERS[suffix](path := tmp_path / f"data.{suffix}", pd.DataFrame({"a": [1, 3], "y": [2, 4]}))
+    with zipfile.ZipFile(tmp_path / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(path, path.name)
+    packed = gzip.compress(path.read_bytes())
+    for data in sj.datasets.load(tmp_path / "data.zip"), loaded(tmp_path, packed, f"a.{suffix}.gz"):
+        assert data.X.tolist() == [[1], [3]] and data.y.tolist() == [2, 4]
+    with pytest.raises(ValueError, match=rf"Cannot read .*cut\.{suffix}\.gz as"):
+        loaded(tmp_path, packed[:-9], f"cut.{suffix}.gz")

@@ -222,31 +222,3 @@ def test_pandas_defaults_with_numbers_for_names(tmp_path, names, index):
 def test_a_last_row_is_no_total_for_its_label_alone(tmp_path, word):
     data = loaded(tmp_path, f"a,b,y\n4,good,0\n9,bad,1\n2,good,1\n8,bad,1\n7,{word},1\n")
     assert data.X[:, 0].tolist() == [4, 9, 2, 8, 7]
-
-
-def test_a_workbook_names_its_sheet_and_rows(tmp_path):
-    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
-        pd.DataFrame({"Notes": ["None"]}).to_excel(book, sheet_name="Notes")
-        frame = pd.DataFrame({"a": [1.25, None, 3.125], "y": [True, False, True]})
-        frame.to_excel(book, sheet_name="Data", startrow=2)
-    with pytest.raises(ValueError, match="row 5: a value is missing"):
-        sj.datasets.load(path)
-    data = sj.datasets.load(path, missing="drop")
-    assert data.X.tolist() == [[1.25], [3.125]] and "Read 'Data'" in data.notes[0]
-
-
-def test_arff_declares_its_categories(tmp_path):
-    text = "@relation r\n@attribute a {1,2}\n@attribute b real\n@attribute c {u,'v, é'}\n@data\n"
-    data = loaded(
-        tmp_path, text + "1,?,u\n% Remark\n?, 3, 'v, é'\n2,5,u\n", "data.arff", missing="fill"
-    )
-    assert data.feature_names == ("a=1", "a=2", "a=(missing)", "b")
-    assert data.classes == ("u", "v, é")
-    assert data.X.tolist() == [[1, 0, 0, 4], [0, 0, 1, 3], [0, 1, 0, 5]]
-
-
-def test_a_workbook_with_numbers_stored_as_text(tmp_path):
-    frame = pd.DataFrame({"a": [1.125, 2.5], "y": ["0,5", "1.000,25"]})
-    frame.to_excel(path := tmp_path / "book.xlsx", index=False)
-    data = sj.datasets.load(path, decimal=",")
-    assert data.X.tolist() == [[1.125], [2.5]] and data.y.tolist() == [0.5, 1000.25]
