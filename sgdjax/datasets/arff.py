@@ -105,7 +105,7 @@ def read(file: TextFile) -> Table:
     nominal = frozenset(i for i, each in enumerate(attributes) if each.kind == "nominal")
     unfit = {i: "holds dates" for i, each in enumerate(attributes) if each.kind == "date"}
     if len(np.unique(weights)) > 1:
-        unfit[len(names)] = "holds the rows' weights, such as {2}, but here all rows count the same"
+        unfit[len(names)] = "holds the rows' weights, such as {2}, which sgdjax cannot use"
         names, columns = [*names, WEIGHT_COLUMN], [*columns, weights]
     return Table(str(file.path), names, columns, np.array(lines), "line", nominal, unfit)
 

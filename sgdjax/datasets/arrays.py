@@ -86,6 +86,8 @@ def read_mat(path: Path, target: Any = None, *, flatten: bool = True) -> Dataset
 
 def _from_matlab(array: Any) -> Any:
     """Unwraps the cells of a cell array, and strips the spaces that pad a matrix of characters."""
+    if not isinstance(array, np.ndarray):
+        return array
     if array.dtype == object:
         cells = [np.asarray(cell).item() if np.size(cell) == 1 else None for cell in array.flat]
         return np.fromiter(cells, object).reshape(array.shape)
@@ -102,7 +104,10 @@ def _from_file(
         notes.append(f"The features are {quoted(x_name)}, and the targets {quoted(y_name)}.")
     if (length := _vector_length(y)) is not None:
         y = np.ravel(y.toarray() if sparse.issparse(y) else y)
-        if np.ndim(X) == 2 and X.shape[0] != length == X.shape[1]:
+        # MATLAB's toolboxes give each example a column. But if another vector fits the rows, that
+        # one may be the targets, and `y` the features' names.
+        is_turned = np.ndim(X) == 2 and X.shape[0] != length == X.shape[1]
+        if is_turned and not any(_fit(X, array(name)) for name in names):
             X = X.T
             notes.append(f"Took each column of {quoted(x_name)} as an example.")
     return from_pair(X, y, path, (x_name, y_name), flatten=flatten).noting(*notes)
@@ -123,7 +128,9 @@ def _pick(
         if named_x and named_y:
             return named_x, named_y
         pairs += [(x, y) for x in ([named_x] if named_x else others) if _fit(array(x), array(y))]
+    # Training rows come before held-out ones, and a matrix before a single column.
     pairs = [(x, y) for x, y in pairs if not _part(y)] or pairs
+    pairs = [(x, y) for x, y in pairs if _vector_length(array(x)) is None] or pairs
     if len(pairs) == 1:
         return pairs[0]
     fix = "Save the features as X and the targets as y, with a row for each example"

@@ -20,12 +20,13 @@ _GROUPED_NUMBER = {
 # The range is Unicode's block of currency signs, which holds the euro and the rupee.
 _UNIT = r"%|[A-Z]{0,2}\$|[£¥\u20a0-\u20c0]|USD|EUR|GBP|CHF"
 _AMOUNT = re.compile(rf"([-+(]?) *({_UNIT})? *([-+(]?[\d.,][\d.,' \u2019]*?) *({_UNIT})?(\)?)")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH = "|".join(f"{name}|{name[:3]}" for name in _MONTHS.split())
 _DATE_OR_TIME = re.compile(
     r"\d{4}([-/.])\d\d?\1\d\d?(?![\d.])"  # 2024-01-31
     r"|\d\d?([-/.])\d\d?\2(\d\d){1,2}(?![\d.])"  # 31.01.2024 or 1/31/24
     r"|(19|20)\d\d-(0\d|1[0-2])$"  # 2024-01
-    rf"|(\w+,? )?(\d\w*\.?[- ]?)?{_MONTH}[- ](\d\w*,? )?(\d\d){{1,2}}\b"  # 31 Jan 24; Jan 31, 2024
+    rf"|(\w+,? )?(\d\w*\.?[- ]?)?({_MONTH})\.?[- ](\d\w*,? )?(\d\d){{1,2}}\b"  # May 31, 2024
     r"|\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?$",  # 9:30
     re.IGNORECASE,
 )

@@ -13,6 +13,7 @@ from sgdjax.datasets.messages import option, quoted
 from sgdjax.datasets.tables import Table
 
 MOST_CATEGORIES = 100
+_MOST_LINES = 20
 # Such as "5-9", "5 to 9" or "[5, 10)".
 _RANGE = re.compile(r"[\[(]?(-?[\d.]+) ?(?:-|\N{EN DASH}|to|, ) ?(-?[\d.]+)[\])]?")
 
@@ -47,8 +48,8 @@ def doubt_about_text(column: pd.Categorical) -> Doubt | None:
 
     if all(map(is_number, words)):
         cause = (
-            "has a decimal or thousands mark, or a unit, that does not fit. Correct it or, if all "
-            f"numbers are written so, name the mark with {option('decimal')}"
+            "has a decimal or thousands mark, or a unit, that does not fit. If all numbers are "
+            f"written so, name the mark with {option('decimal')}"
         )
         return doubt(words[0], cause, may_be_categories=False)
     dates = list(filter(is_date, words))
@@ -96,13 +97,15 @@ def refusal(
         return option(name, [table.handle(p) for p in sorted(positions | given[name])])
 
     lines = []
-    for position, (cause, value, row, _) in sorted(doubts.items()):
+    for position, (cause, value, row, _) in sorted(doubts.items())[:_MOST_LINES]:
         where = f"{table.source}:" if value is None else f"{place(row)}: {quoted(value)} in"
         lines.append(f"{where} column {quoted(table.name(position))} {cause}.")
+    if len(doubts) > _MOST_LINES:
+        lines.append(f"In all, {len(doubts):,} columns cannot be used as they are.")
     fixes = []
     if features := set(doubts) - {target}:
-        which = "the column" if len(doubts) == 1 else "them"
-        fixes.append(f"Correct that, or leave {which} out with {extended('drop', features)}.")
+        which = "the column" if len(features) == 1 else "the columns"
+        fixes.append(f"Correct {which}, or use {extended('drop', features)}.")
     if target in doubts:
         name = quoted(table.name(target))
         fixes.append(f"{name} is the target: correct it, or pick another with {option('target')}.")

@@ -88,7 +88,7 @@ def encode(
             )
     doubts = {p: d for p, column in zip(positions, columns, strict=True) if (d := _doubt(column))}
     if doubts:
-        given = {"drop": dropped, "categorical": declared - table.categorical}
+        given = {"drop": dropped, "categorical": set(declared - table.categorical)}
         raise refusal(table, doubts, positions[-1], given, place)
     rows = _complete_rows(columns, missing, place, notes)
     if len(rows) < len(columns[0].values):
@@ -190,21 +190,22 @@ def _labels_rows(table: Table, position: int) -> bool:
 
 
 def _merge_spellings(column: _Column, notes: list[str]) -> _Column:
-    """Merges texts that differ only in spacing, character width or a final full stop."""
+    """Merges texts that differ only in spacing, width, invisible marks or a final full stop."""
     if column.is_declared or not is_text(column.values):
         return column
     words = [value for value in column.values.categories if isinstance(value, str)]
     plainest: dict[str, str] = {}
     merged = {}
     for word in sorted(words, key=lambda word: (len(word), not word.isprintable(), word)):
-        key = " ".join(unicodedata.normalize("NFKC", word).split()).removesuffix(".")
+        key = " ".join(unicodedata.normalize("NFKC", word).split())
+        key = "".join(filter(str.isprintable, key)).removesuffix(".")
         if plainest.setdefault(key, word) != word:
             merged[word] = plainest[key]
     if not merged:
         return column
     notes.append(f"In {quoted(column.name)}, took {listed(merged)} for {listed(merged.values())}.")
-    values = as_categories(pd.Series(column.values, dtype=object).replace(merged).to_numpy())
-    return replace(column, values=values)
+    cells = [merged.get(cell, cell) for cell in column.values]
+    return replace(column, values=as_categories(np.array(cells, object)))
 
 
 def _stacked(tables: Sequence[Table], position: int, is_declared: bool) -> _Column:
@@ -246,7 +247,7 @@ def _doubt(column: _Column) -> Doubt | None:
         return doubt_about_text(values)
     if (is_infinite := np.isinf(values)).any():
         return Doubt(
-            "is infinite. Correct it, or remove the row",
+            "is infinite",
             values[is_infinite.argmax()],
             is_infinite.argmax(),
         )

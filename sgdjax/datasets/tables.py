@@ -43,9 +43,9 @@ def parse_column(column: pd.Series, decimal: str | None, fallback: str = ".") ->
         column = column.map(lambda c: c if isinstance(c, Real | Decimal) else str(c), "ignore")
     codes, distinct = pd.factorize(column)
     cells = [float(c) if isinstance(c, Real | Decimal) else _text(c) for c in distinct.tolist()]
-    texts = [cell for cell in cells if isinstance(cell, str)]
+    marked = [cell for cell in cells if isinstance(cell, str) and ("," in cell or "." in cell)]
     mark = decimal or fallback
-    grouped = bool(decimal) or any(decimal_marks(text) == [mark] for text in texts)
+    grouped = bool(decimal) or any(decimal_marks(text) == [mark] for text in marked)
     values = [_value(c, mark, grouped) if isinstance(c, str) else c for c in cells]
     return _simplified(
         as_categories(np.array([*_in_one_unit(cells, values), np.nan], object))[codes]
@@ -234,7 +234,7 @@ def from_pair(X: pd.DataFrame, y: Any, decimal: str | None = None) -> Table:
 def read_parquet(path: Path, decimal: str | None = None) -> Table:
     """Reads a Parquet file."""
     with reading(path, "Parquet", extra="parquet"), open_binary(path) as stream:
-        frame = pd.read_parquet(stream)
+        frame = pd.read_parquet(getattr(stream, "name", stream))  # It is quicker given a path.
     return from_frame(frame, decimal, path)
 
 

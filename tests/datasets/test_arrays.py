@@ -49,7 +49,10 @@ def test_npz(tmp_path, arrays, target):
         ({"A": X, "b": Y[:2]}, "holds 'A', 'b'. Save the features as X"),
         ({"A": X, "B": X, "y": Y}, "Save the features as X"),
         ({"A": X, "b": Y, "c": Y}, "Name the targets' array with target="),
-        ({"X": X, "y": Y[:1], "weights": Y}, "y in .* must have one value for each of the 3"),
+        (
+            {"X": X, "labels": ["a", "b"], "price": Y},
+            "labels in .* must have one value for each of the 3",
+        ),
         ({**SCIPY, "shape": (3, 1), "y": Y}, "Cannot read"),
     ],
 )
@@ -98,6 +101,7 @@ def test_matlab(tmp_path, kind, direction):
         ({"inputs": X, "targets": Y}, None),
         ({"inputs": X.T, "targets": Y}, None),
         ({"A": X, "b": Y, "mean": X[0], "seed": 0}, None),
+        ({"A": X, "b": -Y, "c": Y}, "c"),
         ({"Xtest": X, "ytest": Y}, None),
         ({"Xtest": -X, "ytest": -Y, "Xtrain": X, "ytrain": Y}, None),
         ({"X": -X, "y": -Y, "X_test": X, "y_test": Y}, "y_test"),

@@ -154,6 +154,10 @@ def test_measurements_are_never_offered_as_categories(values):
     assert "categorical" not in str(error.value)
 
 
+def test_a_word_that_starts_like_a_month_is_no_date():
+    assert sj.datasets.load(column_of(["Marvel 20", "Mayfair 12"] * 3)).X.shape == (6, 3)
+
+
 @pytest.mark.parametrize("form", ["{}-{}", "{} to {}", "[{}-{})", "({}, {}]"])
 def test_ranges_are_categories(form):
     data = sj.datasets.load(column_of([form.format(7 * i, 7 * i + 6) for i in range(14)] * 3))
@@ -206,9 +210,12 @@ def test_spacing_and_character_width_make_no_new_category():
         "a\nb",
         "\N{FULLWIDTH LATIN SMALL LETTER A}  b",
         "c",
+        "c\0",
+        "\N{ZERO WIDTH SPACE}c",
     ]
     data = sj.datasets.load(column_of(spellings))
-    assert data.feature_names == ("c=a b", "c=c", "z") and data.X[:, 0].tolist() == [1, 1, 1, 1, 0]
+    assert data.feature_names == ("c=a b", "c=c", "z")
+    assert data.X[:, 0].tolist() == [1, 1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
