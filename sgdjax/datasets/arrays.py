@@ -79,7 +79,7 @@ def read_mat(path: Path, target: Any = None, *, flatten: bool = True) -> Dataset
     from scipy.io import loadmat
 
     with reading(path, "a MATLAB file (save it with -v7)"), open_binary(path) as stream:
-        variables = loadmat(stream)
+        variables = loadmat(stream, spmatrix=False)
     arrays = {name: _from_matlab(x) for name, x in variables.items() if not name.startswith("__")}
     return _from_file(path, list(arrays), arrays.__getitem__, target, flatten)
 
