@@ -32,6 +32,10 @@ class Wrapped(Problem):
         return self.problem.mixes_examples
 
     @property
+    def needs_batches(self) -> bool:
+        return self.problem.needs_batches
+
+    @property
     def has_prox(self) -> bool:
         return self.problem.has_prox
 

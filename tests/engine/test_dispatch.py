@@ -159,7 +159,8 @@ def test_a_model_that_mixes_examples_is_measured_without_padding():
         return (params * (batch - batch.mean())) ** 2, state
 
     data = np.arange(100.0)
-    problem = sj.problems.from_model(loss, data, (1.0, None))
+    # `from_model` would refuse this loss, but a problem of the user's own class is not checked.
+    problem = sj.problems.ModelProblem(data, (1.0, None), loss, None, None)
     result = sj.sweep(problem, batch_size=4, learning_rate=1e-5, seeds=1, steps=1, metrics=["loss"])
     np.testing.assert_allclose(result["loss"].isel(record=0), data.var(), rtol=1e-6)
 

@@ -317,7 +317,7 @@ def test_lookahead_starts_without_a_warning(caplog):
 
 
 def batch_normed(params, state, batch, key, train):
-    centred = batch[0] - batch[0].mean(axis=0)
+    centred = batch[0] - batch[0].mean(axis=0) if train else batch[0]
     return jax.vmap(example_loss, (None, 0))(params, (centred, batch[1])), state
 
 
