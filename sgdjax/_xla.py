@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jaxlib
 
-from sgdjax._fingerprint import afresh, is_library_code
+from sgdjax._traces.freshness import afresh, is_library_code
 
 #: jaxlib 0.10.2 gives wrong sums on a CPU when it fuses them with a matrix product
 #: (https://github.com/jax-ml/jax/issues/39103). This hands its library the products alone.

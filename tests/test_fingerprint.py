@@ -12,7 +12,7 @@ import optax
 import pandas as pd
 import pytest
 
-from sgdjax._fingerprint import fingerprint, is_repeatable, trace_fingerprint
+from sgdjax._traces.fingerprints import fingerprint, is_repeatable, trace_fingerprint
 
 
 def of(function):
@@ -77,7 +77,7 @@ def test_names_and_counters_change_nothing():
 
 def test_a_trace_is_the_same_in_another_process():
     source = "trace_fingerprint(jax.grad(lambda w: jax.nn.relu(jax.nn.softplus(w)).sum()), 1.0)"
-    script = f"import jax; from sgdjax._fingerprint import *; print({source})"
+    script = f"import jax; from sgdjax._traces.fingerprints import *; print({source})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == eval(
         source
     )

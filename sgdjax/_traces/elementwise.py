@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdjax._fingerprint import trace_fingerprint
+from sgdjax._traces.fingerprints import trace_fingerprint
 from sgdjax._traces.jaxprs import equations_in, interpret, is_literal
 
 
@@ -91,7 +91,9 @@ class Elementwise:
     def __call__(self, argument: Callable[[int], jax.Array]) -> list[jax.Array]:
         """The results, given a function from a position to a scalar or a block of one shape."""
         count = len(self._traced.in_avals)
-        inputs = [functools.cache(functools.partial(argument, index)) for index in range(count)]
+        inputs: list[_Lazy] = [
+            functools.cache(functools.partial(argument, at)) for at in range(count)
+        ]
         return [result() for result in interpret(self._traced, inputs, _constant, _deferred)]
 
 

@@ -7,11 +7,15 @@ attributes and are not imported.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 _Value = TypeVar("_Value")
 #: The operations that only call a trace, and the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
 
 
 def is_trace(value: Any) -> bool:
@@ -80,9 +84,9 @@ def interpret(
         constant: Makes a value of a constant, given the constant and its type.
         apply: Gives an operation's results, given the operation and its operands.
     """
-    jaxpr = closed.jaxpr
+    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
     values = dict(zip(jaxpr.invars, inputs, strict=True))
-    for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+    for variable, value in zip(jaxpr.constvars, constants, strict=True):
         values[variable] = constant(value, variable.aval)
 
     def read(atom: Any) -> _Value:
@@ -99,6 +103,16 @@ def interpret(
             results = apply(equation, operands) if equation.outvars else []
         values.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
+
+
+def depends_on(function: Callable[[Any], Any], argument: Any) -> list[bool]:
+    """For each leaf of `function(argument)`, whether it may depend on the argument."""
+
+    def apply(equation: Any, operands: list[bool]) -> list[bool]:
+        return [any(operands)] * len(equation.outvars)
+
+    closed = jax.make_jaxpr(function)(argument)
+    return interpret(closed, [True] * len(closed.in_avals), lambda *_: False, apply)
 
 
 def arguments_reaching(closed: Any, operation: str) -> set[int]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from sgdjax import results, sweeping
-from sgdjax._fingerprint import fingerprint
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.cli import terminal
 
 Result = xr.Dataset | xr.DataTree

@@ -9,8 +9,8 @@ from typing import Any
 import xarray as xr
 
 from sgdjax import tuning
-from sgdjax._fingerprint import fingerprint
 from sgdjax._text import in_words
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.cli import folder, study, terminal
 from sgdjax.cli.data import DEMO_DATA, Loaded, load_problem, precision
 from sgdjax.cli.methods import Variant, method_arguments, variants

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sgdjax._fingerprint import JAX_SETTINGS, jax_settings
 from sgdjax._machine import core_count, host_memory
 from sgdjax._pytree import PyTree
+from sgdjax._traces.freshness import JAX_SETTINGS, jax_settings
 from sgdjax._xla import cpu_options
 
 _Result = TypeVar("_Result")

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sgdjax._fingerprint import afresh
 from sgdjax._machine import readable_bytes
+from sgdjax._traces.freshness import afresh
 from sgdjax.engine import programs
 from sgdjax.engine.backends import BACKENDS, Backend
 from sgdjax.engine.devices import (

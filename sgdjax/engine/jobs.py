@@ -10,14 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdjax._fingerprint import (
-    afresh,
-    fingerprint,
-    is_library_code,
-    trace_fingerprint,
-    traced,
-    types_of,
-)
+from sgdjax._traces.fingerprints import fingerprint, trace_fingerprint, traced
+from sgdjax._traces.freshness import afresh, is_library_code, types_of
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, State, is_key, key_of
 from sgdjax.estimators import Estimator

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sgdjax._fingerprint import trace_fingerprint
 from sgdjax._pytree import PyTree, pytree, static
+from sgdjax._traces.fingerprints import trace_fingerprint
 from sgdjax.engine import derivatives, sparse_rows
 from sgdjax.engine.metric_tiling import MetricTiling
 from sgdjax.engine.rewriting import rewritten

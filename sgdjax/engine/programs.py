@@ -16,9 +16,9 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from sgdjax import _xla
-from sgdjax._fingerprint import afresh, types_of
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
+from sgdjax._traces.freshness import afresh, types_of
 from sgdjax._traces.jaxprs import constant_bytes, operations_in
 from sgdjax.engine import loop
 from sgdjax.engine.backends import Backend, Tile

@@ -13,14 +13,12 @@ import optax
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax._random import is_key, reseeded
+from sgdjax.engine import statistics
 from sgdjax.estimators import BatchObjective, Estimate, Estimator, Minibatch, minibatch
 from sgdjax.optim import batch_passes, protocols, proximal
 from sgdjax.optim.factories import as_transform
 from sgdjax.optim.linear_form import linear_form
 from sgdjax.problems import CompositeProblem, Problem
-from sgdjax.problems.inputs import GROUPABLE_SIZE
-from sgdjax.problems.mixing import depends_on
-from sgdjax.problems.parts import is_float
 from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.base import require_rows
 from sgdjax.samplers.uniform import takes_all
@@ -74,21 +72,6 @@ class Info(NamedTuple):
     grad: PyTree
     batch: Batch
     gradient_evaluations: jax.Array
-
-
-class _WithStatistics(NamedTuple):
-    """The estimator's state, where a run is scored at other parameters than it trains at.
-
-    A model's statistics fit only the parameters that they were gathered at, so it needs two sets.
-
-    Attributes:
-        estimator_state: The estimator's own.
-        statistics: Those that training uses: the model's state, with None for each leaf that does
-            not depend on the parameters.
-    """
-
-    estimator_state: PyTree
-    statistics: PyTree
 
 
 class _KeyUse(enum.Enum):
@@ -172,10 +155,7 @@ class Method:
 
         optimizer_state = reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key), one_step)
         state = state._replace(optimizer_state=optimizer_state)
-        statistics = self._second_statistics(state)
-        if jax.tree.leaves(statistics):
-            return state._replace(estimator_state=_WithStatistics(first, statistics))
-        return state
+        return statistics.with_second_set(self.problem, state)
 
     def step(self, state: State) -> tuple[State, Info]:
         """Draws a batch, estimates the gradient and updates the parameters."""
@@ -202,7 +182,7 @@ class Method:
 
     def gradient(self, state: State, batch: Batch, examples: PyTree = None) -> Estimate:
         """The first half of a step: the gradient estimate. A backend may have a faster way."""
-        state = _in_training(state)
+        state = statistics.in_training(state)
         objective = self.objective(state, batch, examples)
         with full_precision():
             estimate = self.estimator.estimate(
@@ -233,18 +213,14 @@ class Method:
         after = State(
             params, estimate.model_state, optimizer_state, estimate.state, state.key, state.step + 1
         )
-        if not isinstance(state.estimator_state, _WithStatistics):
-            return after
-        # One more pass over the batch, without gradients, updates the statistics that are scored.
-        scored = dataclasses.replace(objective, model_state=state.model_state)
-        with full_precision():
-            _, model_state = scored(self.eval_params(after))
-        statistics = _map_statistics(
-            lambda old, new: None if old is None else new, state, estimate.model_state
-        )
-        return after._replace(
-            model_state=model_state, estimator_state=_WithStatistics(estimate.state, statistics)
-        )
+
+        def scored_statistics() -> PyTree:
+            # One more pass over the batch, without gradients.
+            scored = dataclasses.replace(objective, model_state=state.model_state)
+            with full_precision():
+                return scored(self.eval_params(after))[1]
+
+        return statistics.after_step(state, after, scored_statistics)
 
     def eval_params(self, state: State) -> PyTree:
         """The parameters that a run is scored at, and that a sweep returns.
@@ -259,44 +235,10 @@ class Method:
         """The batch's objective, as a function of the parameters."""
         examples = self.problem.take(batch.indices) if examples is None else examples
         model_key = jax.random.fold_in(_KeyUse.MODEL.of(state.key), state.step)
-        model_state = _in_training(state).model_state
+        model_state = statistics.in_training(state).model_state
         return BatchObjective(
             self.differentiated, batch, examples, model_state, model_key, state.key
         )
-
-    def _second_statistics(self, state: State) -> PyTree:
-        """The first `_WithStatistics.statistics`. It has no leaves if one set serves both uses."""
-
-        def scored(optimizer_state: PyTree) -> PyTree:
-            return protocols.eval_params(optimizer_state, state.params)
-
-        def updated(params: PyTree) -> PyTree:
-            examples = self.problem.take(jnp.zeros(GROUPABLE_SIZE, jnp.int32))
-            return self.problem.losses(params, state.model_state, examples, state.key, True)[1]
-
-        leaves, structure = jax.tree.flatten(state.model_state)
-        if not any(map(is_float, leaves)) or not any(depends_on(scored, state.optimizer_state)):
-            return None
-        varying = zip(leaves, depends_on(updated, state.params), strict=True)
-        own = [leaf if varies and is_float(leaf) else None for leaf, varies in varying]
-        return jax.tree.unflatten(structure, own)
-
-
-def _in_training(state: State) -> State:
-    """`state` as the estimator sees it, with the model's statistics that fit `state.params`."""
-    if not isinstance(state.estimator_state, _WithStatistics):
-        return state
-    model_state = _map_statistics(
-        lambda own, shared: shared if own is None else own, state, state.model_state
-    )
-    return state._replace(
-        model_state=model_state, estimator_state=state.estimator_state.estimator_state
-    )
-
-
-def _map_statistics(function: Callable[[Any, Any], Any], state: State, other: PyTree) -> PyTree:
-    statistics = state.estimator_state.statistics
-    return jax.tree.map(function, statistics, other, is_leaf=lambda leaf: leaf is None)
 
 
 def _weighted_gradients(objective: BatchObjective, params: PyTree) -> PyTree:

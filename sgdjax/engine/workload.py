@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sgdjax._fingerprint import remembered
 from sgdjax._pytree import PyTree
 from sgdjax._traces.convolutions import patch_size
+from sgdjax._traces.freshness import remembered
 from sgdjax._traces.jaxprs import operations_in, result_types
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry, key_of

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sgdjax._fingerprint import fingerprint, trace_fingerprint
+from sgdjax._traces.fingerprints import fingerprint, trace_fingerprint
 from sgdjax.problems.base import Problem, cached
 from sgdjax.problems.inputs import GROUPABLE_SIZE
 

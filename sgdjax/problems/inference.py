@@ -14,7 +14,8 @@ import numpy as np
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
 from sgdjax._random import is_key
-from sgdjax.problems import inputs, mixing
+from sgdjax._traces import mixing
+from sgdjax.problems import inputs
 from sgdjax.problems.parts import as_jax_arrays
 
 #: Gives a model's first parameters and state.

@@ -12,7 +12,8 @@ from sgdjax._arguments import number
 from sgdjax._arrays import frozen as read_only
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.problems import inference, inputs, labels, mixing, starts
+from sgdjax._traces import mixing
+from sgdjax.problems import inference, inputs, labels, starts
 from sgdjax.problems.libraries import Apply, Network, is_named, network_of, with_state_in_layers
 from sgdjax.problems.losses import Loss
 from sgdjax.problems.parts import IsFrozen, Parts, as_jax_arrays, is_float, name_of, split

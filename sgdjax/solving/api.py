@@ -6,8 +6,8 @@ from typing import TypeGuard
 import jax
 import numpy as np
 
-from sgdjax._fingerprint import is_library_code
 from sgdjax._pytree import PyTree
+from sgdjax._traces.freshness import is_library_code
 from sgdjax.problems import LinearProblem, Problem, QuadraticProblem, losses, starts
 from sgdjax.problems.base import cached
 from sgdjax.problems.identity import problem_fingerprint

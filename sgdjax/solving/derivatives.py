@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax import _xla
-from sgdjax._fingerprint import afresh, is_library_code, jax_settings, trace_fingerprint
 from sgdjax._pytree import with_new_views
+from sgdjax._traces.fingerprints import trace_fingerprint
+from sgdjax._traces.freshness import afresh, is_library_code, jax_settings
 from sgdjax.problems import LinearProblem, losses
 
 _VALUE = operator.attrgetter("value")

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import optax
 import xarray as xr
 
-from sgdjax._fingerprint import fingerprint
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.estimators import minibatch
 from sgdjax.optim import rate_argument, sgd
 from sgdjax.optim.factories import as_transform

@@ -18,8 +18,8 @@ import filelock
 import jax
 import numpy as np
 
-from sgdjax._fingerprint import fingerprint
 from sgdjax._pytree import PyTree
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import wait_for_other_hosts
 from sgdjax.engine.jobs import Job, JobResults

@@ -15,8 +15,8 @@ import optax
 
 import sgdjax
 from sgdjax._arguments import is_traced, number
-from sgdjax._fingerprint import is_library_code
 from sgdjax._machine import host_memory, readable_bytes
+from sgdjax._traces.freshness import is_library_code
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.factory import Builder, MethodFactory

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import xarray as xr
 
-from sgdjax._fingerprint import traced
 from sgdjax._pytree import PyTree
+from sgdjax._traces.fingerprints import traced
 from sgdjax.engine.jobs import JobResults, stacked_shapes
 from sgdjax.engine.metrics import FINITE
 from sgdjax.engine.step import typed_like

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import sgdjax
-from sgdjax._fingerprint import traced
 from sgdjax._pytree import PyTree, pytree
+from sgdjax._traces.fingerprints import traced
 from sgdjax.engine.metrics import FINITE, Metrics
 from sgdjax.engine.step import Carry
 from sgdjax.problems import Problem

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import sgdjax
-from sgdjax._fingerprint import fingerprint, is_repeatable, trace_fingerprint
+from sgdjax._traces.fingerprints import fingerprint, is_repeatable, trace_fingerprint
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import key_of

@@ -13,7 +13,7 @@ import optax
 
 import sgdjax
 from sgdjax._arguments import number
-from sgdjax._fingerprint import afresh, remembered
+from sgdjax._traces.freshness import afresh, remembered
 from sgdjax.engine.jobs import Job
 from sgdjax.estimators import Estimator, Minibatch
 from sgdjax.optim import momentum, rate_argument, sgd, subgradient

@@ -11,8 +11,8 @@ import scipy.linalg
 
 from sgdjax import solving
 from sgdjax._arguments import number, whole_number
-from sgdjax._fingerprint import fingerprint
 from sgdjax._pytree import PyTree
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.problems import CompositeProblem, LinearProblem, Problem, starts
 from sgdjax.problems.base import cached
 from sgdjax.samplers import SecondMoments

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from sgdjax._fingerprint import fingerprint
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job, JobResults

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import sgdjax as sj
-from sgdjax.problems import mixing
+from sgdjax._traces import mixing
+from sgdjax._traces.jaxprs import depends_on
 
 X = np.random.default_rng(0).normal(size=(12, 6, 4)).astype(np.float32)
 Y = np.arange(12) % 3
@@ -69,7 +70,7 @@ def test_dependence_is_followed_through_calls(wrap):
     def function(x):
         return wrap(lambda x, y: (jax.lax.stop_gradient(x), jax.nn.relu(y), x * y))(x, jnp.ones(2))
 
-    assert mixing.depends_on(function, 1.0) == [True, False, True]
+    assert depends_on(function, 1.0) == [True, False, True]
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
-from sgdjax._fingerprint import remembered
 from sgdjax._indexing import entry, lookup
 from sgdjax._pytree import PyTree
+from sgdjax._traces.freshness import remembered
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, small_loop_options
 from sgdjax.engine.backends.chunks import LIBRARY_ROWS, SMALL_COLUMNS, Chunking, padded

@@ -11,9 +11,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from sgdjax._fingerprint import remembered
 from sgdjax._indexing import IN_BOUNDS
 from sgdjax._traces.elementwise import Elementwise, MixesCoordinatesError
+from sgdjax._traces.freshness import remembered
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import Backend, Tile, Tiling
 from sgdjax.engine.devices import Devices

@@ -16,9 +16,9 @@ import numpy as np
 from jax.lax import optimization_barrier as barrier
 
 from sgdjax import _xla
-from sgdjax._fingerprint import remembered
 from sgdjax._indexing import entry, with_entry
 from sgdjax._pytree import PyTree
+from sgdjax._traces.freshness import remembered
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, small_loop_options
 from sgdjax.engine.backends.chunks import padded

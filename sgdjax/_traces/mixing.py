@@ -5,17 +5,11 @@ alone. Every operation must then carry that axis through untouched. One that is 
 counts as mixing, and so do random draws, which belong to a whole batch.
 """
 
-import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax.extend.core import Literal, jaxprs_in_params
-
-from sgdjax._fingerprint import equations_in
-from sgdjax._pytree import PyTree
 from sgdjax._random import is_key
+from sgdjax._traces.jaxprs import equations_in, traces_in
 
 #: The length of the batch to trace.
 ROWS = 1031
@@ -28,8 +22,6 @@ _TOLD_BY_SHAPES = {
     *("squeeze", "stack", "transpose", "unstack"),
     *("argmax", "argmin", "reduce_max", "reduce_min", "reduce_sum"),
 }
-# These hand their arguments to one inner trace, once and in order.
-_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 
 def mixes_examples(jaxpr: Any) -> bool:
@@ -43,31 +35,8 @@ def draws(jaxpr: Any) -> bool:
         any(is_key(x.aval) for x in equation.invars)
         and not all(is_key(x.aval) for x in equation.outvars)
         for equation in equations_in(jaxpr)
-        if not any(jaxprs_in_params(equation.params))
+        if not any(traces_in(equation))
     )
-
-
-def depends_on(function: Callable[[PyTree], PyTree], argument: PyTree) -> list[bool]:
-    """For each leaf of `function(argument)`, whether it may depend on the argument."""
-    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
-    return _reached(jaxpr, [True] * len(jaxpr.invars))
-
-
-def _reached(jaxpr: Any, sources: list[bool]) -> list[bool]:
-    """Which outputs are computed from the inputs that `sources` marks."""
-    reached = {x for x, is_source in zip(jaxpr.invars, sources, strict=True) if is_source}
-
-    def marks(atoms: list[Any]) -> list[bool]:
-        return [not isinstance(atom, Literal) and atom in reached for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        given = marks(equation.invars)
-        if equation.primitive.name in _CALLS:
-            made = _reached(next(jaxprs_in_params(equation.params)), given)
-        else:
-            made = [any(given)] * len(equation.outvars)
-        reached.update(itertools.compress(equation.outvars, made))
-    return marks(jaxpr.outvars)
 
 
 def _keeps_apart(equation: Any) -> bool:
@@ -78,7 +47,7 @@ def _keeps_apart(equation: Any) -> bool:
     )
     if not any(map(_batch_axes, given + made)):
         return True
-    if any(jaxprs_in_params(params)):
+    if any(traces_in(equation)):
         # The operations inside a call or a loop are looked at in their turn.
         return name != "reduce" and params.get("length", 1) % ROWS != 0
     if name == "random_split":
