@@ -90,10 +90,8 @@ class Elementwise:
 
     def __call__(self, argument: Callable[[int], jax.Array]) -> list[jax.Array]:
         """The results, given a function from a position to a scalar or a block of one shape."""
-        count = len(self._traced.in_avals)
-        inputs: list[_Lazy] = [
-            functools.cache(functools.partial(argument, at)) for at in range(count)
-        ]
+        places = range(len(self._traced.in_avals))
+        inputs: list[_Lazy] = [functools.cache(functools.partial(argument, at)) for at in places]
         return [result() for result in interpret(self._traced, inputs, _constant, _deferred)]
 
 
