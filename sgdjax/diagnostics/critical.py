@@ -6,11 +6,11 @@ import math
 import numpy as np
 from scipy.special import stdtrit
 
-from sgdjax._text import shown
+from sgdjax._text import in_full, in_words, printable, shown
 from sgdjax.diagnostics.estimated import Estimated
 from sgdjax.results.comparisons import Results, named_results
 from sgdjax.results.curves import Curve, curves, grouped
-from sgdjax.results.intervals import CONFIDENCE
+from sgdjax.results.intervals import CONFIDENCE, Work, bootstrap_margins, resampled_work
 from sgdjax.results.selection import edges
 from sgdjax.results.targets import Crossing, checked_target, fastest
 
@@ -46,7 +46,8 @@ def critical_batch_size(
     At the critical batch size, training takes twice the fewest steps and twice the least work
     (McCandlish et al., 2018). Each batch size counts at its fastest settings, so sweep the step
     size too: a batch size whose fastest step size is at the edge of the grid is left out. The steps
-    are those of the first record at the target, so take many records.
+    are those of the first record at the target, so take many records. The interval covers
+    both the seeds' noise and the scatter about the curve, so one seed gives none.
 
     Args:
         result: One sweep, over at least three batch sizes.
@@ -66,8 +67,8 @@ def critical_batch_size(
             f"The fit needs {_FEWEST_SIZES} batch sizes or more, but the result has "
             f"{len(by_size)}. Sweep a list such as batch_size=[4, 16, 64, 256, 1024]."
         )
-    target = checked_target(list(by_size.values()), target)
-    steps, notes = {}, []
+    given, target = target, checked_target(list(by_size.values()), target)
+    work, notes = {}, []
     for size in sorted(by_size):
         crossing = fastest(by_size[size], target)
         if crossing is None:
@@ -80,14 +81,18 @@ def critical_batch_size(
                 f"{shown(crossing.curve.settings['learning_rate'])}, is at the edge of the grid."
             )
         else:
-            steps[size] = int(crossing.cost("step"))
+            work[size] = resampled_work(crossing, target, "step")
+    steps = {size: int(one.interval.mean) for size, one in work.items()}
     if len(steps) < _FEWEST_SIZES:
         raise ValueError(
             f"The fit needs the steps to the target {target:.4g} at {_FEWEST_SIZES} batch sizes, "
             f"but has {len(steps)}. {' '.join(notes)} Change target=, or sweep with more epochs, "
             "records or step sizes."
         )
-    value, low, high, fewest_steps = _fit(np.array([*steps]), np.array([*steps.values()]))
+    value, low, high, fewest_steps = _fit(np.array([*work]), [*work.values()])
+    if given is None:
+        level = f"{printable(in_words(members[0].metric))} {in_full(target)}"
+        notes.insert(0, f"It is for the steps to {level}.")
     if not min(steps) <= value <= max(steps):
         side = "larger" if value > max(steps) else "smaller"
         notes.append(f"It lies outside the batch sizes that were fitted, so try {side} ones.")
@@ -113,17 +118,23 @@ def _is_untuned(crossing: Crossing, group: list[Curve], target: float) -> bool:
     return inner is None or inner.record > crossing.record
 
 
-def _fit(sizes: np.ndarray, steps: np.ndarray) -> tuple[float, float, float, float]:
+def _fit(sizes: np.ndarray, work: list[Work]) -> tuple[float, float, float, float]:
     """The critical size by least squares on log steps, its profile interval, and the fewest steps.
 
     The best fit can lie at 0 or at infinity, where a local optimiser's covariance would mislead.
     """
     candidates = np.geomspace(sizes.min() / _REACH, sizes.max() * _REACH, _CANDIDATES)
-    log_fewest = np.log(steps) - np.log1p(candidates[:, None] / sizes)
-    errors, freedom = log_fewest.var(axis=1), len(sizes) - 2
+    log_fewest = np.log([one.interval.mean for one in work]) - np.log1p(candidates[:, None] / sizes)
+    errors, freedom = len(sizes) * log_fewest.var(axis=1), len(sizes) - 2
     best = errors.argmin()
-    slack = 1 + stdtrit(freedom, (1 + CONFIDENCE) / 2) ** 2 / freedom
+    scatter = errors[best] * stdtrit(freedom, (1 + CONFIDENCE) / 2) ** 2 / freedom
+    # Luck that bends the steps as another critical size would leaves no scatter. So measure how far
+    # resampling the seeds moves the log steps in that direction.
+    bend = candidates[best] / (candidates[best] + sizes)
+    bend = (bend - bend.mean()) / np.linalg.norm(bend - bend.mean())
+    seeds = min(len(one.seeds) for one in work)
+    luck = bootstrap_margins(bend @ [one.changes for one in work], seeds).max() ** 2
     candidates[[0, -1]] = 0, math.inf
-    value, plausible = float(candidates[best]), candidates[errors <= errors[best] * slack]
-    fewest = math.exp(log_fewest[best].mean()) if value < math.inf else 0.0
-    return value, float(plausible[0]), float(plausible[-1]), fewest
+    value, plausible = float(candidates[best]), candidates[errors <= errors[best] + scatter + luck]
+    low, high = plausible[[0, -1]].tolist() if seeds > 1 else (math.nan, math.nan)
+    return value, low, high, math.exp(log_fewest[best].mean()) if value < math.inf else 0.0

@@ -1,11 +1,13 @@
 """Confidence intervals for a mean over seeds.
 
 SGD's errors are skewed, and near the largest stable step size a few rare runs make up most of
-their mean. Student's t interval then misses far more often than it says. So it is widened by the
-bootstrap-t, which allows for skew, and left open where the tail is too heavy to have a variance.
+their mean. Student's t interval then misses far more often than it says. So where the runs show a
+skew, that side is widened by the bootstrap-t, and it is left open where the tail is too heavy to
+have a variance. Elsewhere it is Student's: on a few seeds, the bootstrap-t alone is far too wide.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +23,14 @@ _FEWEST_SEEDS = 4
 #: Beyond this, resampling is slow, and Student's t is as good.
 _MOST_SEEDS = 10_000
 _RESAMPLES = 2000
-#: At 2.5% and 97.5%, the bootstrap-t covers as little as 88% of skewed means from 32 seeds.
-_QUANTILES = (0.01, 0.99)
+#: At 2.5%, the bootstrap-t covers as little as 88% of skewed means from 32 seeds.
+_QUANTILE = 0.01
+#: Positive values whose standard deviation is over this share of their mean are taken as skewed.
+_WIDE_SPREAD = 0.3
 #: Hill's estimator reads this share of the values, and needs at least this many.
 _TAIL_SHARE, _FEWEST_IN_TAIL = 0.05, 5
+#: A run lags if its error is this many times the median run's.
+_LAGGING = 2
 
 
 class Interval(NamedTuple):
@@ -64,7 +70,7 @@ def margin(samples: np.ndarray, confidence: float = CONFIDENCE) -> np.ndarray:
 
 def final_value(curve: Curve) -> Interval:
     """The final mean. Its interval stops where the metric's range does."""
-    interval = _bootstrap_t(curve.values[:, curve.end])
+    interval = _widened(curve.values[:, curve.end], lambda side: _skew_margin(curve, side))
     if _has_rare_bad_runs(curve):
         interval = _opened(interval, curve.sign)
     return Interval(interval.mean, *np.clip(interval[1:], *curve.limits).tolist())
@@ -79,7 +85,13 @@ def paired_difference(curve: Curve, baseline: Curve) -> Interval:
     count = min(first.shape[1], second.shape[1])
     with np.errstate(invalid="ignore"):
         differences = first[:, -count:] - second[:, -count:]
-    interval = _bootstrap_t(differences[:, -1])
+
+    def skew_margin(side: int) -> float:
+        # A difference is no more skewed than its two methods can make it.
+        most = _skew_margin(curve, side) + _skew_margin(baseline, -side)
+        return most and min(most, _beyond_student(side * differences[:, -1]))
+
+    interval = _widened(differences[:, -1], skew_margin)
     for method, side in ((curve, curve.sign), (baseline, -curve.sign)):
         # A method's tail does not matter if even its worst runs are small beside the difference.
         if _has_rare_bad_runs(method) and _is_heavy_tailed(side * differences):
@@ -97,7 +109,7 @@ def resampled_work(crossing: Crossing, target: float, unit: str) -> Work:
     counts = np.random.default_rng(0).multinomial(len(seeds), shares, _RESAMPLES)
     costs = crossing.resampled_costs(unit, target, counts[:, seeds.argsort().argsort()] * shares)
     changes = np.log(np.minimum(costs, getattr(crossing.curve, unit)[-1]) / work)
-    low, high = work * np.exp(_bootstrap_margins(changes, len(seeds)) * (-1, 1))
+    low, high = work * np.exp(bootstrap_margins(changes, len(seeds)) * (-1, 1))
     is_open = np.isinf(costs).mean() > (1 - CONFIDENCE) / 2
     ends = np.minimum(low, crossing.earliest_cost(unit)), math.inf if is_open else high
     return Work(Interval(work, *map(float, ends)), frozenset(seeds), changes)
@@ -105,16 +117,16 @@ def resampled_work(crossing: Crossing, target: float, unit: str) -> Work:
 
 def work_ratio(ours: Work, theirs: Work) -> Interval:
     """One method's work over another's, paired if both ran on the same seeds."""
-    margins = _bootstrap_margins(ours.changes - theirs.changes, len(ours.seeds))
+    margins = bootstrap_margins(ours.changes - theirs.changes, len(ours.seeds))
     if ours.seeds != theirs.seeds:
-        above = _bootstrap_margins(ours.changes, len(ours.seeds))
-        below = _bootstrap_margins(-theirs.changes, len(theirs.seeds))
+        above = bootstrap_margins(ours.changes, len(ours.seeds))
+        below = bootstrap_margins(-theirs.changes, len(theirs.seeds))
         margins = np.hypot(*np.nan_to_num([above, below]))
     ratio = ours.interval.mean / theirs.interval.mean
     return Interval(ratio, *(ratio * np.exp(margins * (-1, 1))).tolist())
 
 
-def _bootstrap_margins(changes: np.ndarray, count: int) -> np.ndarray:
+def bootstrap_margins(changes: np.ndarray, count: int) -> np.ndarray:
     """Student's margins below and above a statistic, from how resampling `count` seeds moves it.
 
     Each side has its own spread, since near a noise floor a crossing can come far later, but not
@@ -135,7 +147,22 @@ def _has_rare_bad_runs(curve: Curve) -> bool:
     if curve.limits[1] < math.inf or curve.at_floor:
         return False
     errors = curve.sign * _later_values(curve)
-    return _is_heavy_tailed(errors if curve.limits[0] == 0 else errors - errors.min())
+    if curve.limits[0] < 0:
+        return _is_heavy_tailed(errors - errors.min())
+    return _is_heavy_tailed(errors) or _waits_for_refresh(curve)
+
+
+def _waits_for_refresh(curve: Curve) -> bool:
+    """Whether the runs refresh a reference point at random, and one has been seen to lag.
+
+    A run that waits long for a refresh stalls while the others converge. Such runs grow rarer but
+    ever further behind, so they still make up the mean once no seed shows one.
+    """
+    if curve.sweep.result.attrs.get("estimator") not in ("svrg", "sarah") or curve.sign < 0:
+        return False
+    values = curve.values[:, : curve.end + 1]
+    has_lagged = values.max(axis=0) > _LAGGING * np.median(values, axis=0)
+    return len(values) >= _FEWEST_SEEDS and bool(has_lagged.any())
 
 
 def _later_values(curve: Curve) -> np.ndarray:
@@ -143,18 +170,45 @@ def _later_values(curve: Curve) -> np.ndarray:
     return curve.values[:, (curve.end + 1) // 2 : curve.end + 1]
 
 
-def _bootstrap_t(samples: np.ndarray) -> Interval:
-    """The bootstrap-t interval (Efron and Tibshirani, 1993), but no narrower than Student's."""
-    count, mean, half = len(samples), float(samples.mean()), float(margin(samples))
+def _widened(samples: np.ndarray, extra: Callable[[int], float]) -> Interval:
+    """Student's interval, with `extra(-1)` more below it and `extra(1)` more above."""
+    mean, half = float(samples.mean()), float(margin(samples))
+    return Interval(mean, mean - half - extra(-1), mean + half + extra(1))
+
+
+def _skew_margin(curve: Curve, side: int) -> float:
+    """What the final mean's interval needs beyond Student's, above (1) or below (-1)."""
+    least = curve.sweep.result.attrs.get("optimal_loss", 0) if curve.metric == "loss" else 0
+    values = side * (_later_values(curve) - least)
+    extra = _beyond_student(values[:, -1])
+    return extra if extra and _is_skewed(values) else 0.0
+
+
+def _is_skewed(values: np.ndarray) -> bool:
+    """Whether values, by seed and record, show an upper tail that is longer than the lower."""
+    values = values[:, np.isfinite(values).all(axis=0)]
+    values = values[:, np.ptp(values, axis=0) > 0]
+    values = values / np.abs(values).max(axis=0)
+    # A few seeds cannot show a skew, but errors that spread widely have room only upwards.
+    if values[:, -1].min() >= 0 and values[:, -1].std(ddof=1) > _WIDE_SPREAD * values[:, -1].mean():
+        return True
+    cubes = (((values - values.mean(axis=0)) / values.std(axis=0)) ** 3).mean(axis=1)
+    # A normal sample's skewness has a standard error under sqrt(6 / n). Records that vary
+    # independently of each other narrow that, which the seeds' own scatter shows.
+    return bool(cubes.mean() > min(2 * math.sqrt(6 / len(cubes)), float(margin(cubes))))
+
+
+def _beyond_student(samples: np.ndarray) -> float:
+    """How far the bootstrap-t interval (Efron and Tibshirani, 1993) ends above Student's."""
+    count, half = len(samples), float(margin(samples))
     if not (_FEWEST_SEEDS <= count <= _MOST_SEEDS and half > 0):
-        return Interval(mean, mean - half, mean + half)
+        return 0.0
     # In units of `half`, and sorted so that the order of the seeds does not matter.
-    centred = np.sort(samples - mean) / half
+    centred = np.sort(samples - samples.mean()) / half
     resamples = np.random.default_rng(0).choice(centred, (count, _RESAMPLES))
     resamples = resamples[:, np.ptp(resamples, axis=0) > 0]
     errors = resamples.mean(axis=0) / margin(resamples) if resamples.size else np.zeros(1)
-    under, over = np.quantile(errors, _QUANTILES).tolist()
-    return Interval(mean, mean - half * max(over, 1), mean + half * max(-under, 1))
+    return half * max(-float(np.quantile(errors, _QUANTILE)) - 1, 0)
 
 
 def _is_heavy_tailed(values: np.ndarray) -> bool:

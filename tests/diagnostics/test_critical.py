@@ -13,6 +13,7 @@ def reaching(steps, sizes=SIZES):
     record = np.arange(2001)
     fast = np.where(record < np.array(steps)[:, None], 1.0, 0.1)
     values = np.stack([np.ones_like(fast), fast, np.ones_like(fast)], axis=1)[:, :, None]
+    values = values.repeat(2, axis=2)
     result = from_values(values, batch_size=list(sizes), learning_rate=[0.1, 1.0, 10.0])
     return result.assign_coords(step=("record", record))
 
@@ -21,7 +22,9 @@ def test_it_recovers_the_law_from_the_best_step_sizes():
     fit = critical_batch_size(reaching(40 * (1 + 16 / SIZES)))
     assert (fit.value, fit.fewest_steps) == pytest.approx((16, 40), rel=1e-3)
     assert (fit.target, fit.steps) == (0.1, {2: 360, 8: 120, 32: 60, 128: 45})
-    assert str(fit) == "estimated critical batch size: 16"
+    assert (
+        str(fit) == "estimated critical batch size: 16\nIt is for the steps to suboptimality 0.1."
+    )
 
 
 def test_it_agrees_with_a_general_fitter_on_noisy_steps():
@@ -32,6 +35,22 @@ def test_it_agrees_with_a_general_fitter_on_noisy_steps():
     fit = critical_batch_size(reaching(steps))
     assert fit.value == pytest.approx(expected, rel=1e-3)
     assert expected / 3 < fit.low < expected < fit.high < 3 * expected
+    assert np.isnan(critical_batch_size(reaching(steps).isel(seed=[0])).low)
+
+
+def test_the_interval_covers_luck_that_a_seed_has_at_every_batch_size():
+    random, step = np.random.default_rng(0), np.arange(1500)
+    # Each seed follows the law exactly, with a critical size of its own, so there is no scatter.
+    criticals = 16 * random.lognormal(0, 0.2, (100, 4))
+
+    def fit(own):
+        values = 1 - step / (80 * (1 + own[:, None] / SIZES[:, None, None]))
+        result = from_values(values, batch_size=list(SIZES)).assign_coords(step=("record", step))
+        return critical_batch_size(result, target=0.5)
+
+    exact, fits = fit(criticals.ravel()).value, [fit(own) for own in criticals]
+    assert np.mean([one.low <= exact <= one.high for one in fits]) >= 0.9
+    assert np.median([one.high / one.low for one in fits]) < 2.2
 
 
 @pytest.mark.parametrize(

@@ -60,11 +60,58 @@ def test_the_difference_of_two_light_tails_stays_closed():
     assert -1 < row["difference_low"] < row["difference_high"] < 1
 
 
-def test_normal_seeds_get_little_more_than_students_interval():
-    values = np.random.default_rng(0).normal(10, 1, (200, 2))
-    low, high = stats.ttest_1samp(values[:, -1], 0).confidence_interval()
-    row, slack = sj.summary(from_values(values)).iloc[0], 0.15 * (high - low)
-    assert low - slack < row["low"] <= low and high <= row["high"] < high + slack
+def intervals(groups, **others):
+    """The low and high ends for each group of seeds, from values by group, seed and record."""
+    result = from_values(groups, group=list(range(len(groups))), **others)
+    return sj.summary(result, by="group")[["low", "high"]].values.T
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_four_validation_losses_get_students_interval(side):
+    losses = 2.35 + side * (np.array([2.295, 2.379, 2.362, 2.377]) - 2.35)
+    ends = intervals([np.c_[[9] * 4, losses]], metric="test_loss")
+    np.testing.assert_allclose(ends.ravel(), stats.ttest_1samp(losses, 0).confidence_interval())
+
+
+@pytest.mark.parametrize("seeds", [4, 5, 8, 32])
+def test_normal_seeds_nearly_always_get_students_interval(seeds):
+    values = np.random.default_rng(0).normal(2.35, 0.04, (100, seeds, 11))
+    student = stats.ttest_1samp(values[..., -1], 0, axis=1).confidence_interval()
+    assert np.isclose(intervals(values, metric="loss"), student).all(axis=0).mean() >= 0.9
+
+
+def test_a_gap_is_found_as_often_as_by_students_test():
+    a, b = np.random.default_rng(0).normal(2.35, 0.04, (2, 100, 5, 2))
+    b += 0.12
+    trials = {
+        str(k): {"a": from_values(a[k], metric="loss"), "b": from_values(b[k], metric="loss")}
+        for k in range(100)
+    }
+    student = stats.ttest_rel(a[..., -1], b[..., -1], axis=1).pvalue < 0.05
+    assert student.mean() > 0.9
+    assert list(sj.summary(trials, baseline="a")["difference_low"][1::2] > 0) == list(student)
+    assert list(~sj.results.ranking(trials)["is_tied"][1::2]) == list(student)
+
+
+@pytest.mark.parametrize("seeds", [4, 8])
+@pytest.mark.parametrize(
+    ("least", "records", "attrs"), [(0, 2, {}), (100, 2, {"optimal_loss": 100}), (100, 51, {})]
+)
+def test_a_few_skewed_seeds_are_covered(seeds, least, records, attrs):
+    values = least + np.random.default_rng(0).lognormal(0, 1, (300, seeds, records))
+    (low, high), exact = intervals(values, metric="loss", attrs=attrs), least + np.exp(0.5)
+    assert np.mean((low <= exact) & (exact <= high)) >= 0.9
+    assert np.mean(stats.ttest_1samp(values[..., -1], exact, axis=1).pvalue > 0.05) < 0.87
+
+
+def test_svrg_is_covered_when_no_seed_still_waits_for_a_refresh():
+    data = sj.datasets.standardize(sj.datasets.builtin("breast_cancer"))
+    problem = sj.problems.logistic(data.X, data.y, l2=0.1)
+    options = {"batch_size": 16, "learning_rate": 0.1, "epochs": 8, "seeds": GROUPS * SEEDS}
+    values = sj.sweep(problem, estimator=sj.estimators.svrg, **options)["suboptimality"].values
+    groups, mean = values.reshape(GROUPS, SEEDS, -1), values[:, -1].mean()
+    assert np.mean(intervals(groups, attrs={"estimator": "svrg"})[1] >= mean) >= 0.95
+    assert np.mean(intervals(groups)[1] >= mean) < 0.9
 
 
 @pytest.mark.filterwarnings("error")
