@@ -46,18 +46,3 @@ def counted(count: Any, noun: str, plural: str = "") -> str:
 def in_full(target: float) -> str:
     """A target, unrounded, since a curve may only just reach it."""
     return "" if math.isnan(target) else repr(float(target)).removesuffix(".0")
-
-
-def measured(
-    mean: float, low: float = math.nan, high: float = math.nan, digits: int = 4
-) -> tuple[str, str]:
-    """A mean and its interval, with enough digits to tell its ends apart, or else `digits`."""
-    if 0 < high - low < math.inf and mean != 0:
-        digits = min(max(2 + math.ceil(math.log10(abs(mean) / (high - low))), 3), 7)
-    style = f"#.{digits}g" if mean == 0 or 0.1 <= abs(mean) < 1e3 else f".{digits - 1}e"
-
-    def text(value: float) -> str:
-        return "0" if value == 0 else format(value, style).rstrip(".")
-
-    interval = "" if math.isnan(low) else f"[{text(low)}, {text(high)}]"
-    return "" if math.isnan(mean) else text(mean), interval

@@ -115,10 +115,15 @@ def _tuning_plots(
     result: Result, options: ReportOptions, problems: Mapping[str, Problem]
 ) -> Iterator[tuple[str, Axes]]:
     metric, target = options.metric, options.target_value
+    ranking = results.ranking(result, metric, target=target)
+    has_target = "target" in ranking
     for place, (name, own) in _data_folders(result).items():
         problem = problems.get(name) if name else next(iter(problems.values()), None)
         yield f"{place}convergence", plots.convergence(own, metric, others=False)
-        yield f"{place}steps_to_target", plots.steps_to_target(own, metric, target=target)
+        if has_target:
+            yield f"{place}steps_to_target", plots.steps_to_target(own, metric, target=target)
+        else:
+            yield f"{place}batch_size", plots.batch_size(own, metric, y="final")
         ax = plots.best_step_size(own, metric, target=target, problem=problem)
         yield f"{place}best_step_size", ax
         # The trials hold only what was tuned for, whatever this report is on.
@@ -126,9 +131,9 @@ def _tuning_plots(
     if place:
         yield "ranks", plots.ranks(result, metric, target=target)
         # A profile compares ratios, which a score that is maximised or negative does not have.
-        ranking = results.ranking(result, metric, target=target)
-        measure = "passes" if ranking["ratio"].isna().any() else ranking["measure"].iloc[0]
-        yield "profile", plots.profile(result, metric, measure=measure, target=target)
+        if ranking["ratio"].notna().all():
+            measure = ranking["measure"].iloc[0]
+            yield "profile", plots.profile(result, metric, measure=measure, target=target)
 
 
 def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, Axes]]:

@@ -6,9 +6,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 import sgdjax
+from sgdjax.optim import protocols
 
 #: Our rules that Optax also has, at a constant step size: Optax's name, the arguments that it
 #: calls otherwise, and those that it needs besides.
@@ -18,6 +21,21 @@ _IN_OPTAX: dict[str, tuple[str, dict[str, str], dict[str, Any]]] = {
     "sj.optim.rmsprop": ("optax.rmsprop", {}, {"eps_in_sqrt": False}),
     "sj.optim.adam": ("optax.adam", {}, {}),
 }
+#: The sets of extra arguments that public rules take, fewest first, and their values in `_STEP`.
+_EXTRAS: tuple[dict[str, str], ...] = (
+    {},
+    {"value": "value"},
+    {"value": "value", "grad": "grad", "value_fn": "loss"},
+    {"obj_fn": "loss"},
+)
+_STEP = """\
+def step(params, state, loss):  # loss(params) is that of one batch.
+    value, grad = jax.value_and_grad(loss)(params)
+    updates, state = optimizer.update(grad, state, params{})
+    return optax.apply_updates(params, updates), state"""
+_SCHEDULE_FREE = """\
+def eval_params(params, state):  # Score and keep these, not the parameters that take the steps.
+    return optax.contrib.schedule_free_eval_params(state, params)"""
 
 
 def described(factory: Any) -> str:
@@ -49,6 +67,39 @@ def source(description: str, settings: Mapping[str, Any]) -> tuple[str, str]:
     order = sorted(arguments, key=lambda key: key != "learning_rate")
     call = f"{name}({', '.join(f'{key}={_literal(arguments[key])}' for key in order)})"
     return "import optax" if name.startswith("optax") else "import sgdjax as sj", call
+
+
+def training_step(description: str, settings: Mapping[str, Any]) -> str | None:
+    """Functions that run the `optimizer` of `source`, if the usual Optax loop would not.
+
+    Empty if that loop does. None if these cannot either, as for DP-SGD, which needs the gradient of
+    each example.
+    """
+    name, bound = json.loads(description)
+    if name not in _public():
+        return None
+    optimizer = optax.with_extra_args_support(_public()[name](**{**bound, **settings}))
+    params = jax.ShapeDtypeStruct((2, 2), jnp.result_type(float))
+    state = jax.eval_shape(optimizer.init, params)
+    extras = next((one for one in _EXTRAS if _can_update(optimizer, params, state, one)), None)
+    if extras is None or protocols.needs_example_gradients(state):
+        return None
+    step = _STEP.format("".join(f", {key}={value}" for key, value in extras.items()))
+    if protocols.is_schedule_free(state):
+        return f"{step}\n\n{_SCHEDULE_FREE}"
+    return step if extras else ""
+
+
+def _can_update(optimizer: Any, params: Any, state: Any, extras: dict[str, str]) -> bool:
+    def update(params: jax.Array, state: optax.OptState) -> Any:
+        values = {"value": params.sum(), "grad": params, "loss": jnp.sum}
+        return optimizer.update(params, state, params, **{k: values[v] for k, v in extras.items()})
+
+    try:
+        jax.eval_shape(update, params, state)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _numeric_defaults(name: str) -> dict[str, Any]:

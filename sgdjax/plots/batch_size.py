@@ -1,4 +1,4 @@
-"""Work to reach a target, against batch size."""
+"""The work to reach a target, or the final value, against batch size."""
 
 import math
 from typing import Any, Unpack
@@ -12,6 +12,8 @@ from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import WORK_UNITS, Curve, curves, grouped, require_work
+from sgdjax.results.equal_work import at_equal_work, unequal_work_note
+from sgdjax.results.selection import best_curve
 from sgdjax.results.targets import Crossing, Target, fastest, targets_by_data_set
 
 _MOST_TICKS = 13
@@ -40,7 +42,8 @@ def batch_size(
         metric: By default that of `sj.summary`.
         ax: The axes to draw on, or a list with axes for each data set.
         target: A value, or a dict of them by data set. By default, that of `sj.summary`.
-        y: `gradient_evaluations`, `step`, `epoch`, `passes` or `seconds`.
+        y: `gradient_evaluations`, `step`, `epoch`, `passes` or `seconds`. Or `final`, for the final
+            value at equal work and the best settings, which needs no target.
         optimal: A predicted best batch size, to mark.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
@@ -49,9 +52,13 @@ def batch_size(
         The axes. Several data sets get a panel each, and then the first panel is returned.
     """
     found = curves(results, metric, maximize)
-    require_work("y", y, found)
     if any("batch_size" not in curve.settings for curve in found):
         raise ValueError("The result has no batch_size. Select one rather than reduce over it.")
+    if y == "final":
+        if target is not None or optimal is not None:
+            raise ValueError("target and optimal go with work. Leave them out for a final value.")
+        return _final_values(at_equal_work(found, by=()), ax, options)
+    require_work("y", y, found)
     targets = targets_by_data_set(found, target)
     metric = in_words(found[0].metric)
     with Canvas(targets, ax, **options) as canvas:
@@ -66,6 +73,46 @@ def batch_size(
                 panel.set_title(value and f"target {value}")
             panel.set(xlabel="batch size", ylabel=f"{WORK_UNITS[y]}\n{canvas.text(goal, 1.8)}")
     return canvas.ax
+
+
+def _final_values(found: list[Curve], ax: Panels, options: FigureOptions) -> Axes:
+    with Canvas((curve.sweep.data for curve in found), ax, **options) as canvas:
+        looks = canvas.looks(curve.sweep.method for curve in found)
+        for panel, members in canvas.split(found).items():
+            values = []
+            for name, own in grouped(members, canvas.name).items():
+                look = {"marker": "o", "label": canvas.text(name)} | looks[own[0].sweep.method]
+                values += _draw_finals(panel, own, look)
+            style.band_key(panel, members, brief=bool(canvas.panel_width))
+            sizes = sorted({curve.settings["batch_size"] for curve in members})
+            scale_sizes(panel, sizes, canvas.panel_width)
+            if values and style.is_logarithmic(members[0], np.array(values)):
+                panel.set_yscale("log")
+                style.plain_ticks(panel.yaxis)
+            work = "after unequal work" if unequal_work_note(members) else "at equal work"
+            metric = canvas.metric_label(members[0].metric)
+            panel.set(xlabel="batch size", ylabel=f"final {metric}\n{work}")
+            panel.grid(alpha=0.25, linewidth=0.5)
+    return canvas.ax
+
+
+def _draw_finals(ax: Axes, members: list[Curve], look: dict[str, Any]) -> list[float]:
+    """Draws one method's line and band, and gives the means."""
+    by_size = grouped(members, lambda curve: curve.settings["batch_size"])
+    best = {size: curve for size in sorted(by_size) if (curve := best_curve(by_size[size]))}
+    means = [curve.final for curve in best.values()]
+    ax.plot([*best], means, markersize=5, **look)
+    if best:
+        bands = [np.quantile(curve.values[:, curve.end], style.BAND) for curve in best.values()]
+        _draw_band(ax, [*best], *np.transpose(bands), color=look["color"])
+    for size in by_size.keys() - best.keys():
+        style.mark_top(ax, size, look["color"], "no setting worked")
+    return means
+
+
+def _draw_band(ax: Axes, sizes: list[float], *ends: np.ndarray, color: Any) -> None:
+    span, width = (ax.fill_between, 0) if len(sizes) > 1 else (ax.vlines, 7)
+    span(sizes, *ends, linewidth=width, color=color, alpha=0.2)
 
 
 def _draw_panel(
@@ -116,8 +163,7 @@ def _draw(
     mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
     ax.plot(sizes, mean, markersize=5, **look)
     if len(members[0].seeds) > 1:
-        span, width = (ax.fill_between, 0) if len(sizes) > 1 else (ax.vlines, 7)
-        span(sizes, low, high, linewidth=width, color=look["color"], alpha=0.2)
+        _draw_band(ax, sizes, low, high, color=look["color"])
     return crossings
 
 

@@ -167,7 +167,7 @@ def _every_setting(canvas: Canvas, groups: list[list[Curve]]) -> list[_Line]:
 
 
 def _best_settings(canvas: Canvas, groups: list[list[Curve]]) -> list[_Line]:
-    """Colours methods and dashes their batch sizes; with one method, colours its batch sizes."""
+    """Colours methods and marks their batch sizes; with one method, colours its batch sizes."""
     methods = canvas.looks(group[0].sweep.method for group in groups)
     sizes = list(dict.fromkeys(group[0].settings.get("batch_size") for group in groups))
     colors = dict(zip(sizes, style.ordered_colors(len(sizes)), strict=True))
@@ -176,12 +176,14 @@ def _best_settings(canvas: Canvas, groups: list[list[Curve]]) -> list[_Line]:
     # Panels share a legend, so it leaves out the settings, which differ from one to the next.
     has_sizes = len(sizes) > 1 and not (canvas.is_split and is_named)
     lines = []
-    for index, group in enumerate(groups):
+    for group in groups:
         method, best = group[0].sweep.method, _best_or_longest(group)
         look = methods[method] if is_named else {"color": colors[best.settings.get("batch_size")]}
-        earlier = sum(other[0].sweep.method == method for other in groups[:index])
         if is_named and not canvas.is_split and len(groups) > len(methods):
-            look = look | {"linestyle": style.cycled(style.DASHES, earlier)}
+            # Dashes count on from the method's own, which tell it from one of a like colour.
+            place = sizes.index(best.settings.get("batch_size"))
+            dashes = style.cycled(style.DASHES, style.DASHES.index(look["linestyle"]) + place)
+            look = look | {"linestyle": dashes, "marker": style.cycled(style.MARKERS, place)}
         tuned = [n for n in best.swept if n != "batch_size" and len(groups) > 1]
         names = ["batch_size"] * has_sizes + ([] if canvas.is_split else tuned)
         label = _label(canvas, best, names, named=is_named)

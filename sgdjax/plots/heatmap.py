@@ -9,12 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.patches import Patch, Rectangle
 
-from sgdjax._text import in_words, shown
+from sgdjax._text import in_words
 from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
-from sgdjax.results.curves import Curve, grouped, tuning_groups
-from sgdjax.results.equal_work import tuned_and_shown
+from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
+from sgdjax.results.equal_work import tuned_and_shown, unequal_work_note
+from sgdjax.results.numbers import settings_column
 from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_NUMBERED_COLUMNS = 14
@@ -30,8 +31,8 @@ def heatmap(
     metric: str | None = None,
     *,
     ax: Panels = None,
-    x: str = "learning_rate",
-    y: str = "batch_size",
+    x: str | None = None,
+    y: str | None = None,
     maximize: bool | None = None,
     tune_on: str | None = None,
     equal_work: bool = True,
@@ -46,8 +47,8 @@ def heatmap(
         results: A sweep, a comparison, or a dict of them.
         metric: By default that of `sj.summary`.
         ax: The axes to draw on, or a list with axes for each data set.
-        x: The setting along the columns.
-        y: The setting along the rows.
+        x: The setting along the columns. By default one that varies, first of all the step size.
+        y: The setting along the rows. By default another, first of all the batch size.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         tune_on: The metric that chooses the best settings. By default that of `sj.summary`'s
             default table, whichever metric is drawn.
@@ -57,14 +58,9 @@ def heatmap(
     Returns:
         The axes. Several data sets get a panel each, and then the first panel is returned.
     """
+    x, y = _axes(curves(results, metric, maximize), x, y)
     in_colour = tuned_and_shown(results, metric, tune_on, maximize, equal_work, [y])
     found = list(in_colour.values())
-    known = dict.fromkeys(["batch_size", "learning_rate", *(n for c in found for n in c.settings)])
-    for argument, name in (("x", x), ("y", y)):
-        if name not in known:
-            raise ValueError(f"{argument} must be one of {', '.join(known)}, but got {name!r}.")
-    if x == y:
-        raise ValueError(f"x and y are both {x!r}. Name another setting as y.")
     options.setdefault("legend", "below")
     with Canvas((curve.sweep.data for curve in found), ax, _NARROWEST, **options) as canvas:
         sizes = [
@@ -73,6 +69,24 @@ def heatmap(
         ]
         canvas.resize(*np.minimum(np.max(sizes, axis=0), 20))
     return canvas.ax
+
+
+def _axes(found: list[Curve], x: str | None, y: str | None) -> tuple[str, str]:
+    """`x` and `y`, where one that was left out is a setting that varies within some method."""
+    known = dict.fromkeys(["batch_size", "learning_rate", *(n for c in found for n in c.settings)])
+    for argument, name in (("x", x), ("y", y)):
+        if name is not None and name not in known:
+            raise ValueError(f"{argument} must be one of {', '.join(known)}, but got {name!r}.")
+    if x is not None and x == y:
+        raise ValueError(f"x and y are both {x!r}. Name another setting as y.")
+    methods = tuning_groups(found, by=())
+
+    def is_fixed(name: str) -> bool:
+        return all(len({curve.settings.get(name) for curve in own}) == 1 for own in methods)
+
+    free = sorted((name for name in known if name not in (x, y)), key=is_fixed)
+    chosen = sorted(free[: [x, y].count(None)], key=lambda name: name == "batch_size")
+    return x or chosen[0], y or chosen[-1]
 
 
 def _draw_panel(
@@ -107,10 +121,11 @@ def _draw_panel(
             canvas.key(Patch(label=canvas.text(f"best{criterion} in its row"), **_BEST))
 
     is_named = len(set(map(canvas.name, found))) > 1
-    parts = [(canvas.name(first) * is_named, shown(first.settings.get(y), 3)) for first, *_ in rows]
+    settings = settings_column(y, [first.settings.get(y) for first, *_ in rows])
+    parts = zip([canvas.name(first) * is_named for first, *_ in rows], settings, strict=True)
     names = [canvas.text(", ".join(filter(None, part)), 1.1) for part in parts]
     ax.set_yticks(range(len(rows)), names)
-    labels = [canvas.text(shown(value, 3)) for value in columns]
+    labels = list(map(canvas.text, settings_column(x, columns)))
     ax.set_xticks(range(len(columns)), labels, rotation=0 if is_numbered else 90)
     ax.set_xlabel(canvas.text(in_words(x)))
     ax.set_ylabel("method, " * is_named + canvas.text(in_words(y)))
@@ -134,18 +149,25 @@ def _draw_cells(
         label = f"final {canvas.metric_label(found[0].metric)}"
         label += "\n" if canvas.panel_width else ", "
         label += "mean over seeds" if any(len(c.seeds) > 1 for c in found) else "one seed"
-        label += "\nat equal work" * any(curve.is_cut_short for curve in found)
+        if unequal_work_note(found):
+            label += "\nafter unequal work"
+        elif any(curve.is_cut_short for curve in found):
+            label += "\nat equal work"
         extend = "max" if overflows else "neither"
         bar = ax.figure.colorbar(image, ax=ax, label=label, extend=extend)
         if isinstance(norm, LogNorm):
             style.plain_ticks(bar.ax.yaxis)
     text: dict[str, Any] = {"ha": "center", "va": "center", "size": 6 if canvas.panel_width else 8}
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    is_plain = not isinstance(norm, LogNorm) and bool(((sizes >= 0.01) & (sizes < 1000)).all())
     for (row, place), value in np.ndenumerate(values):
         if math.isinf(value):
             _outline(ax, row, place, **_FAILED)
         elif is_numbered and not math.isnan(value):
             is_dark = np.dot(colors(norm(value))[:3], (0.3, 0.59, 0.11)) < 0.5
-            ax.text(place, row, _brief(value, norm), color="white" if is_dark else "black", **text)
+            ax.text(
+                place, row, _brief(value, is_plain), color="white" if is_dark else "black", **text
+            )
 
 
 def _norm(found: list[Curve], values: np.ndarray) -> tuple[Normalize, bool]:
@@ -160,11 +182,9 @@ def _norm(found: list[Curve], values: np.ndarray) -> tuple[Normalize, bool]:
     return Normalize(values.min(), values.max()), overflows
 
 
-def _brief(value: float, norm: Normalize) -> str:
-    if isinstance(norm, LogNorm) or not 0.01 <= abs(value) < 1000:
-        mantissa, exponent = f"{value:.1e}".split("e")
-        return f"{mantissa}e{int(exponent)}".removesuffix("e0")
-    return f"{value:#.4g}"
+def _brief(value: float, is_plain: bool) -> str:
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{value:#.4g}" if is_plain else f"{mantissa}e{int(exponent)}"
 
 
 def _outline(ax: Axes, row: int, column: int, **look: Any) -> None:

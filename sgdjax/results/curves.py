@@ -99,6 +99,12 @@ class Curve:
         return bool(self.step[self.end] < self.step[-1])
 
     @property
+    def is_scheduled(self) -> bool:
+        """Whether a schedule makes the early records unlike the end of a shorter run."""
+        attrs = self.sweep.result.attrs
+        return bool(attrs.get("scheduled", attrs.get("step_size_rule") == "schedule"))
+
+    @property
     def swept(self) -> list[str]:
         """The settings that are dimensions of the sweep."""
         return [name for name in self.settings if name in self.sweep.result.dims]

@@ -18,6 +18,9 @@ def at_equal_work(found: list[Curve], by: Iterable[str] = ("batch_size",)) -> li
 
     If `by` gives each batch size its own row, and all methods ran at the same ones, no two batch
     sizes are compared. Each then has its own budget.
+
+    A scheduled curve keeps its end, so the longest of those sets the budget. Curves that end sooner
+    are then short of it.
     """
     moved: dict[Curve, Curve] = {}
     for members in by_data_set(found).values():
@@ -55,6 +58,21 @@ def is_over_budget(curve: Curve) -> bool:
     return is_off_budget(curve) and bool(curve.gradient_evaluations[curve.end] > curve.budget)
 
 
+def unequal_work_note(found: Iterable[Curve]) -> str:
+    """What to tell a reader if a schedule kept curves from being read at equal work; else empty."""
+    if not any(has_ended_early(curve) and not curve.diverged.any() for curve in found):
+        return ""
+    return (
+        "The runs did unequal work, which favours the longer ones: a run with a schedule is judged "
+        "only at its end. To compare them fairly, give all the same number of passes."
+    )
+
+
+def has_ended_early(curve: Curve) -> bool:
+    """Whether the runs were over before the budget, which only a longer schedule can cause."""
+    return is_off_budget(curve) and bool(curve.gradient_evaluations[-1] < curve.budget)
+
+
 def _batch_size(curve: Curve) -> float:
     return curve.settings.get("batch_size", 1)
 
@@ -66,6 +84,9 @@ def _common_budget(group: list[Curve]) -> float:
     shortest = float(np.min([curve.gradient_evaluations[-1] for curve in stable]))
     if not shortest > 0:
         return math.nan
+    # Up to a batch of a run's work comes from rounding its length up to whole steps.
+    if ends := [c.gradient_evaluations[-1] - _batch_size(c) + 1 for c in stable if c.is_scheduled]:
+        return float(max(shortest, *ends))
     budgets, worst = shortest * _SHARES, np.full(len(_SHARES), WORK_TOLERANCE)
     for curve in stable:
         mismatch = _mismatch(curve, _nearest_record(curve, budgets), budgets)
@@ -83,6 +104,8 @@ def _common_budget(group: list[Curve]) -> float:
 def _ended_at(curve: Curve, budget: float) -> Curve:
     if math.isnan(budget):
         return curve
+    if curve.is_scheduled:
+        return dataclasses.replace(curve, budget=budget)
     is_equal = _mismatch(curve, curve.end, budget) <= WORK_TOLERANCE
     end = curve.end if is_equal else int(_nearest_record(curve, budget))
     ended = dataclasses.replace(curve, end=end, budget=budget)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from sgdjax._text import counted, in_full, in_words, measured, printable
+from sgdjax._text import counted, in_full, in_words, printable
+from sgdjax.results import numbers
 from sgdjax.results.curves import WORK_TOLERANCE, WORK_UNITS
 from sgdjax.results.intervals import CONFIDENCE
 from sgdjax.results.rankings import is_complete, mean_ranks
@@ -23,7 +24,12 @@ class Cell(NamedTuple):
 
 def cells(table: pd.DataFrame, transpose: bool) -> tuple[list[str], list[tuple[str, list[Cell]]]]:
     """The headings, and each row's name and cells. Several data sets add the mean ranks."""
-    found = {(row["method"], row["data"]): _cell(row) for row in table.to_dict("records")}
+    found = {}
+    # Transposed, every column has all the data sets, so they share one format.
+    for part in [table] if transpose else [part for _, part in table.groupby("data")]:
+        scores = part.loc[part["failure"] == "", ["mean", "low", "high"]].values
+        spec = numbers.column_format(scores, 4 if part["measure"].iloc[0] == "final" else 3)
+        found |= {(row["method"], row["data"]): _cell(row, spec) for row in part.to_dict("records")}
     methods, data_sets = table["method"].unique(), table["data"].unique()
     grid = [
         [found.get((method, data), Cell("not run")) for data in data_sets] for method in methods
@@ -72,15 +78,14 @@ def _has_ranks(table: pd.DataFrame) -> bool:
     return min(table[["method", "data"]].nunique()) > 1 and is_complete(table)
 
 
-def _cell(row: dict) -> Cell:
+def _cell(row: dict, spec: str) -> Cell:
     if row["failure"]:
         return Cell(row["failure"])
+    mean = numbers.formatted(row["mean"], spec)
     if row.get("at_floor"):
-        return Cell(f"≤ {row['mean']:.1e}", is_bold=row["is_tied"])
+        return Cell(f"≤ {mean}", is_bold=row["is_tied"])
     low, high = (row["low"], row["high"]) if row["low"] < row["high"] else (math.nan, math.nan)
-    is_rough = math.isinf(high - low) or row["measure"] != "final"
-    mean, interval = measured(row["mean"], low, high, digits=3 if is_rough else 4)
-    return Cell(mean, low, high, interval, row["is_tied"])
+    return Cell(mean, low, high, numbers.interval(low, high, spec), row["is_tied"])
 
 
 def _score(table: pd.DataFrame) -> str:

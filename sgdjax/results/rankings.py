@@ -18,7 +18,7 @@ from sgdjax.results.curves import (
     require_work,
     tuning_groups,
 )
-from sgdjax.results.equal_work import is_off_budget, tuned_and_shown
+from sgdjax.results.equal_work import is_off_budget, tuned_and_shown, unequal_work_note
 from sgdjax.results.selection import best_curve, edges, held_out_note
 from sgdjax.results.targets import Target, targets_by_data_set
 
@@ -205,7 +205,7 @@ def _row(
 
 
 def _remarks(table: pd.DataFrame, found: list[Curve]) -> list[str]:
-    remarks = [held_out_note(tuning_groups(found, by=()))]
+    remarks = [held_out_note(tuning_groups(found, by=())), unequal_work_note(found)]
     for members in by_data_set(found).values():
         seeds = [set(group[0].seeds) for group in tuning_groups(members, by=())]
         if len(seeds) > 1 and len(set.intersection(*seeds)) < 2:

@@ -35,7 +35,7 @@ def best(
             given. They come back with each grid narrowed to its winner, ready to run again.
             Without them, a hyperparameter that is not a number comes back as its name.
         equal_work: Whether to compare at the work that all settings and methods have done, rather
-            than at the end of each run.
+            than at the end of each run. A run with a schedule is always judged at its end.
 
     Returns:
         For a sweep, its `batch_size`, `learning_rate` and `hyperparameters`. For a comparison, a

@@ -10,7 +10,12 @@ import pandas as pd
 from sgdjax._text import printable
 from sgdjax.results.comparisons import HELD_OUT, Results, metric_names, named_results, notes
 from sgdjax.results.curves import Curve, by_data_set, curves, grouped, in_metric, tuning_groups
-from sgdjax.results.equal_work import at_equal_work, is_off_budget
+from sgdjax.results.equal_work import (
+    at_equal_work,
+    has_ended_early,
+    is_off_budget,
+    unequal_work_note,
+)
 from sgdjax.results.intervals import Interval, final_value, paired_difference
 from sgdjax.results.selection import best_curve, edges, failure, held_out_note
 from sgdjax.results.targets import Target, fastest, targets_by_data_set
@@ -43,8 +48,8 @@ def summary(
         results: A sweep, a comparison, or a dict of either by data set.
         metric: By default the one that `sj.tune` tuned, or `suboptimality`, or else `loss`.
         target: The value that the mean over seeds is to reach, or a dict of them by data set. By
-            default that of `sj.tune`, or else the tightest that every row of the data set reaches,
-            leaving out rows that are far behind the rest.
+            default that of `sj.tune`, if it had one. For a sweep, the tightest that every row of
+            the data set reaches, leaving out rows that are far behind the rest.
         by: The settings that get rows of their own; the rest are tuned. `()` tunes them all.
         baseline: The method that paired differences are taken from. By default, the best one.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
@@ -74,6 +79,10 @@ def summary(
         if name in HELD_OUT and name != found[0].metric
     }
     targets = targets_by_data_set(found, target, by)
+    for data, members in by_data_set(found).items():
+        # Settings that were tuned for a final value say little about the work to any other.
+        if target is None and all(map(_was_tuned_without_target, members)):
+            targets[data] = math.nan
 
     rows = []
     for data, members in by_data_set(found).items():
@@ -110,6 +119,11 @@ def _require_among(argument: str, names: list[str], known: list[str]) -> None:
         if name not in known:
             choices = printable(", ".join(known))
             raise ValueError(f"{argument} names {name!r}, but the choices are {choices}.")
+
+
+def _was_tuned_without_target(curve: Curve) -> bool:
+    attrs = curve.sweep.result.attrs
+    return "tuned_metric" in attrs and "target" not in attrs
 
 
 def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
@@ -179,15 +193,15 @@ def _failure_columns(group: list[Curve]) -> dict[str, int]:
 def _remarks(table: pd.DataFrame, groups: list[list[Curve]]) -> list[str]:
     runs, diverged, undefined, worse = table[["runs", "diverged", "undefined", "worsened"]].sum()
     ends = table.filter(["low", "high", *_DIFFERENCE[1:]])
+    found = [curve for group in groups for curve in group]
     remarks = {
         held_out_note(groups): True,
+        unequal_work_note(found): True,
         "Longer or costlier runs are read at the work that all have done, before their end. To let "
-        "every method and schedule finish at the same work, sweep with passes=.": (
-            table["cut_short"].any()
-        ),
+        "every method finish at the same work, sweep with passes=.": (table["cut_short"].any()),
         "Some settings have no record near that work, so their comparison is rough and is not "
         "paired: keep more records, or sweep with passes=.": any(
-            is_off_budget(c) for group in groups for c in group if not c.diverged.any()
+            is_off_budget(c) and not has_ended_early(c) for c in found if not c.diverged.any()
         ),
         "An interval that ends at inf is open: rare, very bad runs may make up most of the true "
         "mean. A smaller step size makes them less extreme.": np.isinf(ends).any(axis=None),

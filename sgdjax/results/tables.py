@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from sgdjax._text import counted, in_full, in_words, measured, printable, shown
-from sgdjax.results import markup, ranking_tables
+from sgdjax._text import counted, in_full, in_words, printable, shown
+from sgdjax.results import markup, numbers, ranking_tables
 from sgdjax.results.comparisons import HELD_OUT
 from sgdjax.results.curves import WORK_TOLERANCE
 from sgdjax.results.intervals import CONFIDENCE
@@ -123,17 +123,23 @@ def _in_latex(name: str, row: list[Cell]) -> list[list[str]]:
 
 def _readable_summary(table: pd.DataFrame) -> pd.DataFrame:
     _require_summary(table)
-    rows = table.to_dict("records")
     names = list(table.columns)
     labels = [name for name in ("data", "method") if name in names and table[name].nunique() > 1]
     settings = names[names.index("method") + 1 : names.index("metric")]
-    shows_work = _work_differs(table)
+    shows_work, specs = _work_differs(table), _formats(table)
+    as_text = {
+        prefix + name: numbers.settings_column(name, table[prefix + name].tolist())
+        for prefix in ("", "fastest_")
+        for name in settings
+        if prefix + name in table
+    }
+    rows = table.assign(**as_text).to_dict("records")
     text = pd.DataFrame(
         [
             {name: row[name] for name in labels}
             | {in_words(name): _setting(row, name, "") for name in settings}
             | {"passes": shown(row["passes"], 3) if shows_work else ""}
-            | _final_cells(row)
+            | _final_cells(row, specs)
             | _target_cells(row, settings)
             | _failure_cells(row, has_worsened=table["worsened"].any())
             for row in rows
@@ -204,11 +210,25 @@ def _shared(table: pd.DataFrame) -> str:
 
 def _setting(row: dict, name: str, prefix: str) -> str:
     is_edge = name in row[f"{prefix}at_edge"].split(", ")
-    return shown(row[prefix + name]) + (" (edge)" if is_edge else "")
+    return row[prefix + name] + (" (edge)" if is_edge else "")
 
 
-def _final_cells(row: dict) -> dict[str, str]:
-    mean, interval = measured(row["mean"], row["low"], row["high"])
+def _formats(table: pd.DataFrame) -> dict[str, str]:
+    """The format of each column of measured values, and of its intervals."""
+    columns = {
+        "mean": ["mean", "low", "high"],
+        "difference": ["difference", "difference_low", "difference_high"],
+    } | {name: [name] for name in HELD_OUT}
+    return {
+        name: numbers.column_format(table[own].values)
+        for name, own in columns.items()
+        if name in table
+    }
+
+
+def _final_cells(row: dict, specs: dict[str, str]) -> dict[str, str]:
+    mean = numbers.formatted(row["mean"], specs["mean"])
+    interval = numbers.interval(row["low"], row["high"], specs["mean"])
     if row["failure"]:
         mean = row["failure"]
     elif row["at_floor"]:
@@ -217,10 +237,14 @@ def _final_cells(row: dict) -> dict[str, str]:
         mean += " (worse)"
     cells = {f"final {in_words(row['metric'])}": mean, f"{CONFIDENCE:.0%} interval": interval}
     if "baseline" in row:
-        paired = measured(row["difference"], row["difference_low"], row["difference_high"])
+        paired = (
+            numbers.formatted(row["difference"], specs["difference"]),
+            numbers.interval(row["difference_low"], row["difference_high"], specs["difference"]),
+        )
         is_baseline = row["method"] == row["baseline"]
         cells["paired difference"] = "baseline" if is_baseline else " ".join(paired).strip()
-    return cells | {in_words(name): measured(row[name])[0] for name in HELD_OUT if name in row}
+    held_out = [name for name in HELD_OUT if name in row]
+    return cells | {in_words(name): numbers.formatted(row[name], specs[name]) for name in held_out}
 
 
 def _target_cells(row: dict, settings: list[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import jax
 import numpy as np
+import optax
 
 import sgdjax
 from sgdjax._traces.fingerprints import fingerprint, is_repeatable, trace_fingerprint
@@ -23,6 +24,8 @@ from sgdjax.sweeping.measuring import Optimum
 
 #: The libraries whose versions can change a trace that computes the same thing.
 _LIBRARIES = ("sgdjax", "jax", "optax", "flax", "equinox")
+#: Where Optax counts the steps of a schedule: in a plain rule, and under `inject_hyperparams`.
+_SCHEDULE_STATES = ("ScaleByScheduleState", "WrappedScheduleState")
 
 
 class Identity(TypedDict):
@@ -71,6 +74,7 @@ def attributes(sweep: Sweep, notes: list[str]) -> dict[str, Any]:
         "factory": "" if rule.shape else described(sweep.optimizer),
         "loss_name": getattr(getattr(sweep.problem, "prediction_loss", None), "name", ""),
         "step_size_rule": rule.name,
+        "scheduled": int(_is_scheduled(sweep)),
         "settings": json.dumps(settings),
         "notes": "\n".join(notes),
     }
@@ -134,6 +138,19 @@ def renaming(stored: Identity, wanted: Identity) -> str:
         if stored["names"][part] != name:
             return f"its {part} is {stored['names'][part]}, not {name}"
     return ""
+
+
+def _is_scheduled(sweep: Sweep) -> bool:
+    """Whether the runs follow a schedule of the user's, be it inside the optimizer.
+
+    The theory's switching rule does not count: it is the same for runs of every length.
+    """
+    if sweep.rule.name == "switching":
+        return False
+    states = [job.shapes.optimizer_state for job in sweep.jobs]
+    return any(job.factory.schedule is not None for job in sweep.jobs) or any(
+        optax.tree.get_all_with_path(states, name) for name in _SCHEDULE_STATES
+    )
 
 
 def _method_traces(job: Job, is_from_theory: bool) -> dict[str, str]:

@@ -19,7 +19,7 @@ from sgdjax.results.comparisons import (
     tuned_for,
 )
 from sgdjax.results.curves import WORK_TOLERANCE, Curve, curves, in_metric, tuning_groups
-from sgdjax.results.equal_work import at_equal_work
+from sgdjax.results.equal_work import at_equal_work, unequal_work_note
 from sgdjax.results.intervals import Interval
 from sgdjax.results.selection import edges, failure
 from sgdjax.results.targets import Target, fastest, targets_by_data_set
@@ -125,6 +125,11 @@ class Contest:
         """The winning method and those that tie with it."""
         return list(dict.fromkeys(entry.method for entry in self.tied))
 
+    @property
+    def unequal_work(self) -> str:
+        """A note if schedules of different lengths make the work unequal. Otherwise empty."""
+        return unequal_work_note(entry.curve for entry in self.entries)
+
     def of(self, method: str) -> list[Entry]:
         """A method's entries, by batch size."""
         return [entry for entry in self.entries if entry.method == method]
@@ -173,7 +178,8 @@ class Contest:
             # It may just have missed the target, so it is judged when the winner got there.
             work = WORK_TOLERANCE * winner.passes
             then = [dataclasses.replace(c, end=int(sum(c.passes <= work)) - 1) for c in entry.group]
-            return ties.by_final_value([[winner.curve], then])[1].is_tied
+            then = [curve for curve in then if not (curve.is_scheduled and curve.is_cut_short)]
+            return bool(then) and ties.by_final_value([[winner.curve], then])[1].is_tied
         if entry.failure or entry.standing.is_tied or winner.standing.is_best:
             return entry.standing.is_tied
         return self.standings([[winner.standing.curve], [entry.standing.curve]])[1].is_tied

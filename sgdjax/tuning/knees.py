@@ -38,6 +38,8 @@ def is_measured(fit: CriticalBatchSize) -> bool:
 
 def on_batch_sizes(contest: Contest, method: str) -> list[str]:
     """Sentences on what larger batches do for a method."""
+    if contest.target is None:
+        return _at_equal_work(contest, method)
     entries = contest.of(method)
     question = "from which batch size larger ones stop saving steps"
     if len(entries) < _FEWEST_SIZES:
@@ -48,10 +50,9 @@ def on_batch_sizes(contest: Contest, method: str) -> list[str]:
     sizes, sentences = sorted(fit.steps), []
 
     def measured(smaller: float, larger: float) -> str:
-        level = "the target" if contest.target is not None else "the same result"
         few, many = fit.steps[larger], fit.steps[smaller]
         return (
-            f"{level} takes {counted(many, 'step')} at batch size {shown(smaller)}, and "
+            f"the target takes {counted(many, 'step')} at batch size {shown(smaller)}, and "
             f"{shown(few)} at {shown(larger)}, with {shown(larger / smaller, 2)} times the "
             "examples in each"
         )
@@ -69,11 +70,21 @@ def on_batch_sizes(contest: Contest, method: str) -> list[str]:
         )
     else:
         return [f"The steps vary too irregularly to show {question}."]
-    if contest.target is None and entries[0].outcome not in ("", "fixed"):
-        sentences.append("To measure that better, tune for a target.")
-    elif entries[0].outcome in ("", "fixed") and all(len(e.group) == 1 for e in entries):
+    if entries[0].outcome in ("", "fixed") and all(len(e.group) == 1 for e in entries):
         sentences.append("That may change once the step size is tuned for each batch size.")
     return sentences
+
+
+def _at_equal_work(contest: Contest, method: str) -> list[str]:
+    """Without a target there is no level to count steps to, so only final values are compared."""
+    sizes = [entry.batch_size for entry in contest.of(method)]
+    if len(sizes) == 1 or contest.unequal_work:
+        return []
+    largest = max(entry.batch_size for entry in contest.tied if entry.method == method)
+    if largest == sizes[0]:
+        return ["Larger batches do worse for the same work."]
+    beyond = _limit(contest, method, largest) if largest == sizes[-1] else "and worse beyond it"
+    return [f"Larger batches do as well for the same work up to {shown(largest)}, {beyond}."]
 
 
 def _levels_off(fit: CriticalBatchSize) -> bool:
@@ -106,11 +117,7 @@ def _limit(contest: Contest, method: str, size: float) -> str:
 
 
 def _why_no_fit(contest: Contest, method: str) -> str:
-    entries = contest.of(method)
-    if contest.target is not None:
-        arrived = sum(not entry.failure for entry in entries) if contest.is_race else 0
-        if arrived < _FEWEST_SIZES:
-            return "that takes three batch sizes that reach the target"
-    elif entries[0].outcome:
-        return "to measure that, tune for a target"
+    arrived = sum(not entry.failure for entry in contest.of(method)) if contest.is_race else 0
+    if arrived < _FEWEST_SIZES:
+        return "that takes three batch sizes that reach the target"
     return "that takes more records, more step sizes or longer runs"

@@ -2,12 +2,12 @@
 
 import functools
 import textwrap
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from tabulate import tabulate
 
 from sgdjax._text import in_words, printable, shown
+from sgdjax.results.numbers import column_format, formatted, setting, settings_column
 from sgdjax.tuning.contests import Contest, Entry
 
 WIDTH = 100
@@ -22,46 +22,51 @@ def table(contests: Mapping[str, Contest]) -> str:
     )
 
 
-def number(name: str, value: float) -> str:
-    """A metric's value: a percentage for an accuracy, and otherwise three or four digits."""
+def number(name: str, value: float, column: Iterable[float] | None = None) -> str:
+    """A metric's value: a percentage for an accuracy, and otherwise three or four digits.
+
+    Given all the values of its `column`, it has the format that they share.
+    """
     if name in ("accuracy", "test_accuracy"):
         # Rounding must not make a model look perfect.
         return f"{min(value, 0.999) if value < 1 else value:.1%}"
-    return shown(value, 3 if name in ("suboptimality", "squared_distance") else 4)
-
-
-def setting(name: str, value: Any) -> str:
-    """A setting's value. A decay such as 0.9999 needs more digits than a step size."""
-    return shown(value, 3 if name == "learning_rate" else 7)
+    digits = 3 if name in ("suboptimality", "squared_distance") else 4
+    if column is None:
+        return shown(value, digits)
+    return formatted(value, column_format([[other] for other in column], digits))
 
 
 def _rows(contest: Contest) -> list[dict[str, str]]:
+    scored = [entry for entry in contest.entries if not entry.failure]
+    rates = [entry.curve.settings.get("learning_rate") for entry in scored]
+    cells = {
+        entry: {"step size": rate} | _measured(contest, entry, scored)
+        for entry, rate in zip(scored, settings_column("learning_rate", rates), strict=True)
+    }
     return [
         {"method": entry.method, "batch size": shown(entry.batch_size)}
-        | ({} if entry.failure else _measured(contest, entry))
+        | cells.get(entry, {})
         | {"verdict": _word(contest, entry)}
         for entry in contest.entries
     ]
 
 
-def _measured(contest: Contest, entry: Entry) -> dict[str, str]:
+def _measured(contest: Contest, entry: Entry, scored: list[Entry]) -> dict[str, str]:
     curve, held_out = entry.curve, entry.held_out
     others = [
         f"{name}={setting(name, value)}"
         for name, value in curve.settings.items()
         if name not in ("batch_size", "learning_rate") and _varies(contest, entry.method, name)
     ]
-    cells = {
-        "step size": setting("learning_rate", curve.settings.get("learning_rate")),
-        "other settings": " ".join(others),
-    }
+    cells = {"other settings": " ".join(others)}
     if contest.is_race:
         cells |= {"steps to target": shown(entry.steps), "passes to target": shown(entry.passes, 3)}
     else:
-        final = f"final {in_words(curve.metric)}"
-        cells |= {"steps": shown(entry.steps), final: number(curve.metric, curve.final)}
+        final = number(curve.metric, curve.final, [other.curve.final for other in scored])
+        cells |= {"steps": shown(entry.steps), f"final {in_words(curve.metric)}": final}
     if held_out and (contest.is_race or curve.metric != f"test_{held_out.name.lower()}"):
-        cells[f"held-out {held_out.name}"] = number(*held_out)
+        column = [other.held_out.value for other in scored if other.held_out]
+        cells[f"held-out {held_out.name}"] = number(*held_out, column)
     return cells
 
 

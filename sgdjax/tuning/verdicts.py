@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sgdjax._text import counted, in_words, printable, shown
-from sgdjax.optim.export import source
+from sgdjax.optim.export import source, training_step
 from sgdjax.results.comparisons import HELD_OUT, Results
+from sgdjax.results.numbers import setting
 from sgdjax.results.targets import Crossing, Target
 from sgdjax.tuning.contests import Contest, Entry, contests
 from sgdjax.tuning.knees import on_batch_sizes
-from sgdjax.tuning.verdict_table import number, setting, table
+from sgdjax.tuning.verdict_table import number, table
 
 #: A value of each built-in metric, in words.
 _VALUES = {
@@ -122,8 +123,7 @@ def _verdict_on(contest: Contest) -> Verdict:
 def _recommendation(contest: Contest, winner: Entry) -> list[str]:
     curve = winner.curve
     what = f"{winner.method} with {_settings(winner)}"
-    passes = counted(float(f"{winner.passes:.3g}"), "pass", "passes")
-    work = f"{counted(winner.steps, 'step')} ({passes} over the data)"
+    work = f"{counted(winner.steps, 'step')} ({_passes(winner)} over the data)"
     final = _value(curve.metric, number(curve.metric, curve.final))
     floor = ["That is as close as this precision can show."] * curve.at_floor
     if contest.target is None:
@@ -177,6 +177,8 @@ def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
         gaps = _listed([f"{entry.method} ({_gap(contest, entry)})" for entry in behind])
         is_sure = min(len(entry.curve.seeds) for entry in (winner, *behind)) > 1
         sentences.append(f"It {'beats' if is_sure else 'was ahead of'} {gaps}.")
+    if contest.unequal_work:
+        sentences.append(contest.unequal_work)
     if seeds == 1:
         sentences.append("With only one seed, any of this may be luck: run more seeds to be sure.")
     return sentences
@@ -184,9 +186,14 @@ def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
 
 def _gap(contest: Contest, entry: Entry) -> str:
     """How a method that is behind did at its best."""
-    if not contest.is_race:
-        return f"{number(entry.curve.metric, entry.curve.final)} at best"
-    return f"{counted(float(f'{entry.passes:.3g}'), 'pass', 'passes')} at best"
+    if contest.is_race:
+        return f"{_passes(entry)} at best"
+    after = f", after {_passes(entry)}" if contest.unequal_work else ""
+    return f"{number(entry.curve.metric, entry.curve.final)} at best{after}"
+
+
+def _passes(entry: Entry) -> str:
+    return counted(float(f"{entry.passes:.3g}"), "pass", "passes")
 
 
 def _failures(contest: Contest) -> list[str]:
@@ -227,9 +234,9 @@ def _on_settings(contest: Contest, winner: Entry) -> list[str]:
     alike = (e for e in contest.of(winner.method) if e in contest.tied and not e.failure)
     if sizes := [entry.batch_size for entry in alike if entry is not winner]:
         noun = "batch size" + "s" * (len(sizes) > 1)
+        start = "No" if contest.unequal_work else "For the same work, no"
         sentences.append(
-            f"For the same work, no clear difference shows at {noun} "
-            f"{_listed([*map(shown, sizes)])}."
+            f"{start} clear difference shows at {noun} {_listed([*map(shown, sizes)])}."
         )
     if winner.outcome == "flat":
         return [*sentences, "The exact settings matter little: those near them did as well."]
@@ -288,27 +295,31 @@ def _optax_lines(winner: Entry) -> str:
         return f"# Optax alone takes no {kind[0]} steps. Run this method with sj.method."
     # A result keeps only the name of a schedule, or of a setting that is not a number.
     is_named = any(isinstance(value, str) for value in settings.values())
-    if not attrs.get("factory") or is_named or _is_scheduled(winner):
+    if not attrs.get("factory") or is_named or _was_given_a_schedule(winner):
         return "# The result does not hold all of this optimizer. Build it as you did for the runs."
     imports, call = source(attrs["factory"], settings)
+    if (step := training_step(attrs["factory"], settings)) is None:
+        return "# This optimizer needs more than a batch's loss. Run it with sj.method."
+    if step:
+        imports = "\n".join(dict.fromkeys(["import jax", "import optax", imports]))
     sampler = attrs.get("sampler", "nice")
     drawn = "" if sampler in ("nice", "full") else f" (sampler: {printable(sampler)})"
     return (
         f"{imports}\n\n"
         f"batch_size = {size!r}  # The loss is the batch's mean{drawn}, plus any regulariser.\n"
-        f"optimizer = {call}"
-    )
+        f"optimizer = {call}\n\n{step}"
+    ).rstrip()
 
 
 def _settings(entry: Entry) -> str:
     settings = entry.curve.settings
     phrases = [f"{in_words(name)} {setting(name, value)}" for name, value in settings.items()]
-    if _is_scheduled(entry):
+    if entry.curve.is_scheduled or _was_given_a_schedule(entry):
         phrases.append("its schedule")
     return _listed(phrases)
 
 
-def _is_scheduled(entry: Entry) -> bool:
+def _was_given_a_schedule(entry: Entry) -> bool:
     return entry.curve.sweep.result.attrs.get("step_size_rule") in ("schedule", "switching")
 
 

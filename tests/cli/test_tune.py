@@ -29,10 +29,13 @@ def test_the_verdict_comes_first_then_a_table_then_optax(sgdjax):
     assert 0 < out.index(verdict.table) < out.index(verdict.optax)
     assert "accuracy" in verdict and max(map(len, out.splitlines())) <= 100
     assert len(pd.read_csv(folder / "trials.csv")) == len(sj.tuning.trials(results))
-    for plot in ("convergence", "steps_to_target", "best_step_size", "sensitivity"):
+    for plot in ("convergence", "batch_size", "best_step_size", "sensitivity"):
         assert (folder / f"{plot}.png").read_bytes().startswith(b"\x89PNG")
+    assert "target" not in out + (folder / "summary.md").read_text()
+    assert not (folder / "steps_to_target.png").exists()
     status, out, _ = sgdjax(f"report {folder} --metric loss --target-value 0.65")
     assert status == 0 and "a training loss of 0.65" in " ".join(out.split())
+    assert (folder / "steps_to_target.png").exists()
 
 
 def test_the_command_gives_what_python_gives(sgdjax, without_plots):

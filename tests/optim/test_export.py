@@ -1,12 +1,13 @@
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import sgdjax as sj
-from sgdjax.optim.export import described, source
+from sgdjax.optim.export import described, source, training_step
 
 
 def path_of(optimizer):
@@ -51,3 +52,46 @@ def test_a_factory_that_cannot_be_written_down_has_no_description():
 
     for factory in adam, optax.adam(0.1), partial(optax.adamw, mask=len), partial(optax.sgd, 0.1):
         assert described(factory) == ""
+
+
+X = np.random.default_rng(0).normal(size=(8, 3))
+
+
+def swept(name, **settings):
+    problem = sj.problems.ridge(X, X[:, 0], l2=0.1)
+    return sj.sweep(
+        problem, optimizer=sj.optim.by_name(name), batch_size=8, seeds=1, steps=4, **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("optax.contrib.schedule_free_sgd", {"learning_rate": 0.1}),
+        ("optax.contrib.schedule_free_adamw", {"learning_rate": 0.1}),
+        ("optax.lbfgs", {}),
+        ("optax.polyak_sgd", {}),
+        ("optax.contrib.momo", {"learning_rate": 0.1}),
+        ("polyak", {}),
+        ("lbfgs", {}),
+        ("newton", {}),
+    ],
+)
+def test_the_printed_lines_repeat_the_run(name, settings):
+    def loss(w):
+        return jnp.mean((X @ w - X[:, 0]) ** 2) / 2 + 0.1 * w @ w / 2
+
+    result, lines = swept(name, **settings), {"eval_params": lambda params, _: params}
+    exec(sj.verdict(result).optax, lines)
+    params, step = jnp.zeros(3), jax.jit(lines["step"], static_argnums=2)
+    state = lines["optimizer"].init(params)
+    for _ in range(4):
+        params, state = step(params, state, loss)
+    np.testing.assert_allclose(lines["eval_params"](params, state), result["params"][0], atol=1e-5)
+
+
+def test_only_a_rule_that_needs_it_gets_a_step():
+    assert training_step(described(optax.adamw), {"learning_rate": 0.1}) == ""
+    assert "obj_fn=loss" in training_step(described(optax.contrib.sophia), {"learning_rate": 0.1})
+    private = {"learning_rate": 0.1, "l2_norm_clip": 1.0, "noise_multiplier": 0.0, "key": 0}
+    assert training_step(described(optax.contrib.dpsgd), private) is None

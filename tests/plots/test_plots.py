@@ -1,5 +1,7 @@
 """What holds for every plot of a result."""
 
+import functools
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from sgdjax.plots import style
 from tests.support.made_up import GRID, SHAPES, comparison, from_values, lifelike
 
 PLOTS = [sj.plots.convergence, sj.plots.batch_size, sj.plots.heatmap]
+PLOTS.append(functools.partial(sj.plots.batch_size, y="final"))
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -132,6 +135,14 @@ class TestConvergence:
         assert legend(ax)[:6] == [f"{name}, batch size 10" for name in "abcdef"]
         assert sum(len(line.get_xdata()) > 0 for line in ax.lines) == 30
 
+    def test_each_batch_size_has_one_marker_of_its_own(self):
+        sizes = [1, 2, 5, 10, 20, 50]
+        tree = comparison(sgd=lifelike(batch_size=sizes), adam=lifelike(batch_size=sizes[1:]))
+        lines = labelled(sj.plots.convergence(tree))
+        sgd = [lines[f"sgd, batch size {size}"].get_marker() for size in sizes]
+        assert len(set(sgd)) == len(sizes)
+        assert [lines[f"adam, batch size {size}"].get_marker() for size in sizes[1:]] == sgd[1:]
+
     def test_the_bound_is_drawn_over_the_distance_only(self):
         result = lifelike()
         result["squared_distance"] = 2 * result["suboptimality"]
@@ -185,6 +196,13 @@ class TestBatchSize:
         assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
         assert "predicted: 20" in legend(ax)
 
+    def test_final_values_need_no_target(self):
+        result = lifelike(**GRID)
+        ax = sj.plots.batch_size(comparison(a=result, b=lifelike(learning_rate=3.0)), y="final")
+        finals = result["suboptimality"][..., -1].mean("seed").min("learning_rate")
+        np.testing.assert_allclose(labelled(ax)["a"].get_xydata(), np.c_[[1, 10, 50], finals])
+        assert "no setting worked" in legend(ax) and ax.get_ylabel().endswith("at equal work")
+
     def test_methods_at_one_batch_size_stand_side_by_side(self):
         ax = sj.plots.batch_size(comparison(**dict.fromkeys("abc", lifelike(batch_size=10))))
         a, b, c = (labelled(ax)[name].get_xdata()[0] for name in "abc")
@@ -221,7 +239,24 @@ class TestHeatmap:
         bar = ax.images[0].colorbar.ax
         assert bar.get_ylabel().endswith("one seed")
         assert {"0.5", "1", "2", "5"} <= {label.get_text() for label in bar.get_yticklabels()}
-        assert [text.get_text() for text in ax.texts] == ["3.0e-1", "5.7"]
+        assert [text.get_text() for text in ax.texts] == ["3.0e-1", "5.7e0"]
+
+    @pytest.mark.parametrize(
+        ("grid", "x", "y"),
+        [
+            ({"learning_rate": [0.1, 0.5], "decay": [0.999, 0.9999]}, "step size", "decay"),
+            ({"decay": [0.1, 0.5], "rho": [0.5, 0.9]}, "decay", "rho"),
+            ({"batch_size": [1, 10], "decay": [0.1, 0.5]}, "decay", "batch size"),
+            ({"learning_rate": [0.1, 0.5]}, "step size", "batch size"),
+        ],
+    )
+    def test_its_axes_are_the_settings_that_vary(self, grid, x, y):
+        result = lifelike(**{"batch_size": [10]} | grid)
+        ax, finals = sj.plots.heatmap(result), result["suboptimality"][..., -1].mean("seed")
+        assert (ax.get_xlabel(), ax.get_ylabel()) == (x, y)
+        np.testing.assert_allclose(*map(np.unique, (ax.images[0].get_array().data, finals)))
+        rows = [label.get_text() for label in ax.get_yticklabels()]
+        assert y != "decay" or rows == ["0.999", "0.9999"]
 
     def test_any_two_settings_can_be_its_axes(self):
         ax = sj.plots.heatmap(lifelike(**GRID, rho=[0.5, 0.9]), x="rho", y="learning_rate")
@@ -234,7 +269,8 @@ class TestHeatmap:
     [
         (sj.plots.convergence, {"x": "days"}, "x must be one of epoch"),
         (sj.plots.batch_size, {"y": "seconds"}, "seconds_per_step"),
-        (sj.plots.heatmap, {"x": "batch_size"}, "both 'batch_size'"),
+        (sj.plots.heatmap, {"x": "batch_size", "y": "batch_size"}, "both 'batch_size'"),
+        (sj.plots.batch_size, {"y": "final", "target": 1}, "go with work"),
         (sj.plots.heatmap, {"y": "rho"}, "y must be one of batch_size, learning_rate"),
     ],
 )

@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 import pytest
 
 import sgdjax as sj
@@ -76,3 +77,62 @@ def test_a_method_with_no_record_in_the_budget_is_neither_baseline_nor_paired():
 def test_a_diverged_run_does_not_set_the_budget():
     lost = running(1).assign(diverged=True)
     assert sj.summary(comparison(lost=lost, fine=running(30)))["passes"][1] == 30
+
+
+def scheduled(result):
+    return result.assign_attrs(step_size_rule="schedule")
+
+
+def test_a_scheduled_run_is_judged_only_at_its_end():
+    results = {"short": scheduled(running(1)), "long": scheduled(running(30, records=300))}
+    final, table = error(30, 0.1), sj.summary(results)
+    assert sj.best(results)["long"]["learning_rate"] == table["learning_rate"][1] == 0.1
+    assert table["passes"].tolist() == [1, 30] and table["mean"][1] == pytest.approx(final)
+    ranking, verdict = sj.results.ranking(results), sj.verdict(results)
+    assert ranking["rank"].tolist() == [2, 1] and ranking["mean"][1] == pytest.approx(final)
+    assert verdict.winner == {"method": "long", "batch_size": 1, "learning_rate": 0.1}
+    for text in (verdict, sj.results.to_markdown(table), sj.results.to_markdown(ranking)):
+        assert "did unequal work" in text and "no record" not in text
+    assert "long, step size 0.1" in sj.plots.convergence(results).get_legend_handles_labels()[1]
+    cells = sj.plots.heatmap(results).images[0]
+    assert cells.get_array()[1, 0] == pytest.approx(final)
+    assert cells.colorbar.ax.get_ylabel().endswith("after unequal work")
+
+
+def test_runs_without_a_schedule_are_read_where_the_schedule_ends():
+    table = sj.summary({"a": running(1), "b": scheduled(running(6)), "c": running(30)})
+    assert table["passes"].tolist() == [1, 6, 6]
+
+
+def test_schedules_of_equal_epochs_did_equal_work():
+    runs = {str(size): scheduled(running(1, batch_size=size)) for size in (1, 7, 64, 99)}
+    assert sj.summary(runs)["equal_work"].all() and "unequal" not in sj.verdict(runs)
+
+
+def test_a_scheduled_run_that_missed_the_target_is_not_read_midway():
+    fast = from_values([[1, 0.49 + luck, 0.4] for luck in (-0.1, 0, 0.1)])
+    slow = from_values([[1, 0.51 - luck, 0.6] for luck in (-0.1, 0, 0.1)])
+    assert sj.verdict({"fast": fast, "slow": slow}, target=0.5).ties == ("slow",)
+    assert sj.verdict({"fast": fast, "slow": scheduled(slow)}, target=0.5).ties == ()
+
+
+COSINE = optax.cosine_decay_schedule(0.1, 8)
+
+
+@pytest.mark.parametrize(
+    ("method", "steps"),
+    [
+        ({"learning_rate": 0.1}, 2),
+        ({"learning_rate": "switching"}, 2),
+        ({"optimizer": optax.adam(0.1)}, 2),
+        ({"learning_rate": COSINE}, 8),
+        ({"learning_rate": "theory", "schedule": lambda _: COSINE}, 8),
+        ({"optimizer": optax.adam(COSINE)}, 8),
+        ({"optimizer": optax.inject_hyperparams(optax.sgd)(COSINE)}, 8),
+    ],
+)
+def test_a_schedule_is_known_wherever_it_is_given(method, steps):
+    problem = sj.problems.ridge([[1.0], [2.0]], [1.0, 2.0], l2=0.1)
+    short = sj.sweep(problem, batch_size=2, learning_rate=0.1, seeds=1, steps=2)
+    long = sj.sweep(problem, batch_size=2, seeds=1, steps=8, **method)
+    assert sj.summary({"short": short, "long": long})["passes"].tolist() == [2, steps]

@@ -3,11 +3,11 @@ import io
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import sgdjax as sj
-from sgdjax._text import measured
-from sgdjax.results import readable, to_csv, to_latex, to_markdown
+from sgdjax.results import numbers, readable, to_csv, to_latex, to_markdown
 from tests.support.made_up import GRID, SHAPES, comparison, from_values, lifelike
 
 
@@ -28,7 +28,11 @@ def test_cells_carry_their_flags():
     values = [[[8, 2, 1e-7]], [[8, 9, 20]], [[8, 4, float("inf")]]]
     result = from_values(values, batch_size=[1, 2, 4], attrs={"rounding_floor": 1e-7})
     cells = readable(sj.summary(result, target=3))
-    assert list(cells["final suboptimality"]) == ["1.000e-07 (floor)", "20.00 (worse)", "diverged"]
+    assert list(cells["final suboptimality"]) == [
+        "1.000e-07 (floor)",
+        "2.000e+01 (worse)",
+        "diverged",
+    ]
     assert list(cells["steps to target"]) == ["≤ 100", "not reached", "not reached"]
     assert list(cells["runs diverged"]) == ["0/1", "0/1", "1/1"]
     assert list(readable(sj.summary(lifelike(**GRID)))["step size"]) == [
@@ -39,16 +43,36 @@ def test_cells_carry_their_flags():
 
 
 @pytest.mark.parametrize(
-    ("numbers", "text"),
+    ("row", "text"),
     [
-        ((0.3234567, 0.3234111, 0.3235023), ("0.323457", "[0.323411, 0.323502]")),
-        ((1.234e-5, 0, 3e-5), ("1.23e-05", "[0, 3.00e-05]")),
-        ((123.4, 100, 150), ("123", "[100, 150]")),
-        ((-2.5,), ("-2.500", "")),
+        ((0.3234567, 0.3234111, 0.3235023), "0.323457 [0.323411, 0.323502]"),
+        ((1.234e-5, 0, 3e-5), "1.23e-05 [0.00e+00, 3.00e-05]"),
+        ((123.4, 100, 150), "123 [100, 150]"),
+        ((1e-9, -0.25, 0.25), "0.0000 [-0.2500, 0.2500]"),
+        ((-2.5, np.nan, np.nan), "-2.500 "),
     ],
 )
-def test_digits_tell_the_ends_of_an_interval_apart(numbers, text):
-    assert measured(*numbers) == text
+def test_digits_tell_the_ends_of_an_interval_apart(row, text):
+    spec = numbers.column_format([row])
+    assert f"{numbers.formatted(row[0], spec)} {numbers.interval(*row[1:], spec)}" == text
+
+
+@pytest.mark.parametrize(
+    ("finals", "column"),
+    [([0.5, 0.02], ["0.5000", "0.0200"]), ([0.5, 2e-6], ["5.00e-01", "2.00e-06"])],
+)
+def test_a_column_has_one_number_format(finals, column):
+    tree = comparison(
+        a=ending_at(*finals[0] * np.array([0.9, 1, 1.1]), learning_rate=0.25),
+        b=ending_at(*finals[1] * np.array([0.9, 1, 1.1]), learning_rate=3e-5),
+    )
+    cells = readable(sj.summary(tree))
+    assert list(cells["final suboptimality"]) == column
+    assert list(cells["step size"]) == ["2.5e-01", "3e-05"]
+    ranked = readable(sj.results.ranking(tree))["final suboptimality"]
+    assert [cell.split()[0].rstrip("*") for cell in ranked] == column
+    rows = [line.split() for line in sj.verdict(tree).table.splitlines()[3:]]
+    assert [row[4] for row in rows] == column and [row[2] for row in rows] == ["2.5e-01", "3e-05"]
 
 
 def test_csv_keeps_numbers_and_disarms_formulas():
@@ -107,22 +131,21 @@ def test_a_ranking_is_methods_by_data_sets_with_the_best_and_its_ties_in_bold(ra
     lines = to_markdown(ranked).splitlines()
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines[:5])
     assert head == ["method", "a_1", "b", "rank"]
+    high = "2.20e+00 [1.70e+00, 2.70e+00]"
     assert rows == [
-        ["SGD", "2.20 [1.70, 2.70]", "**≤ 1.0e-07**", "2.00"],
-        [r"\$1/k\$", "**1.20e-05** [7.03e-06, 1.70e-05]", "2.20 [1.70, 2.70]", "1.75"],
+        ["SGD", high, "**≤ 1.00e-07**", "2.00"],
+        [r"\$1/k\$", "**1.20e-05** [7.03e-06, 1.70e-05]", high, "1.75"],
         ["η", "**1.20e-05** [7.03e-06, 1.70e-05]", "diverged", "2.25"],
     ]
     assert "after 1 pass over the data" in lines[-1] and "mean over 3 seeds" in lines[-1]
-    assert readable(ranked, transpose=True)["SGD"].tolist() == [
-        "2.20 [1.70, 2.70]",
-        "≤ 1.0e-07*",
-        "2.00",
-    ]
+    assert readable(ranked, transpose=True)["SGD"].tolist() == [high, "≤ 1.00e-07*", "2.00"]
 
 
 def test_a_ranking_in_latex(ranked):
     text = to_latex(ranked, math=True)
-    assert r"$1/k$ & \textbf{\boldmath$1.20{\cdot}10^{-5}$} & $2.20$ & $1.75$ \\" in text
+    assert (
+        r"$1/k$ & \textbf{\boldmath$1.20{\cdot}10^{-5}$} & $2.20{\cdot}10^{0}$ & $1.75$ \\" in text
+    )
     assert r"$[0.70, 1.70]$" in text and r"a\_1" in text
     assert text.count(r"\textbf") == 3 and text.isascii()
     assert r"\$1/k\$ &" in to_latex(ranked) and "| $1/k$ " in to_markdown(ranked, math=True)

@@ -87,11 +87,30 @@ def test_it_finds_the_critical_batch_size(critical):
         ({"steps": 9000 / np.sqrt(SIZES)}, "still saved steps up to 4,096"),
         ({"steps": [900, 60, 800, 900, 50, 700, 400]}, "too irregularly"),
         ({"sizes": [1, 64]}, "try at least three batch sizes"),
-        ({"passes": 20, "fewest": 5000, "critical": 16}, "tune for a target"),
     ],
 )
 def test_it_claims_no_knee_that_the_runs_do_not_show(changes, said):
     assert said in verdict(tuned(**changes))
+
+
+@pytest.mark.parametrize(
+    ("finals", "said"),
+    [
+        ([1, 1, 1, 5], "do as well for the same work up to 10, and worse beyond it."),
+        ([1, 1, 1, 1], "do as well for the same work up to 50, the largest tried."),
+        ([1, 2, 3, 5], "Larger batches do worse for the same work."),
+    ],
+)
+def test_without_a_target_only_final_values_at_equal_work_are_compared(finals, said):
+    values = [[np.geomspace(100, final, 30)] * 2 for final in finals]
+    ours = from_values(values, batch_size=[1, 2, 10, 50], attrs={"tuned_metric": "suboptimality"})
+    for results in (
+        methods(ours=ours),
+        methods(ours=ours, poor=ours.assign(suboptimality=ours.suboptimality + 20)),
+    ):
+        assert verdict(results).endswith(said) and "saving" not in verdict(results)
+    assert "target" not in sj.results.to_markdown(sj.summary(ours))
+    assert "target suboptimality of 7" in sj.results.to_markdown(sj.summary(ours, target=7))
 
 
 def test_a_target_out_of_reach_is_said_first_and_the_closest_is_named():
