@@ -135,6 +135,7 @@ def _fit(sizes: np.ndarray, work: list[Work]) -> tuple[float, float, float, floa
     seeds = min(len(one.seeds) for one in work)
     luck = bootstrap_margins(bend @ [one.changes for one in work], seeds).max() ** 2
     candidates[[0, -1]] = 0, math.inf
-    value, plausible = float(candidates[best]), candidates[errors <= errors[best] + scatter + luck]
+    value = float(candidates[best])
+    plausible = candidates[errors <= errors[best] + max(scatter, luck)]
     low, high = plausible[[0, -1]].tolist() if seeds > 1 else (math.nan, math.nan)
     return value, low, high, math.exp(log_fewest[best].mean()) if value < math.inf else 0.0

@@ -76,9 +76,10 @@ def training_step(description: str, settings: Mapping[str, Any]) -> str | None:
     each example.
     """
     name, bound = json.loads(description)
-    if name not in _public():
+    try:
+        optimizer = optax.with_extra_args_support(_public()[name](**{**bound, **settings}))
+    except (KeyError, TypeError):  # A stored result can come from another version of Optax.
         return None
-    optimizer = optax.with_extra_args_support(_public()[name](**{**bound, **settings}))
     params = jax.ShapeDtypeStruct((2, 2), jnp.result_type(float))
     state = jax.eval_shape(optimizer.init, params)
     extras = next((one for one in _EXTRAS if _can_update(optimizer, params, state, one)), None)

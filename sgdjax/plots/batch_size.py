@@ -104,15 +104,15 @@ def _draw_finals(ax: Axes, members: list[Curve], look: dict[str, Any]) -> list[f
     ax.plot([*best], means, markersize=5, **look)
     if best:
         bands = [np.quantile(curve.values[:, curve.end], style.BAND) for curve in best.values()]
-        _draw_band(ax, [*best], *np.transpose(bands), color=look["color"])
+        _draw_band(ax, [*best], np.transpose(bands), look["color"])
     for size in by_size.keys() - best.keys():
         style.mark_top(ax, size, look["color"], "no setting worked")
     return means
 
 
-def _draw_band(ax: Axes, sizes: list[float], *ends: np.ndarray, color: Any) -> None:
+def _draw_band(ax: Axes, sizes: list[float], ends: Any, color: Any) -> None:
     span, width = (ax.fill_between, 0) if len(sizes) > 1 else (ax.vlines, 7)
-    span(sizes, *ends, linewidth=width, color=color, alpha=0.2)
+    span(sizes, ends[0], ends[1], linewidth=width, color=color, alpha=0.2)
 
 
 def _draw_panel(
@@ -163,7 +163,7 @@ def _draw(
     mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
     ax.plot(sizes, mean, markersize=5, **look)
     if len(members[0].seeds) > 1:
-        _draw_band(ax, sizes, low, high, color=look["color"])
+        _draw_band(ax, sizes, (low, high), look["color"])
     return crossings
 
 

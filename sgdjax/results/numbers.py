@@ -1,6 +1,7 @@
 """Columns of numbers as text, each in one format, so that its rows can be compared at a glance."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,28 +14,23 @@ _MOST_DIGITS = 7
 
 
 def column_format(rows: Iterable[Sequence[float]], digits: int = 4) -> str:
-    """One format for rows of `(mean, low, high)` or `(mean,)`, which tells intervals' ends apart.
+    """One format for rows of `(mean, low, high)` or `(mean,)`.
 
-    If no row has such an interval, each mean gets at least `digits` significant digits.
+    It has the significant digits that tell a typical interval's ends apart, or else `digits`.
     """
-    sizes, widths = [], []
+    powers, needed = [], []
     for mean, *ends in rows:
         width = ends[1] - ends[0] if ends and all(map(math.isfinite, ends)) else 0
         # A difference can be far smaller than its own interval.
         if 0 < (size := max(abs(mean), width / 10)) < math.inf:
-            sizes.append(size)
-            widths.append(width)
-    if not sizes:
-        return ".0f"
-    fewest = 3 if any(widths) else digits
-    needed = [
-        np.clip(2 + math.ceil(math.log10(size / width)), fewest, _MOST_DIGITS) if width else fewest
-        for size, width in zip(sizes, widths, strict=True)
-    ]
-    powers = [math.floor(math.log10(size)) for size in sizes]
-    decimals = max(0, *(count - 1 - power for count, power in zip(needed, powers, strict=True)))
-    is_short = max(*powers, 0) + 1 + decimals <= _MOST_DIGITS
-    return f".{decimals}f" if is_short else f".{max(needed) - 1}e"
+            powers.append(math.floor(math.log10(size)))
+            if width:
+                needed.append(2 + math.ceil(math.log10(size / width)))
+    if needed:
+        digits = min(max(statistics.median_low(needed), 3), _MOST_DIGITS)
+    decimals = max(digits - 1 - min(powers, default=0), 0)
+    is_short = max([*powers, 0]) + 1 + decimals <= _MOST_DIGITS
+    return f".{decimals}f" if is_short else f".{digits - 1}e"
 
 
 def formatted(value: float, spec: str) -> str:
@@ -53,7 +49,7 @@ def setting(name: str, value: Any) -> str:
 
 
 def settings_column(name: str, values: Sequence[Any]) -> list[str]:
-    """Each `setting` with no padding, and with a power of ten if any of them needs one."""
+    """Each value as a `setting`, but all with a power of ten if one of them needs it."""
     texts = [setting(name, value) for value in values]
     numbers = [i for i, value in enumerate(values) if isinstance(value, float) and texts[i]]
     if any("e" in texts[index] for index in numbers):

@@ -24,7 +24,7 @@ class Cell(NamedTuple):
 
 def cells(table: pd.DataFrame, transpose: bool) -> tuple[list[str], list[tuple[str, list[Cell]]]]:
     """The headings, and each row's name and cells. Several data sets add the mean ranks."""
-    found = {}
+    found: dict[tuple[str, str], Cell] = {}
     # Transposed, every column has all the data sets, so they share one format.
     for part in [table] if transpose else [part for _, part in table.groupby("data")]:
         scores = part.loc[part["failure"] == "", ["mean", "low", "high"]].values

@@ -8,7 +8,14 @@ import numpy as np
 import pandas as pd
 
 from sgdjax._text import printable
-from sgdjax.results.comparisons import HELD_OUT, Results, metric_names, named_results, notes
+from sgdjax.results.comparisons import (
+    HELD_OUT,
+    Results,
+    metric_names,
+    named_results,
+    notes,
+    tuned_for,
+)
 from sgdjax.results.curves import Curve, by_data_set, curves, grouped, in_metric, tuning_groups
 from sgdjax.results.equal_work import (
     at_equal_work,
@@ -122,8 +129,8 @@ def _require_among(argument: str, names: list[str], known: list[str]) -> None:
 
 
 def _was_tuned_without_target(curve: Curve) -> bool:
-    attrs = curve.sweep.result.attrs
-    return "tuned_metric" in attrs and "target" not in attrs
+    is_tuned = "tuned_metric" in curve.sweep.result.attrs
+    return is_tuned and tuned_for([curve.sweep], curve.metric, "target") is None
 
 
 def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:

@@ -1,4 +1,4 @@
-"""From which batch size larger ones stop saving steps, and whether the runs really show it."""
+"""What larger batches do: from which size they stop saving steps, or do worse for equal work."""
 
 import math
 
@@ -16,7 +16,7 @@ _FEWEST_SIZES = 3
 
 
 def common_target(contest: Contest) -> float:
-    """The target that steps are counted to: the user's, or else that of `sj.summary`."""
+    """The target that steps are counted to: the user's, or else the tightest that all reach."""
     return checked_target([entry.group for entry in contest.entries], contest.target)
 
 

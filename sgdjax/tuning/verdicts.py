@@ -299,7 +299,7 @@ def _optax_lines(winner: Entry) -> str:
         return "# The result does not hold all of this optimizer. Build it as you did for the runs."
     imports, call = source(attrs["factory"], settings)
     if (step := training_step(attrs["factory"], settings)) is None:
-        return "# This optimizer needs more than a batch's loss. Run it with sj.method."
+        return "# A plain Optax loop cannot repeat these runs. Run this method with sj.method."
     if step:
         imports = "\n".join(dict.fromkeys(["import jax", "import optax", imports]))
     sampler = attrs.get("sampler", "nice")

@@ -95,3 +95,4 @@ def test_only_a_rule_that_needs_it_gets_a_step():
     assert "obj_fn=loss" in training_step(described(optax.contrib.sophia), {"learning_rate": 0.1})
     private = {"learning_rate": 0.1, "l2_norm_clip": 1.0, "noise_multiplier": 0.0, "key": 0}
     assert training_step(described(optax.contrib.dpsgd), private) is None
+    assert training_step('["optax.since_removed", {}]', {}) is None
