@@ -13,6 +13,7 @@ from matplotlib.colors import to_rgb
 
 from sgdjax._text import in_words, shown
 from sgdjax.results.curves import Curve
+from sgdjax.results.numbers import setting
 
 #: Keywords of `Axes.plot`.
 Look: TypeAlias = dict[str, Any]
@@ -158,7 +159,8 @@ def method_label(curve: Curve) -> str:
 
 def described(settings: dict[str, Any], names: Iterable[str]) -> list[str]:
     """Phrases such as `batch size 8`."""
-    return [f"{in_words(name)} {shown(settings[name], 3)}" for name in names if name in settings]
+    given = (name for name in names if name in settings)
+    return [f"{in_words(name)} {setting(name, settings[name])}" for name in given]
 
 
 def is_logarithmic(curve: Curve, values: np.ndarray) -> bool:

@@ -73,7 +73,9 @@ def method_name(child: xr.DataTree) -> str:
 
 
 def _node_name(name: str) -> str:
-    node = printable(name).replace("/", "\N{DIVISION SLASH}")
+    # Stored files hold these spellings, so they must not follow `printable`.
+    spelled = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+    node = spelled.replace("/", "\N{DIVISION SLASH}")
     return node if node.strip(".") else f"'{node}'"
 
 
