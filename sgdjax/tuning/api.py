@@ -67,8 +67,10 @@ def tune(
         metric: What to tune for: a name that `sj.sweep` knows, or `{"name": function}`. By default
             `suboptimality`, or else `loss`.
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
+            It must be given for a function that would otherwise get worse as the loss falls.
         target: Tunes for the least work until the mean over seeds is at this value, in place of
             the best value at the end. The length is then only a cap, by default of 100 passes.
+            A `schedule` is fitted to the shortest run that ends at the target.
         seeds: A count or a list, for the winners' runs.
         budget: The work of the search for each method and batch size, in runs as long as the
             winner's. By default 46, or 36 with a target, and 40 more for each further setting.
@@ -151,7 +153,7 @@ class _Method:
                 )
         if has_target and given.keys() & {"records", "spacing"}:
             raise ValueError(
-                "With a target, runs are recorded every 5% of their steps. "
+                "With a target, the length of the runs is not known beforehand. "
                 "Leave out records and spacing."
             )
         if all(given.get(unit) is None for unit in ("epochs", "steps", "passes")):
@@ -302,4 +304,6 @@ def _goal(
         raise ValueError(optimum.note or "metric must be one name, or {'name': function}.")
     sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
     offset = optimum.loss if metric == "suboptimality" else 0.0
-    return Goal(metric, sign, None if target is None else float(target), offset, sweep.dtype)
+    target = None if target is None else float(target)
+    is_sign_assumed = maximize is None and metric in sweep.request.functions
+    return Goal(metric, sign, target, offset, sweep.dtype, is_sign_assumed)

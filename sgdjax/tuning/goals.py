@@ -2,17 +2,22 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sgdjax._text import in_words
+from sgdjax._text import in_words, printable
 from sgdjax.engine.jobs import JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.sweeping.labelling import FLOOR_IN_ULPS
+from sgdjax.tuning.search import Trial
 
 # A target this many times the rounding floor is blurred by 5%.
 _FLOORS_TO_TARGET = 20
+# So many trials decide which way a metric goes. The first are too short to have overfitted.
+_TRIALS_FOR_DIRECTION = 8
+_ASK_FOR_DIRECTION = "Pass maximize=True if more of it is better, or maximize=False if less is."
 
 
 class Records(NamedTuple):
@@ -41,6 +46,7 @@ class Goal:
         target: The value to reach, or None.
         offset: What the metric is measured from: the optimal loss for suboptimality, and else 0.
         dtype: The float of the runs.
+        is_sign_assumed: Whether the metric is the user's own, and came without `maximize`.
     """
 
     metric: str
@@ -48,6 +54,7 @@ class Goal:
     target: float | None
     offset: float
     dtype: str
+    is_sign_assumed: bool = False
 
     @property
     def engine_name(self) -> str:
@@ -83,9 +90,20 @@ class Goal:
     def require_unmet(self, start: float) -> None:
         """Refuses a target that the score at the start already meets."""
         if start <= self.threshold:
+            advice = f" {_ASK_FOR_DIRECTION}" if self.is_sign_assumed else ""
             raise ValueError(
                 f"The runs start at {in_words(self.metric)} {self.value(start):.4g}, which already "
-                f"meets the target of {self.target:g}. Choose a harder one."
+                f"meets the target of {self.target:g}. Choose a harder one.{advice}"
+            )
+
+    def require_direction(self, trials: Sequence[Trial]) -> None:
+        """Refuses an assumed sign under which most runs that lower the loss score worse."""
+        telling = [x for x in trials if x.gain > 0 and x.first_score != x.score < math.inf]
+        are_worse = [x.score > x.first_score for x in telling[:_TRIALS_FOR_DIRECTION]]
+        if self.is_sign_assumed and sum(are_worse) > 2 / 3 * len(are_worse):
+            raise ValueError(
+                f"The metric {printable(self.metric)} {'rises' if self.sign > 0 else 'falls'} as "
+                f"the training loss falls. {_ASK_FOR_DIRECTION}"
             )
 
     def curves(self, results: JobResults, metrics: Metrics, count: int) -> Records:

@@ -17,6 +17,7 @@ from sgdjax.sweeping import running
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import Runs
 from sgdjax.sweeping.measuring import Optimum
+from sgdjax.sweeping.step_sizes import StepSizes
 from sgdjax.tuning.races import Tuner
 from sgdjax.tuning.search import Trial
 
@@ -41,9 +42,10 @@ def trials(results: Results) -> pd.DataFrame:
 
     Returns:
         The `method`, the `batch_size` and the searched settings; the `stage`, which is "scout",
-        "race", "rejected" or "confirm"; the `seeds`, the `steps` and the `gradient_evaluations` of
-        all those seeds; the metric's mean `value` at the end and whether a run `diverged`; and,
-        with a target, the `steps_to_target`.
+        "race", "rejected" or "confirm"; the number of `seeds`, and the `first_seed`, which tells
+        one race's from another's; the `steps`, and the `gradient_evaluations` of all the seeds; the
+        metric's mean `value` at the end and whether a run `diverged`; and, with a target, the
+        `steps_to_target`.
     """
     tables = []
     for data, method, result in named_results(results):
@@ -65,8 +67,8 @@ def winning_runs(sweep: Sweep, optimum: Optimum, tuners: Sequence[Tuner]) -> Run
         stops = np.stack([one.job.stops for one in results])
         sweep = dataclasses.replace(sweep, is_metered=False)
     step_sizes = [
-        dataclasses.replace(sizes, rates=tuple(one.job.points.get("learning_rate", ())))
-        for sizes, one in zip(sweep.step_sizes, results, strict=True)
+        StepSizes(tuple(one.job.points.get("learning_rate", ())), one.job.factory.schedule)
+        for one in results
     ]
     sweep = dataclasses.replace(sweep, jobs=[one.job for one in results], step_sizes=step_sizes)
 
@@ -101,6 +103,8 @@ def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) ->
         result["steps_to_target"] = by_size(steps, "seed")
         result["gradients_to_target"] = by_size(work, "seed")
         result.attrs |= {"target": goal.target, "cap": _length(sweep)}
+        # Any other schedule is the same at all lengths, so its runs can be read before their end.
+        result.attrs["scheduled"] = int(tuners[0].fits_schedule)
 
     settings = json.loads(result.attrs["settings"])
     settings["hyperparameters"] = [x for x in settings["hyperparameters"] if x[0] not in ranges]
@@ -128,12 +132,10 @@ def waste(tuners: Sequence[Tuner]) -> float:
         own = tuner.goal.curves(results, tuner.metrics, count)
         curves.append((own.scores[:, 0].mean(0), own.work[:, 0].mean(0)))
 
-    def work_to(level: float) -> np.ndarray:
-        return np.array([work[mean <= level].min(initial=math.inf) for mean, work in curves])
-
-    needed = work_to(tuners[0].goal.threshold)
+    needed = np.array([tuner.winner.trial.crossing for tuner in tuners])
     if np.isinf(needed).all():
-        needed = work_to(curves[-1][0].min())
+        level = curves[-1][0].min()
+        needed = np.array([work[mean <= level].min(initial=math.inf) for mean, work in curves])
     return needed[-1] / needed.min() if needed.min() > 0 else math.inf
 
 
@@ -197,6 +199,10 @@ def _notes(tuners: Sequence[Tuner], outcomes: list[str]) -> list[str]:
         [any(x.point > one.winner.trial.point for x in one.rejected) for one in tuners],
         "the search's winner failed on some fresh seeds, so a smaller step size took its place.",
     )
+    notes += at(
+        [one.search.has_backed_off for one in tuners],
+        "runs blew up at a step size not far above the best, so a safer one was chosen.",
+    )
     if goal.metric in HELD_OUT and tuners[0].ranges:
         notes.append(
             f"The settings were tuned on {in_words(goal.metric)}, so it overstates how they will "
@@ -221,6 +227,7 @@ def _rows(tuner: Tuner, optimum: Optimum) -> list[dict[str, Any]]:
             **dict(zip(tuner.ranges, trial.point, strict=True)),
             "stage": stage,
             "seeds": len(trial.scores),
+            "first_seed": trial.first_seed,
             "steps": trial.steps,
             "gradient_evaluations": trial.work,
             "value": goal.value(trial.score),

@@ -8,16 +8,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.workload import Workload
+from sgdjax.sweeping import provenance
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.running import next_ends
 from sgdjax.tuning.goals import Goal, Records
+from sgdjax.tuning.lengths import LengthSearch, allowed_lengths, shortest_run, with_length
 from sgdjax.tuning.ranges import Range
 from sgdjax.tuning.scheduler import RunRequest, Store
 from sgdjax.tuning.search import WIDTH, Pending, Point, RacingSearch, Round, Trial, best_of
@@ -36,7 +38,7 @@ _TAIL = np.linspace(0.94, 1, 5)
 _HOLD = 1.15
 # As multiples of the steps that the mean took to the target: how long all confirming runs wait
 # for the last seeds, and how long those then go on alone.
-_TOGETHER, _ALONE = 1.25, 8
+_ALL_SEEDS_HORIZON, _STRAGGLER_HORIZON = 1.25, 8
 # The decades below the search's winner to fall back to, if the confirming runs fail.
 _RETREATS = 0.1, 0.3, 0.7, 1.5, 3
 
@@ -48,6 +50,7 @@ class Confirmed(NamedTuple):
         trial: Their scores.
         results: The runs, whose records are good up to the step that they stand at.
         crossings: For each seed, its step and its work when first at the target; else `inf`.
+            Under a fitted schedule they are those of the whole run, if the mean ends there.
     """
 
     trial: Trial
@@ -68,7 +71,7 @@ class Tuner:
         metrics: What the confirming runs record.
         store: Gives runs, as far as a checkpoint has them.
         winner: Set by `run`.
-        rejected: The trials of candidates whose confirming runs failed.
+        rejected: The trials of confirming runs that failed, or were longer than needed.
     """
 
     sweep: Sweep
@@ -80,13 +83,14 @@ class Tuner:
     store: Store
     winner: Confirmed = dataclasses.field(init=False)
     rejected: list[Trial] = dataclasses.field(default_factory=list)
+    _fitted: dict[int, Sweep] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def search(self) -> RacingSearch:
-        has_target = self.goal.target is not None
-        return RacingSearch(
-            [*self.ranges.values()], self._race, self.steps, self.budget, has_target
-        )
+        terms = [*self.ranges.values()], self._race, self.steps, self.budget
+        if self.fits_schedule:
+            return LengthSearch(*terms, lengths=self._lengths, threshold=self.goal.threshold)
+        return RacingSearch(*terms, has_target=self.goal.target is not None)
 
     @property
     def batch_size(self) -> float:
@@ -96,6 +100,15 @@ class Tuner:
     def steps(self) -> int:
         """The length of a run. In a metered sweep, it is as if a step cost only its batch."""
         return int(self.job.stops[-1])
+
+    @property
+    def fits_schedule(self) -> bool:
+        """Whether each run's schedule is shaped to its own length, which `steps` only caps."""
+        return self.goal.target is not None and self.sweep.given.schedule is not None
+
+    @functools.cached_property
+    def _lengths(self) -> range:
+        return allowed_lengths(self.sweep, self.steps)
 
     @property
     def fraction_done(self) -> float:
@@ -112,16 +125,21 @@ class Tuner:
         if best and best.gain > 0 and (rates := self.ranges.get("learning_rate")):
             lower = (rates.value(rates.position(best.point[0]) - drop) for drop in _RETREATS)
             points = [*dict.fromkeys([*points, *((rate, *best.point[1:]) for rate in lower)])]
+        # The last race of a fitted schedule may just miss, which a slightly longer run makes up.
+        is_reachable = best and (
+            best.has_reached or (self.fits_schedule and best.steps < self.steps)
+        )
+        confirm = self._confirm_schedule if self.fits_schedule else self._confirm_target
         for point in points:
             if self.goal.target is None:
-                attempts.append((yield from self._confirm(point)))
+                attempts.append((yield from self._confirm(point, self.steps)))
             else:
                 expected, patience = best.steps if best else 1, math.inf
-                if best and best.has_reached and point != points[-1]:
+                if best and is_reachable and point != points[-1]:
                     patience = 2 * expected * best.point[0] / point[0]
-                attempts.append((yield from self._confirm_target(point, expected, patience)))
+                attempts.append((yield from confirm(point, expected, patience)))
             trial = attempts[-1].trial
-            if best and best.has_reached:
+            if is_reachable:
                 has_failed = not trial.has_reached
             else:
                 # Outliers may not be the step size's fault, so they count only while it helps.
@@ -131,20 +149,24 @@ class Tuner:
                 break
         kept = best_of([attempt.trial for attempt in attempts])
         self.winner = next(attempt for attempt in attempts if attempt.trial is kept)
-        self.rejected = [attempt.trial for attempt in attempts if attempt.trial is not kept]
+        self.rejected += [attempt.trial for attempt in attempts if attempt.trial is not kept]
+        self.goal.require_direction([*self.search.trials, kept])
 
     def _race(self, points: list[Point], terms: Round) -> Pending[list[Trial]]:
         """The `Race` of the search."""
-        has_target, metrics = self.goal.target is not None, self._search_metrics
+        if terms.stage == "race":
+            self.goal.require_direction(self.search.trials)
+        has_target, metrics = self.search.has_target, self._search_metrics
         enough = _FIRST_SEED + np.arange(terms.seeds.stop + len(self.job.seeds))
         job = dataclasses.replace(
-            self._job_at(points),
+            self._job_at(points, terms.steps),
             seeds=np.setdiff1d(enough, self.job.seeds)[terms.seeds].astype(np.uint32),
             stops=self._stops(terms),
             template=self._template,
         )
         is_staged = has_target or self.sweep.is_metered
-        results = self.store.runs(job, metrics, repr(terms), keep_carry=is_staged)
+        key = self._store_key(repr(terms), terms.steps)
+        results = self.store.runs(job, metrics, key, keep_carry=is_staged)
         limit = self._work_limit(self.steps if has_target else terms.steps)
 
         def is_over(curves: Records) -> bool:
@@ -160,11 +182,14 @@ class Tuner:
         first = 0.8 * terms.expected if has_target else 1 if is_staged else terms.steps
         curves = yield from self._advance(results, metrics, first, is_over)
         self.store.finish(results)
-        return [self._trial(x, terms.stage, curves, index, limit) for index, x in enumerate(points)]
+        return [
+            self._trial(point, terms.stage, job, curves, index, limit)
+            for index, point in enumerate(points)
+        ]
 
     def _stops(self, terms: Round) -> np.ndarray:
         """The records of a race. They are few, since each is a pass over the data."""
-        if self.goal.target is not None:
+        if self.search.has_target:
             ratio = 1 + min(terms.spacing, 1) / 2
             first = terms.expected / (1 if terms.stage == "scout" else 1.5)
             return geometric_steps(first, min(terms.steps * ratio * _HOLD, self.steps), ratio)
@@ -175,10 +200,11 @@ class Tuner:
         shares = [0, 1] if terms.stage == "scout" else [0, 0.25, *tail]
         return np.unique(np.ceil(np.multiply(shares, terms.steps)).astype(np.int64))
 
-    def _confirm(self, point: Point) -> Pending[Confirmed]:
+    def _confirm(self, point: Point, steps: int) -> Pending[Confirmed]:
         """The runs that a sweep would make at `point`."""
-        sweep, job = self.sweep, self._confirming_job(point, self.steps)
-        results = self.store.runs(job, self.metrics, None, sweep.keeps_params, sweep.keeps_carry)
+        sweep, job = self.sweep, self._confirming_job(point, steps)
+        key = self._store_key(None, steps)
+        results = self.store.runs(job, self.metrics, key, sweep.keeps_params, sweep.keeps_carry)
         while True:
             if sweep.is_metered:
                 results.end[:] = next_ends(results, sweep.horizon.length * sweep.problem.n)
@@ -192,7 +218,24 @@ class Tuner:
         curves = Records(
             job.stops[records[0, 0]], *(np.take_along_axis(x, records, -1) for x in arrays)
         )
-        return Confirmed(self._trial(point, "confirm", curves, 0), results, np.empty(0))
+        self.goal.require_unmet(curves.scores[..., 0].mean())
+        trial = self._trial(point, "confirm", job, curves, 0)
+        ends = np.stack([results.step[:, 0], results.work[:, 0]])
+        return Confirmed(trial, results, np.where(trial.has_reached, ends, np.inf))
+
+    def _confirm_schedule(self, point: Point, expected: int, patience: float) -> Pending[Confirmed]:
+        """The shortest runs whose mean ends at the target, of at most `patience` steps."""
+        attempts: dict[Trial, Confirmed] = {}
+
+        def confirm(steps: int) -> Pending[Trial]:
+            attempt = yield from self._confirm(point, steps)
+            attempts[attempt.trial] = attempt
+            return attempt.trial
+
+        lengths = range(self._lengths[0], int(min(patience, self.steps)) + 1)
+        kept = yield from shortest_run(confirm, expected, lengths, self.goal.threshold, RESOLUTION)
+        self.rejected += [trial for trial in attempts if trial is not kept]
+        return attempts[kept]
 
     def _confirm_target(self, point: Point, expected: int, patience: float) -> Pending[Confirmed]:
         """Runs until the mean is at the target, or for at most `patience` steps."""
@@ -212,11 +255,12 @@ class Tuner:
             if not is_there.any():
                 return now >= patience or curves.losses[..., -1].max() == np.inf
             have_all = (curves.scores <= threshold).any(-1).all()
-            return bool(have_all or now * RESOLUTION > _TOGETHER * curves.steps[is_there.argmax()])
+            horizon = _ALL_SEEDS_HORIZON * curves.steps[is_there.argmax()]
+            return bool(have_all or now * RESOLUTION > horizon)
 
         curves = yield from self._advance(results, self.metrics, 0.7 * expected, is_over)
         self.store.finish(results)
-        trial = self._trial(point, "confirm", curves, 0)
+        trial = self._trial(point, "confirm", job, curves, 0)
         crossings, extra = yield from self._crossings(results, trial)
         return Confirmed(dataclasses.replace(trial, work=trial.work + extra), results, crossings)
 
@@ -227,7 +271,8 @@ class Tuner:
         late = dataclasses.replace(
             results, **{x: copy.deepcopy(getattr(results, x)) for x in arrays}
         )
-        last = stops.searchsorted(min(_ALONE * trial.steps, stops[-1])) if trial.has_reached else 0
+        horizon = min(_STRAGGLER_HORIZON * trial.steps, stops[-1]) if trial.has_reached else 0
+        last = stops.searchsorted(horizon)
         record = stops.searchsorted(results.step.max())
         while True:
             curves = self.goal.curves(late, self.metrics, len(stops))
@@ -263,6 +308,8 @@ class Tuner:
     def _crossing(self, curves: Records, index: int, hold: float = _HOLD) -> int:
         """The first record from which a point's mean is at the target to stay, or 0."""
         steps, mean = curves.steps, curves.scores[:, index].mean(0)
+        if self.fits_schedule:
+            return len(steps) - 1 if mean[-1] <= self.goal.threshold else 0
         for record in np.flatnonzero(mean <= self.goal.threshold):
             last = steps.searchsorted(min(steps[record] * hold, self.steps))
             if last < len(steps) and mean[record : last + 1].mean() <= self.goal.threshold:
@@ -270,7 +317,13 @@ class Tuner:
         return 0
 
     def _trial(
-        self, point: Point, stage: str, curves: Records, index: int, limit: float = math.inf
+        self,
+        point: Point,
+        stage: str,
+        job: Job,
+        curves: Records,
+        index: int,
+        limit: float = math.inf,
     ) -> Trial:
         """A point's trial. Its runs count up to the target, or up to a `limit` of work."""
         work, losses = curves.work[:, index].mean(0), curves.losses[:, index].mean(0)
@@ -293,6 +346,8 @@ class Tuner:
             ),
             crossing=work[crossed] if crossed and not has_diverged else math.inf,
             epsilon=self.goal.epsilon,
+            first_score=float(curves.scores[:, index, 0].mean()),
+            first_seed=int(job.seeds[0]),
         )
 
     def _work_limit(self, steps: int) -> float:
@@ -302,14 +357,28 @@ class Tuner:
         rows = self.job.factory.sampler.rows_in
         return self.sweep.horizon.length * self.sweep.problem.n * rows(steps) / rows(self.steps)
 
-    def _job_at(self, points: list[Point]) -> Job:
-        fixed = {name: values.repeat(len(points)) for name, values in self.job.points.items()}
+    def _job_at(self, points: list[Point], steps: int) -> Job:
+        """The job at `points`. Only a fitted schedule makes it depend on the runs' `steps`."""
+        job = self._fitted_sweep(steps).jobs[0] if self.fits_schedule else self.job
+        fixed = {name: values.repeat(len(points)) for name, values in job.points.items()}
         searched = dict(zip(self.ranges, np.transpose(points), strict=True))
-        return dataclasses.replace(self.job, points=fixed | searched)
+        return dataclasses.replace(job, points=fixed | searched)
+
+    def _fitted_sweep(self, steps: int) -> Sweep:
+        if steps not in self._fitted:
+            batch_size = self.sweep.batch_sizes.values[self.sweep.jobs.index(self.job)]
+            self._fitted[steps] = with_length(self.sweep, batch_size, steps)
+        return self._fitted[steps]
+
+    def _store_key(self, terms: Any, steps: int) -> Any:
+        """The store knows the schedule only at the cap, so one fitted to `steps` is added."""
+        if self.fits_schedule and self.store.folder is not None:
+            return terms, provenance.identities(self._fitted_sweep(steps))
+        return terms
 
     def _confirming_job(self, point: Point, steps: int) -> Job:
         """If the runs are brief, they pad the races' tiles, which is quicker than compiling."""
-        job, sweep = self._job_at([point]), self.sweep
+        job, sweep = self._job_at([point], steps), self.sweep
         padding = Workload.of(sweep.problem.on_device(), job, 1).touched(WIDTH - 1)
         is_brief = padding * steps * len(job.seeds) <= _PADDING_PER_COMPILATION
         return (
@@ -319,7 +388,7 @@ class Tuner:
     @functools.cached_property
     def _template(self) -> Job:
         return dataclasses.replace(
-            self._job_at([tuple(one.low for one in self.ranges.values())] * WIDTH),
+            self._job_at([tuple(one.low for one in self.ranges.values())] * WIDTH, self.steps),
             seeds=np.arange(_TYPICAL_SEEDS, dtype=np.uint32),
             stops=np.linspace(0, self.steps, 5).astype(np.int64),
         )

@@ -3,8 +3,9 @@
 Every round is a race of a few candidates along a line, on seeds that they share:
 
 1. Short runs on one seed find the scale of the step size, and longer ones follow its drift.
-2. Each other setting is moved in turn, with the step size tuned again at each of its values.
+2. Each other setting is moved through its whole range, with the step size tuned at each value.
 3. Races on more and more seeds close in on the best.
+4. The winner's step size is lowered if it is close to one at which runs blew up.
 
 The methods are generators, which pass on whatever a race yields. So a caller can hold many
 searches, and run their races side by side.
@@ -30,12 +31,18 @@ _FIRST_DECADES = -12, 3
 #: Runs shorter than this say little about a step size.
 _FEWEST_STEPS = 8
 #: Spacings, in decades: of the races on one seed, and of the first on several.
-_COARSE, _FINE = 0.5, 0.2
+_COARSE, FINE = 0.5, 0.2
+#: A range other than the first is tried at each decade, and at so many values or more.
+_FEWEST_VALUES = 5
 #: A race for a target is given up at this multiple of the best length so far.
 _PATIENCE = 2
 #: Of the candidates within this factor of the least work to a target, the smallest step wins.
 #: It is then lowered by so many decades.
 _CLOSE, _CAUTION = 1.06, 0.05
+#: In standard deviations of the winner's seeds: how much worse a run is that has blown up, and how
+#: much of its score the winner gives up to keep `_CLEARANCE` decades below such a run.
+_BLOWN_UP, _SACRIFICE = 10, 2
+_CLEARANCE = 0.25
 
 
 class Round(NamedTuple):
@@ -69,6 +76,8 @@ class Trial:
         losses: The mean training loss at the start, on the way and at the end.
         crossing: The work of one run until the mean was at the target to stay, or `inf`.
         epsilon: The relative rounding error of a score.
+        first_score: The mean score at the start.
+        first_seed: Trials that have the same one ran on the same seeds.
     """
 
     point: Point
@@ -79,6 +88,8 @@ class Trial:
     losses: tuple[float, float, float]
     crossing: float = math.inf
     epsilon: float = 0.0
+    first_score: float = math.nan
+    first_seed: int = 0
 
     @property
     def score(self) -> float:
@@ -125,6 +136,11 @@ def best_of(trials: Sequence[Trial]) -> Trial:
     return tied[(len(tied) - 1) // 2 if stable else 0]
 
 
+def _is_exact(trial: Trial) -> bool:
+    """Whether several seeds all gave the same score."""
+    return len(trial.scores) > 1 and trial.scores.min() == trial.scores.max()
+
+
 @dataclasses.dataclass(eq=False)
 class RacingSearch:
     """The search for one method's settings at one batch size.
@@ -133,10 +149,11 @@ class RacingSearch:
         ranges: One for each setting. The first, usually the step size, is tuned most closely.
         race: Runs the candidates.
         steps: The length of a run, or its cap if there is a target.
-        budget: The work to spend, in runs as long as the winner's. Only following a best value
-            past the end of a line may overspend it.
+        budget: The work to spend, in runs as long as the winner's. A very wide range, and
+            following a best value past the end of a line, may overspend it.
         has_target: Whether races are for the least work to a target.
         trials: All so far.
+        has_backed_off: Whether the winner's step size was lowered to keep clear of blow-ups.
     """
 
     ranges: Sequence[Range]
@@ -145,6 +162,7 @@ class RacingSearch:
     budget: float
     has_target: bool = False
     trials: list[Trial] = dataclasses.field(default_factory=list)
+    has_backed_off: bool = False
     _seeds_used: int = 1
 
     def run(self) -> Pending[Trial]:
@@ -160,9 +178,7 @@ class RacingSearch:
 
     def _scout(self) -> Pending[Trial]:
         """A ladder of very short runs, then a few candidates at each of several lengths."""
-        lengths, growth = [self.steps], 4 if self.has_target else 8
-        while lengths[0] > _FEWEST_STEPS and (self.has_target or len(lengths) < 3):
-            lengths.insert(0, max(lengths[0] // growth, _FEWEST_STEPS // 2))
+        lengths = self._scout_lengths()
         middle = np.array([sum(one.ends) / 2 for one in self.ranges])
         low, high = _FIRST_DECADES if self.ranges[0] is ANY_STEP_SIZE else self.ranges[0].ends
         count = min(WIDTH * math.ceil((high - low + 1) / WIDTH), 4 * WIDTH)
@@ -184,61 +200,114 @@ class RacingSearch:
                 best = yield from self._line(middle, terms, count=count)
         return best
 
+    def _scout_lengths(self) -> list[int]:
+        lengths, growth = [self.steps], 4 if self.has_target else 8
+        while lengths[0] > _FEWEST_STEPS and (self.has_target or len(lengths) < 3):
+            lengths.insert(0, max(lengths[0] // growth, _FEWEST_STEPS // 2))
+        return lengths
+
     def _profile(self, best: Trial, index: int) -> Pending[tuple[Trial, np.ndarray]]:
-        """Moves one setting. Good values often lie on a ridge, as `rate / (1 - momentum)` does.
+        """Moves one setting through its whole range, and tunes the step size at each value.
+
+        No value is skipped, since a flat or rising stretch says nothing of what lies beyond it.
 
         Returns:
-            The best trial, and a stride along the ridge there.
+            The best trial, and a stride from there along the ridge of good step sizes.
         """
         low, high = self.ranges[index].ends
-        places, seeds = np.linspace(low, high, 5), self._new_seeds(1)
-        found: dict[int, Trial] = {}
+        positions = np.linspace(low, high, max(round(high - low) + 1, _FEWEST_VALUES))
+        seeds = self._new_seeds(1)
+        winners: list[Trial] = []
+        for position in sorted(positions, key=lambda x: abs(x - self._position(best)[index])):
+            centre, _ = self._ridge_at(position, index, winners or [best])
+            terms = self._round(best, seeds, _COARSE / 2)
+            if winners and best.has_reached:
+                terms = terms._replace(steps=best.steps)  # On this seed, no later one can win.
+            winners.append((yield from self._line(centre, terms)))
+            best = best_of(winners)
+        _, direction = self._ridge_at(self._position(best)[index], index, winners)
+        return best, direction * (positions[1] - positions[0]) / _COARSE
 
-        def ridge_near(place: int) -> tuple[np.ndarray, np.ndarray]:
-            """A point on the ridge and its direction, from the two nearest that are known."""
-            nearest = sorted(found, key=lambda other: abs(other - place))[:2]
-            known = [self._position(found[other]) for other in nearest] or [self._position(best)]
-            direction = np.eye(len(self.ranges))[index]
-            if len(known) == 2:
-                direction[0] = (known[1][0] - known[0][0]) / -np.subtract(*places[nearest])
-            elif self.ranges[index].scale == "complement":
-                # Halfway between what a momentum needs, and what a decay such as Adam's does.
-                direction[0] = -0.5
-            return known[0] + (places[place] - known[0][index]) * direction, direction
+    def _ridge_at(
+        self, position: float, index: int, winners: list[Trial]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Guesses the best point where setting `index` is at `position`, and the ridge's direction.
 
-        # From the middle of the range, outwards for as long as that helps.
-        leader = 2
-        while untried := {leader - 1, leader, leader + 1}.intersection(range(5)) - found.keys():
-            place = leader if leader in untried else min(untried)
-            terms = self._round(found.get(leader, best), seeds, _COARSE / 2)
-            found[place] = yield from self._line(ridge_near(place)[0], terms)
-            leader = {trial: key for key, trial in found.items()}[best_of([*found.values()])]
-        return found[leader], ridge_near(leader)[1] * (places[1] - places[0]) / _COARSE
+        Good settings often lie on a ridge, as where `rate / (1 - momentum)` is constant. The guess
+        is on the line through the two nearest `winners`.
+        """
+        nearest, *others = sorted(
+            map(self._position, winners), key=lambda known: abs(known[index] - position)
+        )
+        direction = np.eye(len(self.ranges))[index]
+        if others:
+            offset = others[0] - nearest
+            # A steeper slope than that of 1 / (1 - momentum) comes from noise or another valley.
+            direction[0] = np.clip(offset[0] / offset[index], -1, 1)
+        elif self.ranges[index].scale == "complement":
+            # Guess rate ∝ √(1 - β): momentum needs the exponent 1, and Adam 0.
+            direction[0] = -0.5
+        return nearest + (position - nearest[index]) * direction, direction
 
     def _close_in(self, best: Trial, directions: list[np.ndarray]) -> Pending[Trial]:
         """Finer races on more seeds. The last gets all of the budget that is left."""
         for direction in directions[::-1]:
             count = len(self.trials)
-            best = yield from self._around(best, 2, _FINE, direction)
-        spacing = _FINE / 2
+            best = yield from self._around(best, 2, FINE, direction)
+        spacing = FINE / 2
         # Where the gaps dwarf the noise, a further halving is worth more than further seeds.
         others = [trial.score for trial in self.trials[count:] if trial is not best]
         gap = min(others, default=math.inf) - best.score
-        if not best.has_reached and math.isfinite(gap) and gap > 4 * np.ptp(best.scores):
+        is_timed = self.has_target and best.has_reached
+        if not is_timed and math.isfinite(gap) and gap > 4 * np.ptp(best.scores):
             best, spacing = (yield from self._around(best, 2, spacing)), spacing / 2
         # A race for a target goes on for a while after its winner is there.
-        one_run = 1.25 * best.crossing if best.has_reached else best.work / len(best.scores)
-        unit = best.crossing if best.has_reached else one_run
+        one_run = 1.25 * best.crossing if is_timed else best.work / len(best.scores)
+        unit = best.crossing if is_timed else one_run
         left = self.budget * unit - sum(trial.work for trial in self.trials)
         seeds = max(int(left / (WIDTH * one_run)), 2)
         best = yield from self._around(best, seeds, spacing, extends=False)
-        if not (best.has_reached and np.ptp(best.scores) > 0):
+        if best.score == math.inf:
             return best
+        if _is_exact(best):
+            # Without noise, an earlier race's winner is known as well as the last one's.
+            return best_of([x for x in self.trials if x.steps == best.steps and _is_exact(x)])
+        if not (self.has_target and best.has_reached):
+            return self._clear_of_blow_ups(best)
         # A noisy winner may owe its time to a lucky dip. A slightly smaller step loses a few
         # percent, while one whose noise keeps the mean above the target never gets there.
         close = [x for x in self.trials[-WIDTH:] if x.crossing <= _CLOSE * best.crossing]
         position = self._position(min(close, key=lambda trial: trial.point, default=best))
         return dataclasses.replace(best, point=self._point(position - directions[0] * _CAUTION))
+
+    def _clear_of_blow_ups(self, best: Trial) -> Trial:
+        """The winner, at a smaller step size if runs blew up at a slightly larger one.
+
+        Just below such a step size, rare runs blow up too. They spoil the true mean, though a few
+        dozen seeds miss them. The less the seeds differ, the sharper that edge and the less the
+        step size is lowered.
+        """
+        deviation = best.scores.std(ddof=1)
+        alike = [
+            trial
+            for trial in self.trials
+            if (trial.stage, trial.steps, trial.point[1:]) == ("race", best.steps, best.point[1:])
+        ]
+        blown_up = [
+            self._position(trial)[0]
+            for trial in alike
+            if trial.point > best.point and trial.scores.max() > best.score + _BLOWN_UP * deviation
+        ]
+        affordable = [
+            self._position(trial)[0]
+            for trial in alike
+            if trial.score <= best.score + _SACRIFICE * deviation
+        ]
+        position = self._position(best)
+        clear = min(blown_up, default=math.inf) - _CLEARANCE
+        position[0] = np.clip(clear, min(affordable), position[0])
+        self.has_backed_off = self._point(position) < best.point
+        return dataclasses.replace(best, point=self._point(position))
 
     def _around(
         self,
@@ -280,6 +349,8 @@ class RacingSearch:
             side = (best is line[-1]) - (best is line[0])
             if count > WIDTH and best.gain == line[-1].gain == 0:
                 side = 1  # Even the ladder's largest step changes nothing.
+            elif terms.stage == "race" and self._has_overfitted(best, line[0]):
+                side = -1
             if not (new and side and extends):
                 return best
             # Where no run makes progress, the right scale may be far away.
@@ -288,6 +359,17 @@ class RacingSearch:
             offsets = tried[line[-1 if side > 0 else 0]] + side * jump * further
             if best.has_reached:
                 terms = terms._replace(steps=best.steps, expected=best.steps)
+
+    def _has_overfitted(self, best: Trial, smallest: Trial) -> bool:
+        """Whether a scout on the same seed beat `best` with less training than any candidate had.
+
+        A smaller step would train as little, so a better optimum lies that way.
+        """
+        return not best.has_reached and any(
+            scout.score < best.score and scout.losses[-1] > smallest.losses[-1]
+            for scout in self.trials
+            if (scout.stage, scout.first_seed) == ("scout", best.first_seed) and scout.gain > 0
+        )
 
     def _round(self, best: Trial, seeds: range, spacing: float) -> Round:
         steps = min(_PATIENCE * best.steps, self.steps) if best.has_reached else self.steps

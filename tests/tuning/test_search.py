@@ -94,6 +94,20 @@ def test_it_follows_the_ridge_of_momentum():
     assert error(STEPS, *best.point) < 1.1 * min(error(STEPS, *point) for point in grid)
 
 
+@pytest.mark.parametrize("best_decay", [3e-7, 0.02, 2.0])
+@pytest.mark.parametrize("slope", [0, 1e-3])
+def test_a_flat_or_rising_stretch_of_a_range_hides_no_optimum(best_decay, slope):
+    plain = noisy_quadratic(1.0)
+
+    def error(steps, rate, decay):
+        dip = 0.5 * math.exp(-((math.log10(decay / best_decay) / 0.5) ** 2))
+        return plain(steps, rate) * (1 - dip + slope * abs(math.log10(decay / 1e-4)))
+
+    search, best = searched(error, (ANY_STEP_SIZE, sj.between(1e-7, 10)), budget=86)
+    assert best.point[1] == pytest.approx(best_decay, rel=0.6)
+    assert sum(trial.work for trial in search.trials) <= 86 * STEPS
+
+
 @pytest.mark.parametrize(("low", "high", "end"), [(1e-6, 1e-4, 1e-4), (0.5, 0.6, 0.5)])
 def test_it_keeps_to_a_range(low, high, end):
     search, best = searched(noisy_quadratic(1.0), (sj.between(low, high),))

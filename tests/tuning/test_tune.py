@@ -180,6 +180,74 @@ def test_an_accuracy_is_maximised():
     assert "tuned on test accuracy" in result.attrs["notes"]
 
 
+def r2(w):
+    return 1 - jnp.mean((X @ w - Y) ** 2) / Y.var()
+
+
+@pytest.mark.parametrize("arguments", [{}, {"target": 0.5}, {"learning_rate": 0.1}])
+def test_a_metric_that_rises_as_the_loss_falls_needs_maximize(arguments):
+    with pytest.raises(ValueError, match="Pass maximize=True"):
+        sj.tune(PROBLEM, metric={"r2": r2}, **ONE_SIZE, **arguments)
+
+
+def test_a_metric_goes_the_way_that_is_given_or_else_falls():
+    best = float(r2(np.linalg.lstsq(X, Y)[0]))
+    rising = sj.tune(PROBLEM, metric={"r2": r2}, maximize=True, **ONE_SIZE)
+    falling = sj.tune(PROBLEM, metric={"minus_r2": lambda w: -r2(w)}, **ONE_SIZE)
+    assert rising["r2"][:, -1].mean() == pytest.approx(best, abs=0.01)
+    assert falling["minus_r2"][:, -1].mean() == pytest.approx(-best, abs=0.01)
+    insisted = sj.tune(PROBLEM, metric={"r2": r2}, maximize=False, **ONE_SIZE)
+    assert insisted["r2"][:, -1].mean() < 0
+
+
+def overfitting(data_seed):
+    """A network that learns its 100 noisy labels by heart, and the arguments to run it."""
+    random = np.random.default_rng(data_seed)
+    inputs = random.normal(size=(500, 10))
+    labels = inputs[:, 0] * inputs[:, 1] + inputs[:, 2] + 0.7 * random.normal(size=500) > 0
+    problem = sj.problems.mlp(inputs[:100], labels[:100], 32)
+    test = problem.held_out(inputs[100:], labels[100:])
+    return problem, {"optimizer": optax.adamw, "batch_size": 25, "epochs": 100, "test": test}
+
+
+@pytest.mark.parametrize(
+    ("data_seed", "decay"), [(0, sj.between(1e-6, 10)), (4, sj.between(1e-8, 3)), (3, 1.0)]
+)
+def test_a_network_that_overfits_gets_the_best_step_size_and_decay_of_a_grid(data_seed, decay):
+    problem, runs = overfitting(data_seed)
+    result = sj.tune(
+        problem, metric="test_loss", hyperparameters={"weight_decay": decay}, seeds=4, **runs
+    )
+    decays = {"weight_decay": [1.0] if decay == 1 else [1e-4, 0.1, 1.0, 3.0]}
+    rates = np.geomspace(1e-3, 0.1, 7)
+    grid = sj.sweep(
+        problem, learning_rate=rates, hyperparameters=decays, seeds=4, records=1, **runs
+    )
+    ours, theirs = (x["test_loss"].isel(record=-1).mean("seed") for x in (result, grid))
+    assert 0.5 < result["weight_decay"] < 3
+    assert ours < theirs.min() + 0.01
+
+
+@pytest.mark.parametrize("data_seed", [0, 2])
+def test_a_long_warm_up_keeps_clear_of_step_sizes_with_rare_bad_runs(data_seed):
+    random = np.random.default_rng([6, data_seed])
+    inputs = random.standard_t(5, size=(200, 10)) * np.geomspace(1, 0.1, 10)
+    targets = inputs @ random.normal(size=10) + 0.01 * random.normal(size=200)
+    problem = sj.problems.ridge(inputs, targets, l2=0)
+
+    def warm_up(steps):
+        return optax.warmup_cosine_decay_schedule(0.0, 1.0, int(0.75 * steps), steps)
+
+    runs = {"batch_size": 2, "epochs": 5, "schedule": warm_up, "dtype": "float32"}
+    result = sj.tune(problem, **runs)
+    rates = float(result["learning_rate"]) * np.array([1, 0.6, 0.8, 1.25])
+    fresh = sj.sweep(problem, learning_rate=rates, seeds=range(100, 4100), records=1, **runs)
+    errors = fresh["suboptimality"].isel(record=-1).mean("seed")
+    assert errors[0] < 1.5 * errors.min()
+    assert errors[-1] > 5 * errors[0]
+    assert "a safer one was chosen" in result.attrs["notes"]
+
+
 @pytest.mark.parametrize("jump", [np.nan, 1e3])
 def test_a_winner_that_fails_on_a_fresh_seed_gives_way(jump):
     """One seed starts where a step above 0.1 is fatal. For all others, a step of 1 is best."""
@@ -202,6 +270,11 @@ def test_a_winner_that_fails_on_a_fresh_seed_gives_way(jump):
     assert "smaller step size took its place" in result.attrs["notes"]
 
 
+def noise(w):
+    """As random after the smallest steps as after the largest."""
+    return jnp.sin(1e5 * w[0] / (jnp.abs(w[1]) + 1e-30))
+
+
 @pytest.mark.parametrize(
     ("arguments", "outcome", "words"),
     [
@@ -211,7 +284,7 @@ def test_a_winner_that_fails_on_a_fresh_seed_gives_way(jump):
         ({"optimizer": lambda learning_rate: optax.scale(learning_rate)}, "no_progress", "lowered"),
         ({"learning_rate": sj.between(1e-5, 1e-3)}, "range_end", "wider range"),
         ({"metric": {"one": lambda w: 1.0}}, "flat", "hardly depends"),
-        ({"metric": {"noise": lambda w: jnp.sin(1e5 * w[0])}}, "flat", "hardly depends"),
+        ({"metric": {"noise": noise}}, "flat", "hardly depends"),
     ],
 )
 def test_a_search_that_ends_badly_says_how(arguments, outcome, words):
