@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import optax
@@ -17,6 +17,7 @@ from sgdjax.optim.export import described
 from sgdjax.plots import style
 from sgdjax.plots.batch_size import scale_sizes
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
+from sgdjax.plots.response import fit_response
 from sgdjax.plots.scaling import RING, add_key
 from sgdjax.problems import Problem
 from sgdjax.problems.identity import data_fingerprint
@@ -83,8 +84,10 @@ def sensitivity(
 ) -> Axes:
     """Draws the final value, or the passes to the target, against the step size.
 
-    For `sj.tune` the points are the candidates that it raced, larger the more seeds they had. For a
-    sweep they are its step sizes, each at the best of any other settings.
+    For a sweep the points are its step sizes, each at the best of any other settings. For `sj.tune`
+    they are the candidates that it raced at the chosen other settings, larger the more seeds they
+    had. The line is then a smooth fit that allows for the luck of each race's seeds. With a target
+    there is none, since a race times only its winner.
 
     Args:
         results: What `sj.tune`, `sj.compare` or `sj.sweep` returned, or a dict of that by data set.
@@ -103,6 +106,8 @@ def sensitivity(
             tried = {entry: _tried(contest, entry) for entry in _shown(contest, batch_size)}
             for entry, points in tried.items():
                 _draw_tried(canvas, panel, entry, points)
+                if "race" in points and not contest.is_race:
+                    _draw_response(panel, entry.curve, points, looks[entry.method]["color"])
             for entry, points in tried.items():
                 color = looks[entry.method]["color"]
                 for rate in points["learning_rate"][points["value"].isna()].unique():
@@ -233,16 +238,37 @@ def _raced(contest: Contest, entry: Entry) -> pd.DataFrame:
             "metric and target."
         )
     rows = trials(sweep.result).query("stage != 'scout' and batch_size == @entry.batch_size")
+    for name in set(json.loads(sweep.result.attrs["tuned"])) - {"learning_rate"}:
+        rows = rows[rows[name] == curve.settings[name]]
     return pd.DataFrame(
         {
             "learning_rate": rows.get("learning_rate", curve.settings["learning_rate"]),
             "seeds": rows["seeds"],
+            # Results of 0.2.0 tell races apart only by their number of seeds.
+            "race": rows.get("first_seed", rows["seeds"]),
             "final": rows["value"],
             "diverged": rows["diverged"],
             "passes": rows["steps"] * curve.passes[-1] / curve.step[-1],
             "is_bound": rows.get("steps_to_target", math.inf) == math.inf,
         }
     )
+
+
+def _draw_response(ax: Axes, curve: Curve, points: pd.DataFrame, color: Any) -> None:
+    points = points.dropna(subset="value")
+    if points["learning_rate"].nunique() < 2 or not np.isfinite(curve.final):
+        return
+    values, finals = points["value"].to_numpy(), curve.values[:, -1]
+    # Luck multiplies an error, and adds to a score.
+    is_log = curve.sign > 0 and min(values.min(), finals.min()) > 0
+    y, finals = (np.log(one) if is_log else curve.sign * one for one in (values, finals))
+    x = np.log10(points["learning_rate"].to_numpy())
+    response = fit_response(
+        x, y, points["race"].to_numpy(), points["seeds"].to_numpy(), finals.std()
+    )
+    grid = np.linspace(x.min(), x.max(), 200)
+    fitted = np.exp(response(grid)) if is_log else curve.sign * response(grid)
+    ax.plot(10**grid, fitted, color=color, linewidth=1.2)
 
 
 def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) -> None:
@@ -262,9 +288,6 @@ def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) ->
         ax.scatter(known["learning_rate"], known["value"], areas, **marks)
         ax.plot([], [], color=color, marker=look["marker"], ms=5, linestyle="none", label=label)
         add_key(canvas, "smaller marks: fewer seeds", marker=".", linestyle="none")
-        if json.loads(entry.curve.sweep.result.attrs["tuned"]) == ["learning_rate"]:
-            surest = known.sort_values("seeds").groupby("learning_rate")["value"].last()
-            ax.plot(surest.dropna(), color=color, linewidth=0.8, alpha=0.5)
     else:
         known = known.sort_values("learning_rate")
         ax.plot(known["learning_rate"], known["value"], markersize=5, label=label, **look)
