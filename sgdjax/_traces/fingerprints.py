@@ -126,7 +126,8 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
 
 def _is_unseen(name: str, value: Any) -> bool:
     """Whether an operation's parameter is a Python object that only its address identifies."""
-    if name in _HARMLESS_FUNCTIONS or is_trace(value) or isinstance(value, tuple | list):
+    is_structure = is_trace(value) or isinstance(value, tuple | list | jax.tree_util.PyTreeDef)
+    if is_structure or name in _HARMLESS_FUNCTIONS:
         return False
     if name == "rule":  # That of a `custom_vmap`.
         return not is_in_library(getattr(value, "rule", value))

@@ -145,6 +145,7 @@ class Method:
                 "A schedule-free rule steps on its own copy of the parameters, which a constraint "
                 "or a proximal map cannot reach. Use another optimizer, such as sj.optim.averaged."
             )
+        optimizer_key = _KeyUse.OPTIMIZER.of(key)
         first = self.estimator.init(problem, self.sampler, params, _KeyUse.ESTIMATOR.of(key))
         state = State(params, model_state, optimizer_state, first, key, jnp.zeros((), jnp.int32))
 
@@ -153,7 +154,7 @@ class Method:
             before = state._replace(optimizer_state=optimizer_state)
             return self.apply(before, self.gradient(before, batch))
 
-        optimizer_state = reseeded(optimizer_state, _KeyUse.OPTIMIZER.of(key), one_step)
+        optimizer_state = reseeded(optimizer_state, optimizer_key, one_step)
         state = state._replace(optimizer_state=optimizer_state)
         return statistics.with_second_set(self.problem, state)
 
