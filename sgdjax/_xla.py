@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jaxlib
 
-from sgdjax._traces.freshness import afresh, is_library_code
+from sgdjax._traces.fingerprints import trace_fingerprint
+from sgdjax._traces.freshness import afresh, is_library_code, jax_settings
 
 #: jaxlib 0.10.2 gives wrong sums on a CPU when it fuses them with a matrix product
 #: (https://github.com/jax-ml/jax/issues/39103). This hands its library the products alone.
@@ -33,17 +34,38 @@ def jit_for(code: Any, function: Callable[..., Any], *static: str) -> Any:
     """`jit(function)`, for arguments that hold `code`, such as a problem.
 
     `jax.jit` knows a user's function by its identity, and would keep the old value of a variable
-    that it reads. So unless all of `code` is the library's, this compiles anew.
+    that it reads. So unless all of `code` is the library's, the function that this returns traces
+    it anew, and shares a program only with an equal trace. Pass `static` arguments by name.
     """
     if is_library_code(code):
         return _lasting_jit(function, static)
+    programs: dict[Any, jax.stages.Compiled] = {}
 
-    @functools.wraps(function)
-    def fresh(*given: Any, **named: Any) -> Any:
-        with afresh(code):
-            return function(*given, **named)
+    def call(*given: Any, **named: Any) -> Any:
+        fixed = {name: named.pop(name) for name in static if name in named}
+        leaves, structure = jax.tree.flatten((given, named))
 
-    return jit(fresh, static_argnames=static)
+        def of_leaves(leaves: list[Any]) -> Any:
+            given, named = jax.tree.unflatten(structure, leaves)
+            return function(*given, **named, **fixed)
+
+        types = structure, *map(jax.typeof, leaves), *fixed.values()
+        if types not in programs:
+            slot = _recent_program(function, trace_fingerprint(of_leaves, leaves), jax_settings())
+            if not slot:
+                # Only the executable is kept. While a float64 trace lives, jax 0.10 hands its
+                # copies of the loss's arrays to float32 traces, which then fail.
+                with afresh(code):
+                    slot.append(compiled(jax.jit(of_leaves).lower(leaves), {}))
+            programs[types] = slot[0]
+        return programs[types](leaves)
+
+    return call
+
+
+@functools.lru_cache(maxsize=8)  # A program keeps alive whatever its loss closes over.
+def _recent_program(*key: Any) -> list[jax.stages.Compiled]:
+    return []
 
 
 @functools.cache

@@ -198,7 +198,7 @@ def _refuse_linear_options(data_options: DataOptions, options: ProblemOptions) -
         "The choice of an intercept": {data_options.intercept, data_options.penalize_intercept}
         != {None},
     }
-    for option in filter(is_given.get, is_given):
+    if option := next(filter(is_given.get, is_given), None):
         raise ValueError(f"{option} is for linear models. Leave out either that or --model.")
 
 

@@ -115,8 +115,8 @@ def _candidates(out: Path, invocation: Invocation, overwrite: bool) -> list[Path
         return [*existing, new]
     if (out / RESULT).exists():
         return [_checkpoint_of_result(out, invocation)]
-    for report in _reports(out):
-        raise ValueError(f"{out} already holds {report.relative_to(out)}. {_ADVICE}")
+    if reports := _reports(out):
+        raise ValueError(f"{out} already holds {reports[0].relative_to(out)}. {_ADVICE}")
     return existing or [new]
 
 

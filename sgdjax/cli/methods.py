@@ -74,7 +74,7 @@ class Variant(NamedTuple):
     hyperparameters: dict[str, Any]
 
     @property
-    def is_plain_sgd(self) -> bool:
+    def has_bounds(self) -> bool:
         """Whether the theorems' bounds are for this method."""
         return self.optimizer in ("sgd", "averaged_sgd") and self.estimator == "minibatch"
 
@@ -106,7 +106,7 @@ class Variant(NamedTuple):
         grids = [f"{in_words(name)} {_as_typed(grid)}" for name, grid in settings.items()]
         if self.schedule != "constant":
             grids.append(f"the step size is the peak of the schedule {self.schedule}")
-        rule = self.optimizer + f" and {self.estimator}" * (self.estimator != "minibatch")
+        rule = self.optimizer + ("" if self.estimator == "minibatch" else f" and {self.estimator}")
         return "; ".join([f"{rule} with the {self.sampler} sampler{weighting}", *grids])
 
 

@@ -213,7 +213,7 @@ def _row(name: str, plan: Plan, measured: Measured) -> dict[str, str]:
     last = shown(round(measured.work[-1]))
     return {
         "method": name,
-        "predicted work": "at most " * (plan.status == "proved") + shown(round(plan.work)),
+        "predicted work": ("at most " if plan.status == "proved" else "") + shown(round(plan.work)),
         "measured work": f"over {last}" if crossing is None else shown(round(crossing)),
         "work run": last,
         "error there": error,

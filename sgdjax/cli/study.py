@@ -64,6 +64,9 @@ def identity(loaded: Loaded, *settings: Any) -> str:
     """Text that differs between any two requests whose runs differ."""
     _, problem, test = loaded
     hashes = [data_fingerprint(part) for part in (problem, test) if part]
+    # Those hashes take arrays in order, so they cannot tell which penalty a weight belongs to.
+    if getattr(problem, "nonconvex", None) is not None:
+        hashes.append("nonconvex")
     return repr([hashes, problem.name, *settings])
 
 

@@ -69,7 +69,7 @@ def grids(options: GridOptions, problem: Problem) -> dict[str, Variant]:
         name: _with_default_grids(variant, options, problem)
         for name, variant in variants(options, ["sgd"]).items()
     }
-    if options.bounds and not any(variant.is_plain_sgd for variant in found.values()):
+    if options.bounds and not any(variant.has_bounds for variant in found.values()):
         raise ValueError("--bounds needs plain SGD, which is what the theorems cover.")
     if options.tolerance is not None and not any(map(_uses_tolerance, found.values())):
         raise ValueError("--tolerance is for --learning-rate theory and --batch-size optimal.")
@@ -80,7 +80,7 @@ def sweep_arguments(variant: Variant, options: GridOptions, problem: Problem) ->
     arguments = method_arguments(variant, options, problem)
     if options.tolerance is not None and _uses_tolerance(variant):
         arguments["tolerance"] = options.tolerance
-    if options.bounds and variant.is_plain_sgd:
+    if options.bounds and variant.has_bounds:
         arguments["bounds"] = True
     return arguments
 

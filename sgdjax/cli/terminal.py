@@ -49,14 +49,14 @@ def progress(clock: Callable[[], float] = time.monotonic) -> Callable[[float], N
     """A `progress` argument: None for the bar on a terminal, or else a forecast now and then."""
     if sys.stderr is None or sys.stderr.isatty():
         return None
-    start, due = (0.0, 0.0), _SECONDS_BEFORE_FORECAST
+    first_time, first_fraction, due = 0.0, 0.0, _SECONDS_BEFORE_FORECAST
 
     def forecast(fraction: float) -> None:
-        nonlocal start, due
+        nonlocal first_time, first_fraction, due
         # Timing starts with the first work done, after the solve and most compiling.
-        if not start[1] or fraction < start[1]:
-            start = clock(), fraction
-        seconds, done = clock() - start[0], fraction - start[1]
+        if not first_fraction or fraction < first_fraction:
+            first_time, first_fraction = clock(), fraction
+        seconds, done = clock() - first_time, fraction - first_fraction
         if seconds >= due and done > 0:
             due, left = 4 * seconds, seconds * (1 - fraction) / done
             if left > _SHORT_WAIT:

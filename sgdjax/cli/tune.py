@@ -17,7 +17,6 @@ from sgdjax.cli.methods import Variant, method_arguments, variants
 from sgdjax.cli.options import DataOptions, MethodOptions, ModelOptions, ReportOptions, TuneOptions
 from sgdjax.cli.report import remember_options, write_report
 from sgdjax.results import as_tree
-from sgdjax.sweeping import checkpoints
 
 _OPTIMIZERS = ["sgd", "momentum", "adam"]
 _HELD_OUT_SHARE = "0.2"
@@ -66,18 +65,17 @@ def run_tune(
         )
         stems = "-".join(map(folder.stem, loaded))
         out = run.out or folder.DEFAULT / f"tune-{folder.unique_name(stems, identity)}"
-        study.announce(chosen, run.seeds, f"{'at most ' * has_target}{length}")
+        study.announce(chosen, run.seeds, f"at most {length}" if has_target else str(length))
 
         def run_in(checkpoint: Path) -> folder.Result:
             results = {}
-            with checkpoints.opened(checkpoint):  # For its lock, which sj.tune does not take.
-                for name, one in loaded.items():
-                    if len(loaded) > 1:
-                        terminal.say(f"Tuning on {name}.")
-                    arguments: Any = shared[name] | {"test": one.test, "checkpoint": checkpoint}
-                    arguments["progress"] = terminal.progress()
-                    results[name] = tuning.tune(one.problem, methods[name], **arguments)
-                    study.label(results[name], chosen, one)
+            for name, one in loaded.items():
+                if len(loaded) > 1:
+                    terminal.say(f"Tuning on {name}.")
+                arguments: Any = shared[name] | {"test": one.test, "checkpoint": checkpoint}
+                arguments["progress"] = terminal.progress()
+                results[name] = tuning.tune(one.problem, methods[name], **arguments)
+                study.label(results[name], chosen, one)
             result = _joined(results)
             remember_options(result, report)
             return result

@@ -181,8 +181,8 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _refuse(options: dict[str, Any], reason: str) -> None:
-    for name in options:
-        raise ValueError(f"{option(name)} {reason}.")
+    if options:
+        raise ValueError(f"{option(next(iter(options)))} {reason}.")
 
 
 def builtin(name: str, *, test: Any = None, split_seed: int = 0) -> Dataset:

@@ -291,7 +291,11 @@ def _without_totals(table: Table) -> Table:
 
 
 def _is_total(table: Table, row: int, size: int) -> bool:
-    """Whether a row holds the totals of the first `size` rows."""
+    """Whether a row holds the totals of the first `size` rows.
+
+    With a label such as "Total", one column's sum or most columns' means must match. Without one,
+    every column's sum must. `excess` is how many times the row's numbers exceed those above.
+    """
     words = [
         column[row]
         for column in table.columns

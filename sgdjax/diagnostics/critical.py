@@ -10,10 +10,15 @@ from sgdjax._text import in_full, in_words, printable, shown
 from sgdjax.diagnostics.estimated import Estimated
 from sgdjax.results.comparisons import Results, named_results
 from sgdjax.results.curves import Curve, curves, grouped
+from sgdjax.results.goals import Goal
 from sgdjax.results.intervals import CONFIDENCE, Work, bootstrap_margins, resampled_work
+from sgdjax.results.judging import Contest
 from sgdjax.results.selection import edges
-from sgdjax.results.targets import Crossing, checked_target, fastest
+from sgdjax.results.targets import Crossing, default_target, fastest
 
+#: Past its critical batch size, the fitted curve can at most halve the steps. Measured steps that
+#: fall by more than this factor do not follow it.
+_MOST_SAVED = 2.5
 _FEWEST_SIZES = 3
 #: The fit tries this many values, to this factor beyond the batch sizes on either side.
 _CANDIDATES, _REACH = 20_001, 1000
@@ -60,14 +65,19 @@ def critical_batch_size(
             f"The fit takes one sweep, but got {len(found)}. Select one, such as "
             f"result[{found[0].data or found[0].method!r}]."
         )
-    members = curves(result, metric, maximize)
+    goal = Goal.of(result, metric, maximize, target)
+    return fit_critical(curves(result, goal), goal.target_on(found[0].data))
+
+
+def fit_critical(members: list[Curve], given: float | None) -> CriticalBatchSize:
+    """`critical_batch_size` of one method's curves, for a target or else the default one."""
     by_size = grouped(members, lambda curve: curve.settings.get("batch_size", math.nan))
     if len(by_size) < _FEWEST_SIZES:
         raise ValueError(
             f"The fit needs {_FEWEST_SIZES} batch sizes or more, but the result has "
             f"{len(by_size)}. Sweep a list such as batch_size=[4, 16, 64, 256, 1024]."
         )
-    given, target = target, checked_target(list(by_size.values()), target)
+    target = default_target(list(by_size.values())) if given is None else given
     work, notes = {}, []
     for size in sorted(by_size):
         crossing = fastest(by_size[size], target)
@@ -81,7 +91,7 @@ def critical_batch_size(
                 f"{shown(crossing.curve.settings['learning_rate'])}, is at the edge of the grid."
             )
         else:
-            work[size] = resampled_work(crossing, target, "step")
+            work[size] = resampled_work(crossing, "step")
     steps = {size: int(one.interval.mean) for size, one in work.items()}
     if len(steps) < _FEWEST_SIZES:
         raise ValueError(
@@ -96,7 +106,7 @@ def critical_batch_size(
     if not min(steps) <= value <= max(steps):
         side = "larger" if value > max(steps) else "smaller"
         notes.append(f"It lies outside the batch sizes that were fitted, so try {side} ones.")
-    if len(members) == len(by_size) and "tuned" not in found[0].result.attrs:
+    if len(members) == len(by_size) and "tuned" not in members[0].sweep.result.attrs:
         notes.append("Each batch size ran at one step size, and tuning that can move it far.")
     return CriticalBatchSize(
         name="critical batch size",
@@ -108,6 +118,20 @@ def critical_batch_size(
         target=target,
         steps=steps,
     )
+
+
+def fitted(contest: Contest, method: str, target: float) -> CriticalBatchSize | None:
+    """`fit_critical` of a method in a contest, unless too few batch sizes can be used."""
+    try:
+        return fit_critical([x for entry in contest.of(method) for x in entry.group], target)
+    except ValueError:
+        return None
+
+
+def levels_off(fit: CriticalBatchSize) -> bool:
+    """Whether the measured steps stop falling past the critical batch size, as the curve does."""
+    beyond = [fit.steps[size] for size in sorted(fit.steps) if size >= fit.value]
+    return bool(beyond) and beyond[0] <= _MOST_SAVED * min(beyond)
 
 
 def _is_untuned(crossing: Crossing, group: list[Curve], target: float) -> bool:

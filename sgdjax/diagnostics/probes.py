@@ -69,7 +69,7 @@ def top_curvature(
         np.int32
     )
     hessian_times = _xla.jit_for(problem, Probe.hessian_times, "batch_size")
-    times = functools.partial(hessian_times, probe, key, rows, batch_size)
+    times = functools.partial(hessian_times, probe, key, rows, batch_size=batch_size)
     with full_precision():
         value, has_settled = _lanczos(times, random.standard_normal(probe.size))
     notes = []
@@ -154,7 +154,7 @@ def noise_scale(
     for sample, key in enumerate(jax.random.split(jax.random.key(seed), _SAMPLES)):
         batches = random.choice(n, (count, size), replace=False).astype(np.int32)
         with full_precision():
-            means[sample], squares[sample] = moments(probe, key, batches, at_once)
+            means[sample], squares[sample] = moments(probe, key, batches, at_once=at_once)
     _require_finite(squares, "gradient")
 
     products = means @ means.T

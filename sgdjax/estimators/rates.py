@@ -30,7 +30,7 @@ class Contraction(NamedTuple):
 
 
 def svrg_step_size(constants: Any, sampler: Sampler) -> float:
-    """`1 / (2 ES + 4 max_i n w_i L_i)`."""
+    """`1 / (2 ES + 4 max_i n w_i L_i)`. For one uniform row, `1 / (6 max_i L_i)`."""
     residual = np.max(_residuals(constants, _convex_moments(constants, sampler)))
     return float(1 / (2 * sgdjax.theory.expected_smoothness(constants, sampler) + 4 * residual))
 

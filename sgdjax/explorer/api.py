@@ -43,7 +43,8 @@ def playground(
         optimizers: By name, a function of the step size, or a built Optax transform, whose step
             size is already set. None is SGD, momentum, AdaGrad, RMSProp, Adam and Newton.
         learning_rates: The step sizes to choose among. None offers a lesson's own, smaller and
-            larger ones, and those that are tuned for each optimizer on each landscape.
+            larger ones, and those that are tuned for each optimizer on each landscape. Newton
+            always tries the full step first.
         window: `((left, right), (bottom, top))`. None is a landscape's own, or else a square
             around the origin.
         steps: The length of a race.

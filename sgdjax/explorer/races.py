@@ -71,7 +71,7 @@ class Racer:
         self._fresh_keys = jax.random.split(key, count)
 
     def tuned_rate(self) -> float:
-        """The step size with the least area under the log loss."""
+        """The step size of least area under the log loss, over all starts, at batch size 1."""
         terrain = self._terrain
         resolution = terrain.resolution(self._lesson.decades)
         widest_gap = np.abs(terrain.values - terrain.baseline).max()

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -105,7 +106,7 @@ def scheduled(
 
     def init(params: PyTree) -> optax.OptState:
         with contextlib.suppress(TypeError):
-            if takes_schedule:
+            if takes_schedule and (_can_step(direct, params) or not _can_step(rescaled, params)):
                 return direct().init(params)
         state = rescaled().init(params)
         if protocols.tracks_params(state):
@@ -127,6 +128,16 @@ def scheduled(
         takes_schedule = False
         rescaled()  # If the cause was a bad setting, this raises too.
     return protocols.FollowsRun(init, update) if ends_with_run else Rule(init, update)
+
+
+def _can_step(make: Callable[[], Rule], params: PyTree) -> bool:
+    """A rule cannot if it needs the loss, or does arithmetic on a rate that is a schedule."""
+    try:
+        rule = make()
+        jax.eval_shape(lambda params: rule.update(params, rule.init(params), params), params)
+    except Exception:
+        return False
+    return True
 
 
 def by_name(name: str) -> Factory:

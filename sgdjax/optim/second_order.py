@@ -73,7 +73,8 @@ def newton(
         learning_rate: The share of the Newton step to take, or with the safeguard to try first.
         safeguard: Descend on any Hessian: flip negative curvature, follow the gradient where there
             is none, and shorten the step until the loss falls. If the Hessian is positive definite
-            and the full step lowers the loss enough, it changes nothing.
+            and the full step lowers the loss enough, it changes nothing. The Hessian is rescaled
+            first, so that a parameter's units do not make it look flat.
         dense: Whether to form the Hessian, or to run conjugate gradients on Hessian-vector
             products. None forms it for up to 500 parameters, and True for up to 20,000.
         cg_tolerance: Conjugate gradients stop at this residual, relative to the gradient.

@@ -69,6 +69,9 @@ class Candidate(NamedTuple):
 class Search:
     """Compares samplings on a grid of batch sizes, each with its own best schedule.
 
+    Of the candidates within 3% of the least cost it prefers uniform batches, then the largest
+    batch, then a constant step size.
+
     Attributes:
         importance: Whether rows may be drawn with unequal probabilities.
         decay: Whether the step size may fall.

@@ -122,12 +122,14 @@ class Surrogate:
     ) -> ScheduleParams | None:
         """The shortest schedule that ends at the target, if any does, of one shape or any."""
         top, longest = math.log(self.largest_rate), math.log(MAX_STEPS)
+        # A coarse grid of lengths, peaks and shapes, short lengths first, gives a start to refine.
         shapes = _FIRST_SHAPES if shape is None else [shape]
         peaks = top - np.arange(0, 18, 1.2)
         for log_steps in np.array_split(np.linspace(0, longest, 16), 4):
             grid = np.array([(k, p, *s) for k, p, s in itertools.product(log_steps, peaks, shapes)])
             errors = self.errors(ScheduleParams(*grid.T))[-1]
             if np.any(errors <= target):
+                # Of those at the target, the shortest; and of those, the one of least error.
                 first = grid[np.lexsort((errors, grid[:, 0], errors > target))[0]]
                 bounds = [(0, longest), (top - 30, top), *(() if shape else _SHAPE_BOUNDS)]
                 return self._refined(first, bounds, target)
@@ -259,8 +261,7 @@ class LanczosModel(LocalModel):
 
     @cached_property
     def _program(self) -> Callable[..., Any]:
-        like = self.constants.optimum, np.zeros(self.constants.n), self._error
-        return solving.jit_as_of_now(_gradient_and_hvp, self.constants.problem.on_device(), *like)
+        return solving.bound_to(self.constants.problem.on_device(), _gradient_and_hvp)
 
 
 def local_model(constants: theory.Constants) -> LocalModel:

@@ -12,9 +12,11 @@ from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import WORK_UNITS, Curve, curves, grouped, require_work
-from sgdjax.results.equal_work import at_equal_work, unequal_work_note
+from sgdjax.results.equal_work import unequal_work_note
+from sgdjax.results.goals import Goal, Target
+from sgdjax.results.judging import judged_curves
 from sgdjax.results.selection import best_curve
-from sgdjax.results.targets import Crossing, Target, fastest, targets_by_data_set
+from sgdjax.results.targets import Crossing, fastest, with_target
 
 _MOST_TICKS = 13
 _MARGIN, _SIDE_BY_SIDE = 1.4, 1.3
@@ -51,15 +53,16 @@ def batch_size(
     Returns:
         The axes. Several data sets get a panel each, and then the first panel is returned.
     """
-    found = curves(results, metric, maximize)
+    goal = Goal.of(results, metric, maximize, target)
+    found = curves(results, goal)
     if any("batch_size" not in curve.settings for curve in found):
         raise ValueError("The result has no batch_size. Select one rather than reduce over it.")
     if y == "final":
         if target is not None or optimal is not None:
             raise ValueError("target and optimal go with work. Leave them out for a final value.")
-        return _final_values(at_equal_work(found, by=()), ax, options)
+        return _final_values(judged_curves(results, goal.final), ax, options)
     require_work("y", y, found)
-    targets = targets_by_data_set(found, target)
+    targets: Any = with_target(goal, found).target
     metric = in_words(found[0].metric)
     with Canvas(targets, ax, **options) as canvas:
         canvas.looks(curve.sweep.method for curve in found)
@@ -67,11 +70,11 @@ def batch_size(
             _draw_panel(canvas, panel, members, targets, y, optimal)
             own = {targets[curve.sweep.data] for curve in members}
             value = f"{max(own):.7g}" if len(own) == 1 and not math.isnan(max(own)) else ""
-            goal = f"to reach {metric} {value}" if value else f"to reach the target {metric}"
+            aim = f"to reach {metric} {value}" if value else f"to reach the target {metric}"
             if canvas.is_split:
-                goal = f"to target {metric}"
+                aim = f"to target {metric}"
                 panel.set_title(value and f"target {value}")
-            panel.set(xlabel="batch size", ylabel=f"{WORK_UNITS[y]}\n{canvas.text(goal, 1.8)}")
+            panel.set(xlabel="batch size", ylabel=f"{WORK_UNITS[y]}\n{canvas.text(aim, 1.8)}")
     return canvas.ax
 
 
@@ -160,18 +163,18 @@ def _draw(
     by_size = grouped(members, lambda curve: shift * curve.settings["batch_size"])
     sizes = sorted(by_size)
     crossings = {size: fastest(by_size[size], target) for size in sizes}
-    mean, low, high = np.transpose([_costs(c, target, unit) for c in crossings.values()])
+    mean, low, high = np.transpose([_costs(c, unit) for c in crossings.values()])
     ax.plot(sizes, mean, markersize=5, **look)
     if len(members[0].seeds) > 1:
         _draw_band(ax, sizes, (low, high), look["color"])
     return crossings
 
 
-def _costs(crossing: Crossing | None, target: float, unit: str) -> tuple[float, float, float]:
+def _costs(crossing: Crossing | None, unit: str) -> tuple[float, float, float]:
     """The work that the mean takes, and the band of the work that single seeds take."""
     if crossing is None:
         return math.nan, math.nan, math.nan
-    low, high = np.quantile(crossing.costs_by_seed(unit, target), style.BAND)
+    low, high = np.quantile(crossing.costs_by_seed(unit), style.BAND)
     return crossing.cost(unit), low, high
 
 

@@ -1,5 +1,6 @@
 """A metric over the course of the runs."""
 
+import functools
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -11,10 +12,13 @@ from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results, metric_names, named_results
 from sgdjax.results.curves import WORK_UNITS, Curve, bounded_metric, require_work, tuning_groups
-from sgdjax.results.equal_work import is_off_budget, tuned_and_shown
+from sgdjax.results.equal_work import is_off_budget
+from sgdjax.results.goals import shown_and_tuned
+from sgdjax.results.judging import judge, judged_curves
 from sgdjax.results.selection import best_curve, stated_settings
 
 _MOST_BANDS = 10
+_SIZE = ("batch_size",)
 _MOST_LABELS = 12
 _MOST_IN_ONE_SCALE = 10
 #: Values this many times above the start and the best end leave the plot, to keep the rest legible.
@@ -75,16 +79,30 @@ def convergence(
     sweeps = named_results(results)
     with Canvas((sweep.data for sweep in sweeps), ax, **options) as canvas:
         has_methods = len({sweep.method for sweep in sweeps}) > 1
+        in_metric, goal = shown_and_tuned(results, metric, tune_on, maximize)
         by = () if canvas.is_split and has_methods else ("batch_size",)
-        shown = tuned_and_shown(results, metric, tune_on, maximize, equal_work, by)
-        tuned, found = list(shown), list(shown.values())
+        tuned = judged_curves(results, goal.final, by, equal_work)
+        shown = {curve: curve.in_metric(in_metric) for curve in tuned}
+        found = list(shown.values())
+
+        @functools.cache
+        def chosen() -> set[tuple[Any, ...]]:
+            """The key of each method's batch size."""
+            contests = judge(results, goal, equal_work=equal_work).values()
+            return {row.entry.curve.key(_SIZE) for contest in contests for row in contest.rows}
+
         x = x or ("passes" if any(curve.does_extra_work for curve in found) else "epoch")
         require_work("x", x, found)
         if others is None:
             others = len(set(map(canvas.name, found))) == 1
-        groups = tuning_groups(tuned, by)
+        groups = tuning_groups(tuned)
+        if not by:
+            groups = [group for group in groups if group[0].key(_SIZE) in chosen()]
         is_single = len(groups) == len(canvas.split(tuned)) and not has_methods
         every = _every_setting(canvas, groups) if is_single else _best_settings(canvas, groups)
+        is_named = len(set(map(canvas.name, found))) > 1
+        if is_named and len(groups) > _MOST_LABELS and not canvas.is_split:
+            every = [x if x.curve.key(_SIZE) in chosen() else x._replace(label="") for x in every]
         for panel in canvas.split(found):
             lines = [
                 line._replace(curve=shown[line.curve])
@@ -185,17 +203,16 @@ def _best_settings(canvas: Canvas, groups: list[list[Curve]]) -> list[_Line]:
             dashes = style.cycled(style.DASHES, style.DASHES.index(look["linestyle"]) + place)
             look = look | {"linestyle": dashes, "marker": style.cycled(style.MARKERS, place)}
         tuned = [n for n in best.swept if n != "batch_size" and len(groups) > 1]
-        names = ["batch_size"] * has_sizes + ([] if canvas.is_split else tuned)
+        names = (["batch_size"] if has_sizes else []) + ([] if canvas.is_split else tuned)
         label = _label(canvas, best, names, named=is_named)
         lines += [_Line(c, look, label if c is best else "", c is best) for c in group]
-    if is_named and len(groups) > _MOST_LABELS and not canvas.is_split:
-        leaders = list(map(_best_or_longest, tuning_groups([line.curve for line in lines], by=())))
-        return [line if line.curve in leaders else line._replace(label="") for line in lines]
     return lines
 
 
 def _best_or_longest(group: list[Curve]) -> Curve:
-    return best_curve(group) or max(group, key=lambda curve: (curve.values != curve.worst).sum())
+    return best_curve(group) or max(
+        group, key=lambda curve: (curve.values != curve.goal.worst).sum()
+    )
 
 
 def _label(canvas: Canvas, curve: Curve, names: list[str], *, named: bool = False) -> str:
@@ -282,7 +299,7 @@ def _mark_equal_work(ax: Axes, drawn: list[Curve], x: str, label: str) -> None:
 def _mark_divergence(ax: Axes, line: _Line, x: np.ndarray) -> None:
     if line.curve.diverged.any():
         # A run keeps the worst value from the record at which it diverged.
-        is_lost = line.curve.values[line.curve.diverged] == line.curve.worst
+        is_lost = line.curve.values[line.curve.diverged] == line.curve.goal.worst
         first = x[-max(np.cumprod(is_lost[:, ::-1], axis=1).sum(axis=1).max(), 1)]
         label = "a run diverged" if line.label else "another setting diverged"
         style.mark_top(ax, first, line.look["color"], label, faint=not line.label)

@@ -14,7 +14,9 @@ from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import Curve, curves, grouped, tuning_groups
-from sgdjax.results.equal_work import tuned_and_shown, unequal_work_note
+from sgdjax.results.equal_work import unequal_work_note
+from sgdjax.results.goals import shown_and_tuned
+from sgdjax.results.judging import judged_curves
 from sgdjax.results.numbers import settings_column
 from sgdjax.results.selection import best_curve, stated_settings
 
@@ -58,8 +60,11 @@ def heatmap(
     Returns:
         The axes. Several data sets get a panel each, and then the first panel is returned.
     """
-    x, y = _axes(curves(results, metric, maximize), x, y)
-    in_colour = tuned_and_shown(results, metric, tune_on, maximize, equal_work, [y])
+    shown, tuned = shown_and_tuned(results, metric, tune_on, maximize)
+    x, y = _axes(curves(results, shown), x, y)
+    in_colour = {
+        c: c.in_metric(shown) for c in judged_curves(results, tuned.final, [y], equal_work)
+    }
     found = list(in_colour.values())
     options.setdefault("legend", "below")
     with Canvas((curve.sweep.data for curve in found), ax, _NARROWEST, **options) as canvas:
@@ -113,7 +118,8 @@ def _draw_panel(
     _draw_cells(canvas, ax, found, values, is_numbered)
     if np.isinf(values).any():
         is_undefined = any(curve.undefined.any() for curve in found)
-        canvas.key(Patch(label="a run diverged" + " or has no value" * is_undefined, **_FAILED))
+        label = "a run diverged or has no value" if is_undefined else "a run diverged"
+        canvas.key(Patch(label=label, **_FAILED))
     criterion = "" if tuned[0].metric == found[0].metric else f" {in_words(tuned[0].metric)}"
     for row, group in enumerate(rows):
         if len(columns) > 1 and (best := best_curve(group)):
@@ -128,7 +134,7 @@ def _draw_panel(
     labels = list(map(canvas.text, settings_column(x, columns)))
     ax.set_xticks(range(len(columns)), labels, rotation=0 if is_numbered else 90)
     ax.set_xlabel(canvas.text(in_words(x)))
-    ax.set_ylabel("method, " * is_named + canvas.text(in_words(y)))
+    ax.set_ylabel(("method, " if is_named else "") + canvas.text(in_words(y)))
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
     lines = [name.split("\n") for name in names]

@@ -18,8 +18,8 @@ from sgdjax.landscapes import Window
 from sgdjax.plots import style
 from sgdjax.plots.figures import Canvas, FigureOptions
 from sgdjax.problems import Problem
-from sgdjax.results.curves import curves, tuning_groups
-from sgdjax.results.selection import best_curve
+from sgdjax.results.goals import Goal
+from sgdjax.results.judging import judge
 
 _GRID = 161
 _LEVELS = 16
@@ -111,7 +111,7 @@ def tracks(
     steps, sampler = whole_number("steps", steps), sampler or samplers.full(problem.n)
     runners = {name: method(problem, rule, sampler) for name, rule in optimizers.items()}
     return {
-        name: np.asarray(_xla.jit_for(runner, _track, "steps")(runner, key, steps))
+        name: np.asarray(_xla.jit_for(runner, _track, "steps")(runner, key, steps=steps))
         for name, runner in runners.items()
     }
 
@@ -145,10 +145,12 @@ def _heights(problem: Problem, points: jax.Array) -> jax.Array:
 
 def _recorded(results: xr.Dataset | xr.DataTree) -> dict[str, np.ndarray]:
     """The first seed's path at each method's best settings."""
-    found, xs, ys = curves(results), curves(results, "x"), curves(results, "y")
-    places = [found.index(best_curve(group) or group[0]) for group in tuning_groups(found, by=())]
+    x, y = (Goal.of(results, name) for name in "xy")
+    contests = judge(results, Goal.of(results), equal_work=False).values()
+    chosen = (row.entry.curve for contest in contests for row in contest.rows)
     return {
-        style.method_label(xs[i]): np.stack([xs[i].values[0], ys[i].values[0]], 1) for i in places
+        style.method_label(c): np.stack([c.in_metric(x).values[0], c.in_metric(y).values[0]], 1)
+        for c in chosen
     }
 
 

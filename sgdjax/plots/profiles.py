@@ -12,7 +12,7 @@ from sgdjax.plots.figures import Canvas, FigureOptions
 from sgdjax.results import mean_ranks, performance_profile, ranking
 from sgdjax.results.comparisons import Results
 from sgdjax.results.curves import WORK_UNITS
-from sgdjax.results.targets import Target
+from sgdjax.results.goals import Target
 
 
 def profile(

@@ -9,16 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from sgdjax._text import in_words, shown
-from sgdjax.diagnostics import CriticalBatchSize
+from sgdjax.diagnostics.critical import CriticalBatchSize, fitted, levels_off
 from sgdjax.plots import style
 from sgdjax.plots.batch_size import scale_sizes, scale_work
 from sgdjax.plots.figures import Canvas, FigureOptions, Panels
 from sgdjax.results.comparisons import Results
-from sgdjax.results.curves import curves
+from sgdjax.results.goals import Goal, Target
 from sgdjax.results.intervals import CONFIDENCE, resampled_work
-from sgdjax.results.targets import Crossing, Target, fastest
-from sgdjax.tuning import knees
-from sgdjax.tuning.contests import Contest, contests
+from sgdjax.results.judging import Contest, judge_batch_sizes
+from sgdjax.results.targets import Crossing, default_target, fastest
 
 RING: style.Look = {"marker": "o", "ms": 11, "fillstyle": "none", "linestyle": "none"}
 _PREDICTED: style.Look = {"linestyle": ":", "linewidth": 1.3}
@@ -50,7 +49,7 @@ def steps_to_target(
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
     """
-    judged = contests(results, metric, target, maximize)
+    judged = judge_batch_sizes(results, Goal.of(results, metric, maximize, target))
     scales = noise_scale if isinstance(noise_scale, Mapping) else dict.fromkeys(judged, noise_scale)
     given = {str(data): _checked(scale) for data, scale in scales.items() if scale is not None}
     with Canvas(judged, ax, **options) as canvas:
@@ -69,7 +68,7 @@ def average_noise_scale(crossing: Crossing) -> float | None:
     curve, count = crossing.curve, crossing.record + 1
     if "noise_scale" not in curve.sweep.result:
         return None
-    [noise] = (c for c in curves(curve.sweep.result, "noise_scale") if c.settings == curve.settings)
+    noise = curve.in_metric(Goal.on("noise_scale"))
     # The median, since one seed's estimate is infinite where its gradient is lost in the noise.
     size, scale = curve.settings["batch_size"], np.median(noise.values[:, :count], axis=0)
     progress = np.trapezoid(1 / (1 + scale / size), curve.step[:count])
@@ -88,14 +87,16 @@ def _checked(scale: Any) -> float:
 
 
 def _draw_panel(canvas: Canvas, ax: Axes, contest: Contest, noise_scale: float | None) -> None:
-    target, looks = knees.common_target(contest), canvas.looks(contest.methods)
+    target, looks = contest.target, canvas.looks(contest.methods)
+    if target is None:
+        target = default_target([entry.group for entry in contest.entries])
     crossings = {entry: fastest(entry.group, target) for entry in contest.entries}
     arrived = {entry: one for entry, one in crossings.items() if one and one.record > 0}
     predictions = [(noise_scale, "black")] if noise_scale else []
     for method in contest.methods:
         look = {"marker": "o"} | looks[method]
-        own = [one for entry, one in arrived.items() if entry.method == method]
-        fit = knees.fitted(contest, method)
+        own = [arrived[entry] for entry in contest.of(method) if entry in arrived]
+        fit = fitted(contest, method, target)
         facts = _draw_fit(canvas, ax, fit, look) if fit else []
         cheapest = min(own, key=lambda one: one.cost("passes"), default=None)
         if cheapest and not noise_scale and (scale := average_noise_scale(cheapest)):
@@ -104,7 +105,7 @@ def _draw_panel(canvas: Canvas, ax: Axes, contest: Contest, noise_scale: float |
         label = canvas.text(canvas.name(contest.of(method)[0].curve))
         if facts and not canvas.is_split:
             label += f": {', '.join(facts)}"
-        _draw_points(canvas, ax, own, target, look | {"linestyle": "none", "label": label})
+        _draw_points(canvas, ax, own, look | {"linestyle": "none", "label": label})
     for entry in (entry for entry, crossing in crossings.items() if crossing is None):
         style.mark_top(ax, entry.batch_size, looks[entry.method]["color"], "target not reached")
 
@@ -123,14 +124,12 @@ def _draw_panel(canvas: Canvas, ax: Axes, contest: Contest, noise_scale: float |
     ax.grid(alpha=0.25, linewidth=0.5)
 
 
-def _draw_points(
-    canvas: Canvas, ax: Axes, crossings: list[Crossing], target: float, look: style.Look
-) -> None:
+def _draw_points(canvas: Canvas, ax: Axes, crossings: list[Crossing], look: style.Look) -> None:
     sizes = [crossing.curve.settings["batch_size"] for crossing in crossings]
     ax.plot(sizes, [crossing.cost("step") for crossing in crossings], markersize=5, **look)
     for size, crossing in zip(sizes, crossings, strict=True):
         if len(crossing.curve.seeds) > 1 or crossing.is_upper_bound:
-            steps, low, high = resampled_work(crossing, target, "step").interval
+            steps, low, high = resampled_work(crossing, "step").interval
             # An open interval is drawn to the end of the runs, and none goes below one step.
             ends = np.fmax(low, 1), np.fmin(np.fmax(high, steps), crossing.curve.step[-1])
             ax.vlines(size, *ends, color=look["color"], linewidth=1)
@@ -139,16 +138,16 @@ def _draw_points(
 
 def _draw_fit(canvas: Canvas, ax: Axes, fit: CriticalBatchSize, look: style.Look) -> list[str]:
     """Draws the fitted curve, and says what it found."""
-    fitted, steps = np.array([*fit.steps]), np.array([*fit.steps.values()])
+    known, steps = np.array([*fit.steps]), np.array([*fit.steps.values()])
 
     def shape(size: Any) -> Any:
         return 1 / size if fit.value == math.inf else 1 + fit.value / size
 
-    factor = np.exp(np.log(steps / shape(fitted)).mean())
-    sizes = np.geomspace(fitted.min(), fitted.max(), 100)
+    factor = np.exp(np.log(steps / shape(known)).mean())
+    sizes = np.geomspace(known.min(), known.max(), 100)
     ax.plot(sizes, factor * shape(sizes), color=look["color"], ls=look["linestyle"], linewidth=1.2)
     add_key(canvas, "fitted curve", linewidth=1.2)
-    if not knees.is_measured(fit):
+    if not (min(fit.steps) <= fit.value and levels_off(fit)):
         return []
     ax.plot(fit.value, factor * shape(fit.value), color=look["color"], **RING)
     add_key(canvas, "critical batch size", **RING)

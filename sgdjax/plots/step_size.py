@@ -23,9 +23,10 @@ from sgdjax.problems import Problem
 from sgdjax.problems.identity import data_fingerprint
 from sgdjax.results.comparisons import Results, tuned_for
 from sgdjax.results.curves import Curve
-from sgdjax.results.targets import Target, fastest
-from sgdjax.tuning import trials
-from sgdjax.tuning.contests import Contest, Entry, contests
+from sgdjax.results.goals import Goal, Target
+from sgdjax.results.judging import Contest, Entry, judge_batch_sizes
+from sgdjax.results.targets import fastest
+from sgdjax.results.trials import trials
 
 _HOLLOW: style.Look = {"markerfacecolor": "white", "linestyle": "none", "ms": 7, "zorder": 3}
 _ARROW: style.Look = {"marker": r"$\uparrow$", "ms": 7, "mew": 0.2, "linestyle": "none"}
@@ -53,7 +54,7 @@ def best_step_size(
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
     """
-    judged = contests(results, metric, target, maximize)
+    judged = judge_batch_sizes(results, Goal.of(results, metric, maximize, target))
     problems = problem if isinstance(problem, Mapping) else dict.fromkeys(judged, problem)
     with Canvas(judged, ax, **options) as canvas:
         looks = canvas.looks(method for contest in judged.values() for method in contest.methods)
@@ -98,7 +99,7 @@ def sensitivity(
         maximize: Whether more is better. By default, only for names that end in `accuracy`.
         **options: `legend`, `width`, `math` and `colors`, as in `FigureOptions`.
     """
-    judged = contests(results, metric, target, maximize)
+    judged = judge_batch_sizes(results, Goal.of(results, metric, maximize, target))
     with Canvas(judged, ax, **options) as canvas:
         looks = canvas.looks(method for contest in judged.values() for method in contest.methods)
         for data, contest in judged.items():
@@ -151,7 +152,7 @@ def _draw_theory(ax: Axes, contest: Contest, problem: Problem, sizes: list[float
     attrs = contest.entries[0].curve.sweep.result.attrs
     if not isinstance(problem, Problem) or data_fingerprint(problem) != attrs["data_fingerprint"]:
         raise ValueError("problem must be the one that these results come from.")
-    if not any(_is_plain_sgd(entry.curve) for entry in contest.entries):
+    if not any(_is_covered_by_theory(entry.curve) for entry in contest.entries):
         return
     whole = np.unique(np.geomspace(sizes[0], sizes[-1], 40).round().astype(int)).tolist()
     try:
@@ -159,11 +160,11 @@ def _draw_theory(ax: Axes, contest: Contest, problem: Problem, sizes: list[float
         rates = [theory.step_size(constants, samplers.nice(problem.n, size)) for size in whole]
     except ValueError:
         return  # The theory does not cover this problem.
-    look: style.Look = {"linestyle": "--", "linewidth": 1, "marker": "_" * (len(whole) == 1)}
+    look: style.Look = {"linestyle": "--", "linewidth": 1, "marker": "_" if len(whole) == 1 else ""}
     ax.plot(whole, rates, color="black", label="largest that SGD's theory covers", **look)
 
 
-def _is_plain_sgd(curve: Curve) -> bool:
+def _is_covered_by_theory(curve: Curve) -> bool:
     attrs = curve.sweep.result.attrs
     return (
         attrs.get("factory") in (described(sgd), described(optax.sgd))
@@ -187,7 +188,7 @@ def _shown(contest: Contest, batch_size: float | None) -> list[Entry]:
     """Each method's entry at the batch size to draw."""
     methods = _with_step_sizes(contest)
     if batch_size is None:
-        return [contest.choice(method) or contest.of(method)[0] for method in methods]
+        return [*map(contest.choice, methods)]
     entries = [entry for method in methods for entry in contest.of(method)]
     if chosen := [entry for entry in entries if entry.batch_size == batch_size]:
         return chosen
@@ -296,5 +297,5 @@ def _draw_tried(canvas: Canvas, ax: Axes, entry: Entry, points: pd.DataFrame) ->
         add_key(canvas, "more: ended before the target", **_ARROW)
     if not entry.failure:
         rate = entry.curve.settings["learning_rate"]
-        ax.plot(rate, entry.standing.score.mean, color=color, **RING)
+        ax.plot(rate, entry.score.mean, color=color, **RING)
         add_key(canvas, "chosen", **RING)

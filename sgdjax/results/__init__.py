@@ -2,10 +2,10 @@
 
 from sgdjax.results.comparisons import as_tree
 from sgdjax.results.rankings import mean_ranks, performance_profile, ranking
-from sgdjax.results.selection import best
 from sgdjax.results.storage import FORMAT_VERSION, load, save
 from sgdjax.results.summaries import summary
 from sgdjax.results.tables import readable, to_csv, to_latex, to_markdown
+from sgdjax.results.winners import best
 
 __all__ = [
     "FORMAT_VERSION",

@@ -12,11 +12,11 @@ import xarray as xr
 from sgdjax.results.comparisons import (
     NamedResult,
     Results,
-    checked_metric,
     metric_names,
     named_results,
-    tuned_for,
+    training_metric,
 )
+from sgdjax.results.goals import FLOORS, Goal
 
 #: Amounts of work within this factor of each other count as equal.
 WORK_TOLERANCE = 1.05
@@ -30,10 +30,8 @@ WORK_UNITS = {
 }
 
 _Key = TypeVar("_Key", bound=Hashable)
-#: The attribute of a result that holds each metric's rounding floor.
-_FLOORS = {"suboptimality": "rounding_floor", "gradient_norm": "gradient_norm_floor"}
-_NEVER_NEGATIVE = (*_FLOORS, "squared_distance", "nonzeros", "noise_scale")
-_NOT_SETTINGS = ("seed", "record", "parameter", "state_entry", "step", "epoch")
+_Item = TypeVar("_Item")
+_NOT_SETTINGS = ("seed", "record", "parameter", "state_entry", "step", "epoch", "outcome")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,31 +40,58 @@ class Curve:
 
     Attributes:
         sweep: Where the runs come from.
-        metric: The name of the metric.
-        sign: 1 if less of it is better, and -1 if more is.
+        goal: Names the metric, and says which way is better.
+        training_metric: The one that best shows whether training made progress.
         settings: Batch size, step size and hyperparameters, swept or not.
-        values: The metric, by seed and record. Where it has no value, it is the worst possible.
+        read: Gives any of the result's variables for these runs, by seed and record.
         diverged: By seed.
-        step: By record, as are `epoch`, `gradient_evaluations` (the mean over seeds) and `bound`.
+        step: By record, as are `epoch` and `gradient_evaluations`, which is a mean over seeds.
         seconds_per_step: NaN unless the result has a variable of that name.
         end: The record that counts as final: the last, unless `at_equal_work` chose another.
         budget: The gradient evaluations at which `at_equal_work` compares it, or NaN.
     """
 
     sweep: NamedResult
-    metric: str
-    sign: int
+    goal: Goal
+    training_metric: str
     settings: dict[str, Any]
     seeds: np.ndarray
-    values: np.ndarray
+    read: Callable[[str], np.ndarray]
     diverged: np.ndarray
     step: np.ndarray
     epoch: np.ndarray
     gradient_evaluations: np.ndarray
-    bound: np.ndarray
     seconds_per_step: float
     end: int
     budget: float = math.nan
+
+    @property
+    def metric(self) -> str:
+        return self.goal.metric
+
+    @property
+    def sign(self) -> int:
+        return self.goal.sign
+
+    def in_metric(self, goal: Goal) -> "Curve":
+        """The same runs in another metric, with the same end."""
+        return self if goal.metric == self.metric else dataclasses.replace(self, goal=goal)
+
+    def key(self, by: Iterable[str]) -> tuple[Any, ...]:
+        """Its data set, its method, and its value of each of these settings."""
+        return self.sweep.data, self.sweep.method, *map(self.settings.get, by)
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """The metric, by seed and record. Where it has no value, it is the worst possible."""
+        values = self.read(self.metric)
+        return np.where(values < math.inf, values, self.goal.worst)
+
+    @property
+    def bound(self) -> np.ndarray:
+        """The theorem's bound on the metric by record, or NaN."""
+        is_bounded = bounded_metric(self.sweep.result) == self.metric
+        return self.read("bound")[0] if is_bounded else np.full(len(self.step), math.nan)
 
     @functools.cached_property
     def mean(self) -> np.ndarray:
@@ -110,21 +135,9 @@ class Curve:
         return [name for name in self.settings if name in self.sweep.result.dims]
 
     @property
-    def limits(self) -> tuple[float, float]:
-        """The least and the greatest value that the metric can have."""
-        if self.metric in ("accuracy", "test_accuracy"):
-            return 0, 1
-        return 0 if self.metric in _NEVER_NEGATIVE else -math.inf, math.inf
-
-    @property
-    def worst(self) -> float:
-        """The value of a run that has diverged."""
-        return _worst(self.metric, self.sign)
-
-    @property
     def floor(self) -> float:
         """The least value that rounding lets the metric show; NaN if there is none."""
-        return float(self.sweep.result.attrs.get(_FLOORS.get(self.metric), math.nan))
+        return float(self.sweep.result.attrs.get(FLOORS.get(self.metric), math.nan))
 
     @property
     def at_floor(self) -> bool:
@@ -147,36 +160,23 @@ class Curve:
         """Whether the mean over seeds ends worse than it began."""
         return bool(self.sign * self.final > self.sign * self.mean[0])
 
-
-def curves(
-    results: Results, metric: str | None = None, maximize: bool | None = None
-) -> list[Curve]:
-    """Every setting's curve, in an order that is the same for all metrics.
-
-    Accuracies are maximised and the rest minimised, unless `maximize` or `sj.tune` says otherwise.
-    """
-    found = named_results(results)
-    metric = checked_metric(found, metric)
-    maximize = tuned_for(found, metric, "maximize") if maximize is None else maximize
-    sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
-    return [curve for sweep in found for curve in _curves_of(sweep, metric, sign)]
+    @functools.cached_property
+    def is_idle(self) -> bool:
+        """Whether training made no progress. A lone record shows nothing to the contrary."""
+        loss = self.in_metric(Goal.on(self.training_metric))
+        return len(loss.mean) > 1 and not loss.sign * loss.final < loss.sign * loss.mean[0]
 
 
-def in_metric(
-    found: list[Curve], results: Results, metric: str | None, maximize: bool | None = None
-) -> dict[Curve, Curve]:
-    """For each of the curves of `results`, the same runs in another metric, with the same end."""
-    return {
-        curve: dataclasses.replace(other, end=curve.end, budget=curve.budget)
-        for curve, other in zip(found, curves(results, metric, maximize), strict=True)
-    }
+def curves(results: Results, goal: Goal) -> list[Curve]:
+    """Every setting's curve, in the goal's metric."""
+    return [curve for sweep in named_results(results) for curve in _curves_of(sweep, goal)]
 
 
-def grouped(members: Iterable[Curve], key: Callable[[Curve], _Key]) -> dict[_Key, list[Curve]]:
-    """The curves by key, in order of appearance."""
-    groups: dict[_Key, list[Curve]] = {}
-    for curve in members:
-        groups.setdefault(key(curve), []).append(curve)
+def grouped(members: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """The members by key, in order of appearance."""
+    groups: dict[_Key, list[_Item]] = {}
+    for member in members:
+        groups.setdefault(key(member), []).append(member)
     return groups
 
 
@@ -201,24 +201,17 @@ def require_work(argument: str, unit: str, members: Iterable[Curve]) -> None:
 
 def tuning_groups(members: list[Curve], by: Iterable[str] = ("batch_size",)) -> list[list[Curve]]:
     """Groups of curves to tune among: one for each data set, method and value of `by`."""
-
-    def key(curve: Curve) -> tuple:
-        return curve.sweep.data, curve.sweep.method, *(curve.settings.get(name) for name in by)
-
-    return list(grouped(members, key).values())
+    return list(grouped(members, lambda curve: curve.key(by)).values())
 
 
-def _worst(metric: str, sign: int) -> float:
-    return 0.0 if metric.endswith("accuracy") and sign < 0 else sign * math.inf
-
-
-def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
-    result = sweep.result
+def _curves_of(sweep: NamedResult, goal: Goal) -> Iterator[Curve]:
+    result, loss = sweep.result, training_metric([sweep])
     dims = (dim for name in metric_names([sweep]) for dim in result[name].dims)
     axes = [dim for dim in dict.fromkeys(dims) if dim not in ("seed", "record")]
 
-    def broadcast(name: Hashable, *inner: str, default: float = math.nan) -> np.ndarray:
-        variable = result.variables.get(name, xr.Variable((), default))
+    @functools.cache
+    def broadcast(name: Hashable, *inner: str) -> np.ndarray:
+        variable = result.variables.get(name, xr.Variable((), math.nan))
         # Selecting one seed or one record drops its dimension.
         return variable.set_dims({dim: result.sizes.get(dim, 1) for dim in (*axes, *inner)}).values
 
@@ -227,19 +220,24 @@ def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
         key=lambda name: (name != "batch_size", name != "learning_rate"),
     )
     settings = {name: broadcast(name) for name in names}
-    runs, work, step, epoch, bound = (
+    runs, work, step, epoch = (
         broadcast(name, "seed", "record")
-        for name in (metric, "gradient_evaluations", "step", "epoch", "bound")
+        for name in (goal.metric, "gradient_evaluations", "step", "epoch")
     )
-    if bounded_metric(result) != metric:
-        bound = np.full_like(bound, math.nan)
+
+    def read(at: tuple[int, ...], kept: Any, name: str) -> np.ndarray:
+        return broadcast(name, "seed", "record")[at][kept]
+
     diverged = broadcast("diverged", "seed") if "diverged" in result else np.isinf(runs[..., -1])
     seeds = np.atleast_1d(result["seed"] if "seed" in result.coords else range(runs.shape[-2]))
     seconds = broadcast("seconds_per_step")
     # An outer join of sweeps pads with NaN the runs and the records that were never made.
     exists = ~np.isnan(work if "gradient_evaluations" in result else runs)
     for at in np.ndindex(runs.shape[:-2]):
-        ran, recorded = exists[at].any(axis=1), exists[at].any(axis=0)
+        counts = exists[at].sum(axis=1)
+        # Of runs that are still under way, those that are furthest have a mean.
+        ran = counts >= max(counts.max() if result.attrs.get("finished") == 0 else 1, 1)
+        recorded = exists[at][ran].any(axis=0)
         if not ran.any():
             continue
         kept = np.ix_(ran, recorded)
@@ -249,19 +247,17 @@ def _curves_of(sweep: NamedResult, metric: str, sign: int) -> Iterator[Curve]:
                 "The seeds of one setting were recorded at different steps, so they have no mean. "
                 "Join only sweeps of the same length and records, or pass them as a dict."
             )
-        values = runs[at][kept]
         yield Curve(
             sweep,
-            metric,
-            sign,
+            goal,
+            loss,
             settings={name: np.asarray(grid[at]).item() for name, grid in settings.items()},
             seeds=seeds[ran],
-            values=np.where(values < math.inf, values, _worst(metric, sign)),
+            read=functools.partial(read, at, kept),
             diverged=diverged[at][ran].astype(bool),
             step=step[at][ran.argmax(), recorded],
             epoch=epoch[at][ran.argmax(), recorded],
             gradient_evaluations=work[at][kept].mean(axis=0),
-            bound=bound[at][ran.argmax(), recorded],
             seconds_per_step=float(seconds[at]),
             end=int(recorded.sum()) - 1,
         )

@@ -6,15 +6,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from sgdjax.results.comparisons import Results, checked_metric, named_results
-from sgdjax.results.curves import WORK_TOLERANCE, Curve, by_data_set, curves, grouped, in_metric
+from sgdjax.results.curves import WORK_TOLERANCE, Curve, grouped
 
 #: Shares of the shortest run's work, largest first, at which to look for a record of every curve.
 _SHARES = np.geomspace(1, 0.5, 71)
 
 
-def at_equal_work(found: list[Curve], by: Iterable[str] = ("batch_size",)) -> list[Curve]:
-    """The same curves, with each `end` moved to the work that all on its data set have done.
+def at_equal_work(found: list[Curve], by: Iterable[str]) -> list[Curve]:
+    """One data set's curves, with each `end` moved to the work that all have done.
 
     If `by` gives each batch size its own row, and all methods ran at the same ones, no two batch
     sizes are compared. Each then has its own budget.
@@ -22,30 +21,14 @@ def at_equal_work(found: list[Curve], by: Iterable[str] = ("batch_size",)) -> li
     A scheduled curve keeps its end, so the longest of those sets the budget. Curves that end sooner
     are then short of it.
     """
-    moved: dict[Curve, Curve] = {}
-    for members in by_data_set(found).values():
-        methods = grouped(members, lambda curve: curve.sweep.method).values()
-        sizes = {frozenset(map(_batch_size, method)) for method in methods}
-        is_by_size = "batch_size" in by and len(sizes) == 1
-        for group in grouped(members, _batch_size).values() if is_by_size else [members]:
-            budget = _common_budget(group)
-            moved |= {curve: _ended_at(curve, budget) for curve in group}
-    return [moved[curve] for curve in found]
-
-
-def tuned_and_shown(
-    results: Results,
-    metric: str | None,
-    tune_on: str | None,
-    maximize: bool | None,
-    equal_work: bool,
-    by: Iterable[str] = ("batch_size",),
-) -> dict[Curve, Curve]:
-    """Each curve in the metric that chooses settings, with the same runs in the one to show."""
-    found = named_results(results)
-    is_same = checked_metric(found, metric) == checked_metric(found, tune_on)
-    tuned = curves(results, tune_on, maximize if is_same else None)
-    return in_metric(at_equal_work(tuned, by) if equal_work else tuned, results, metric, maximize)
+    methods = grouped(found, lambda curve: curve.sweep.method).values()
+    sizes = {frozenset(map(_batch_size, method)) for method in methods}
+    is_by_size = "batch_size" in by and len(sizes) == 1
+    groups = grouped(found, _batch_size).values() if is_by_size else [found]
+    budgets: dict[Curve, float] = {}
+    for group in groups:
+        budgets |= dict.fromkeys(group, _common_budget(group))
+    return [_ended_at(curve, budgets[curve]) for curve in found]
 
 
 def is_off_budget(curve: Curve) -> bool:

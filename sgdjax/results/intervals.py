@@ -4,6 +4,9 @@ SGD's errors are skewed, and near the largest stable step size a few rare runs m
 their mean. Student's t interval then misses far more often than it says. So where the runs show a
 skew, that side is widened by the bootstrap-t, and it is left open where the tail is too heavy to
 have a variance. Elsewhere it is Student's: on a few seeds, the bootstrap-t alone is far too wide.
+
+A tail counts as too heavy if the index of Hill (1975), over the second half of the records, is
+under 2. On such runs Student's interval holds the true mean as little as a third of the time.
 """
 
 import math
@@ -73,7 +76,7 @@ def final_value(curve: Curve) -> Interval:
     interval = _widened(curve.values[:, curve.end], lambda side: _skew_margin(curve, side))
     if _has_rare_bad_runs(curve):
         interval = _opened(interval, curve.sign)
-    return Interval(interval.mean, *np.clip(interval[1:], *curve.limits).tolist())
+    return Interval(interval.mean, *np.clip(interval[1:], *curve.goal.limits).tolist())
 
 
 def paired_difference(curve: Curve, baseline: Curve) -> Interval:
@@ -99,7 +102,7 @@ def paired_difference(curve: Curve, baseline: Curve) -> Interval:
     return interval
 
 
-def resampled_work(crossing: Crossing, target: float, unit: str) -> Work:
+def resampled_work(crossing: Crossing, unit: str) -> Work:
     """The work until the mean over seeds is at the target, on resamples of the seeds.
 
     Curves on the same seeds get the same resamples.
@@ -107,8 +110,10 @@ def resampled_work(crossing: Crossing, target: float, unit: str) -> Work:
     seeds, work = crossing.curve.seeds, crossing.cost(unit)
     shares = np.full(len(seeds), 1 / len(seeds))
     counts = np.random.default_rng(0).multinomial(len(seeds), shares, _RESAMPLES)
-    costs = crossing.resampled_costs(unit, target, counts[:, seeds.argsort().argsort()] * shares)
-    changes = np.log(np.minimum(costs, getattr(crossing.curve, unit)[-1]) / work)
+    costs = crossing.resampled_costs(unit, counts[:, seeds.argsort().argsort()] * shares)
+    # Resamples count their first crossing, which under a fitted schedule comes before the end.
+    first = min(work, crossing.resampled_costs(unit, shares[None]).item())
+    changes = np.log(np.minimum(costs, getattr(crossing.curve, unit)[-1]) / first)
     low, high = work * np.exp(bootstrap_margins(changes, len(seeds)) * (-1, 1))
     is_open = np.isinf(costs).mean() > (1 - CONFIDENCE) / 2
     ends = np.minimum(low, crossing.earliest_cost(unit)), math.inf if is_open else high
@@ -144,10 +149,10 @@ def _opened(interval: Interval, side: int) -> Interval:
 
 def _has_rare_bad_runs(curve: Curve) -> bool:
     """Whether the distance from the metric's best value is heavy-tailed."""
-    if curve.limits[1] < math.inf or curve.at_floor:
+    if curve.goal.limits[1] < math.inf or curve.at_floor:
         return False
     errors = curve.sign * _later_values(curve)
-    if curve.limits[0] < 0:
+    if curve.goal.limits[0] < 0:
         return _is_heavy_tailed(errors - errors.min())
     return _is_heavy_tailed(errors) or _waits_for_refresh(curve)
 

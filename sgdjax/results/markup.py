@@ -46,11 +46,11 @@ def latex_number(text: str, low: float, high: float) -> tuple[str, str]:
 
     def end(value: float) -> str:
         if math.isinf(value):
-            return "-" * (value < 0) + r"\infty"
+            return r"-\infty" if value < 0 else r"\infty"
         return f"{value / 10.0 ** int(exponent or 0):.{len(decimals)}f}" if value else "0"
 
     interval = "" if math.isnan(low) else f"$[{end(low)}, {end(high)}]$"
-    return "$" + r"{\le}\," * bool(at_most) + f"{digits}{power}$", interval
+    return (r"${\le}\," if at_most else "$") + f"{digits}{power}$", interval
 
 
 def _escaped(

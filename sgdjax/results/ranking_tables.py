@@ -99,7 +99,7 @@ def _work(table: pd.DataFrame) -> str:
     if passes.empty:
         return ""
     if passes.max() <= WORK_TOLERANCE**2 * passes.min():
-        about = "about " * bool(passes.max() > 1.01 * passes.min())
+        about = "about " if passes.max() > 1.01 * passes.min() else ""
         return (
             f" after {about}{counted(float(f'{passes.min():.3g}'), 'pass', 'passes')} over the data"
         )

@@ -1,15 +1,15 @@
 """One row for each data set and method: its score, its rank, and whether it ties with the best."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sgdjax._text import printable
-from sgdjax.results import ties
-from sgdjax.results.comparisons import Results, checked_metric, named_results, notes, tuned_for
+from sgdjax.results.comparisons import Results, named_results, notes
 from sgdjax.results.curves import (
     WORK_UNITS,
     Curve,
@@ -18,9 +18,12 @@ from sgdjax.results.curves import (
     require_work,
     tuning_groups,
 )
-from sgdjax.results.equal_work import is_off_budget, tuned_and_shown, unequal_work_note
-from sgdjax.results.selection import best_curve, edges, held_out_note
-from sgdjax.results.targets import Target, targets_by_data_set
+from sgdjax.results.equal_work import is_off_budget, unequal_work_note
+from sgdjax.results.goals import Goal, Target, shown_and_tuned
+from sgdjax.results.intervals import Interval
+from sgdjax.results.judging import Contest, Entry, judge
+from sgdjax.results.selection import edges, held_out_note
+from sgdjax.results.targets import with_target
 
 
 def ranking(
@@ -33,7 +36,7 @@ def ranking(
     maximize: bool | None = None,
     equal_work: bool = True,
 ) -> pd.DataFrame:
-    """Ranks the methods on each data set, each at its best settings, and finds the best's ties.
+    """Ranks the methods on each data set, as `sj.best` sets them, and finds the best's ties.
 
     A method ties with the best if the 95% interval of their difference, paired by seed, holds
     zero. `sj.results.to_latex` and `to_markdown` lay the ranking out as methods by data sets.
@@ -66,24 +69,24 @@ def ranking(
         1   fast   1.5     True
         2   copy   1.5     True
     """
-    sweeps = named_results(results)
-    metric = checked_metric(sweeps, metric)
+    sweeps, goal = named_results(results), Goal.of(results, metric, maximize, target)
     if measure is None:
-        tuned = [tuned_for([sweep], metric, "target") for sweep in sweeps]
-        has_target = target is not None or None not in tuned
+        has_target = all(goal.target_on(sweep.data) is not None for sweep in sweeps)
         measure = "passes" if has_target else "final"
     if measure == "final":
         if target is not None:
             raise ValueError("A final value has no target. Leave out measure, or target.")
-        shown = tuned_and_shown(results, metric, tune_on or metric, maximize, equal_work, by=())
-        rows, found = _by_final_value(shown), list(shown)
+        _, chooser = shown_and_tuned(results, metric, tune_on or goal.metric, maximize)
+        judged = judge(results, chooser.final, equal_work=equal_work)
     elif measure in WORK_UNITS:
-        if tune_on not in (None, metric):
+        if tune_on not in (None, goal.metric):
             raise ValueError("Work is counted at the fastest settings. Leave out tune_on.")
-        found = curves(results, metric, maximize)
-        rows = _by_work(found, target, measure)
+        require_work("measure", measure, found := curves(results, goal))
+        judged = judge(results, dataclasses.replace(with_target(goal, found), unit=measure))
     else:
         raise ValueError(f"measure must be final, {', '.join(WORK_UNITS)}, but got {measure!r}.")
+    rows = [row for contest in judged.values() for row in _rows(contest, goal, measure)]
+    found = [curve for contest in judged.values() for curve in contest.curves]
     table = pd.DataFrame(rows)
     settings = list(dict.fromkeys(name for curve in found for name in curve.settings))
     first = ["data", "method", *settings]
@@ -141,67 +144,57 @@ def _by_method(table: pd.DataFrame, column: str) -> pd.DataFrame:
     return table.pivot(index="method", columns="data", values=column).loc[table["method"].unique()]
 
 
-def _by_final_value(shown: Mapping[Curve, Curve]) -> list[dict[str, Any]]:
-    rows = []
-    for members in by_data_set(shown).values():
-        groups = tuning_groups(members, by=())
-        winners = [best_curve(group) for group in groups]
-        standings = ties.by_final_value(
-            [[shown[curve or group[0]]] for curve, group in zip(winners, groups, strict=True)]
-        )
-        for standing, group in zip(standings, groups, strict=True):
-            curve, is_valid = standing.curve, not standing.failure
-            rows.append(
-                _row(standing, standings, group, "final")
-                | {
-                    "tuned_on": group[0].metric,
-                    "passes": curve.passes[curve.end] if is_valid else math.nan,
-                    "equal_work": not (math.isnan(curve.budget) or is_off_budget(curve)),
-                    "at_floor": is_valid and curve.at_floor,
-                    "ends_worse": is_valid and curve.ends_worse,
-                }
-            )
-    return rows
+def _rows(chosen: Contest, goal: Goal, measure: str) -> Iterator[dict[str, Any]]:
+    """Each method at the settings that `chosen` picks, ranked on the goal's metric."""
+    chosen.require_unmet()
+    contest = chosen
+    if chosen.curves[0].metric != goal.metric:
+        shown = [row.entry.curve.in_metric(goal) for row in chosen.rows]
+        contest = dataclasses.replace(chosen, curves=shown)
+    # If nothing reached the target, the judge went by final values, which are no work.
+    tiers = contest.ranked if contest.is_race or measure == "final" else []
+    ranks: dict[Entry, float] = {}
+    for tier in tiers:
+        ranks |= dict.fromkeys(tier, len(ranks) + (len(tier) + 1) / 2)
+    least = min((entry.score.mean for entry in ranks), default=math.nan)
+    for (entry, _), (_, group) in zip(contest.rows, chosen.rows, strict=True):
+        curve, (failure, score) = entry.curve, _score(entry, measure)
+        ratio = score.mean / least if least > 0 and (contest.is_race or goal.sign > 0) else math.nan
+        is_limited = failure or (measure == "final" and curve.at_floor)
+        row = {
+            "data": curve.sweep.data,
+            "method": entry.method,
+            **({} if failure else curve.settings),
+            "metric": goal.metric,
+            "measure": measure,
+            **score._asdict(),
+            "seeds": len(curve.seeds),
+            # Those that have no place share the last ones.
+            "rank": ranks.get(entry, (len(ranks) + 1 + len(contest.rows)) / 2),
+            "is_best": bool(tiers) and entry is tiers[0][0],
+            "is_tied": bool(tiers) and entry in tiers[0],
+            "ratio": math.inf if failure else ratio,
+            "failure": failure,
+            "at_edge": "" if is_limited else ", ".join(edges(curve, group)),
+        }
+        if measure != "final":
+            yield row | {"target": contest.target}
+            continue
+        yield row | {
+            "tuned_on": group[0].metric,
+            "passes": math.nan if failure else entry.passes,
+            "equal_work": not (math.isnan(curve.budget) or is_off_budget(curve)),
+            "at_floor": not failure and curve.at_floor,
+            "ends_worse": not failure and curve.ends_worse,
+        }
 
 
-def _by_work(found: list[Curve], target: Target, unit: str) -> list[dict[str, Any]]:
-    require_work("measure", unit, found)
-    targets = targets_by_data_set(found, target)
-    rows = []
-    for data, members in by_data_set(found).items():
-        groups = tuning_groups(members, by=())
-        standings = ties.by_work(groups, targets[data], unit)
-        rows += [
-            _row(standing, standings, group, unit) | {"target": targets[data]}
-            for standing, group in zip(standings, groups, strict=True)
-        ]
-    return rows
-
-
-def _row(
-    standing: ties.Standing, rivals: list[ties.Standing], group: list[Curve], measure: str
-) -> dict[str, Any]:
-    curve, ratio = standing.curve, math.inf
-    if not standing.failure:
-        best = next(rival.score.mean for rival in rivals if rival.is_best)
-        is_cost = best > 0 and (measure != "final" or curve.sign > 0)
-        ratio = standing.score.mean / best if is_cost else math.nan
-    is_limited = standing.failure or (measure == "final" and curve.at_floor)
-    return {
-        "data": curve.sweep.data,
-        "method": curve.sweep.method,
-        **({} if standing.failure else curve.settings),
-        "metric": curve.metric,
-        "measure": measure,
-        **standing.score._asdict(),
-        "seeds": len(curve.seeds),
-        "rank": standing.rank,
-        "is_best": standing.is_best,
-        "is_tied": standing.is_tied,
-        "ratio": ratio,
-        "failure": standing.failure,
-        "at_edge": "" if is_limited else ", ".join(edges(curve, group)),
-    }
+def _score(entry: Entry, measure: str) -> tuple[str, Interval]:
+    """Why an entry has no score, if so, and the score. One without progress still has a value."""
+    if measure != "final" and not entry.crossing:
+        return "not reached" if entry.has_value else entry.failure, Interval(math.inf)
+    score = entry.score if entry.has_value else Interval(entry.curve.goal.worst)
+    return "" if entry.failure == "no progress" else entry.failure, score
 
 
 def _remarks(table: pd.DataFrame, found: list[Curve]) -> list[str]:

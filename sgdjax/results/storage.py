@@ -27,7 +27,7 @@ def save(
         path: The file. Missing folders are made.
         overwrite: Whether to replace a file that holds anything other than these results.
     """
-    if not overwrite and Path(path).exists() and not _holds(path, results):
+    if not overwrite and Path(path).exists() and not holds(path, results):
         raise ValueError(
             f"{path} already holds something else. Choose another path, or pass overwrite=True."
         )
@@ -39,9 +39,15 @@ def save(
 def load(path: str | os.PathLike) -> xr.Dataset | xr.DataTree:
     """Reads what `save` wrote into memory: a Dataset for a sweep, a DataTree for a comparison.
 
+    `path` can also be a checkpoint's folder, or the command's, even while a call is running there.
+
     Raises:
         ValueError: If the file is missing, damaged, or of a later format.
     """
+    if Path(path).is_dir():
+        from sgdjax.sweeping.opening import load_folder  # It builds on this module.
+
+        return load_folder(Path(path))
     if not Path(path).is_file():
         raise ValueError(f"There is no result file at {path}.")
     has_checksum = _verified(path)
@@ -101,7 +107,8 @@ def _has_ending(path: str | os.PathLike) -> bool:
         return len(file.id.get_file_image()) < Path(path).stat().st_size
 
 
-def _holds(path: str | os.PathLike, results: xr.Dataset | xr.DataTree) -> bool:
+def holds(path: str | os.PathLike, results: xr.Dataset | xr.DataTree) -> bool:
+    """Whether the file has just these results."""
     try:
         stored = load(path)
     except ValueError:

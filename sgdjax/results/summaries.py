@@ -1,5 +1,6 @@
 """One row for each data set, method and batch size, at its best settings."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,24 +9,14 @@ import numpy as np
 import pandas as pd
 
 from sgdjax._text import printable
-from sgdjax.results.comparisons import (
-    HELD_OUT,
-    Results,
-    metric_names,
-    named_results,
-    notes,
-    tuned_for,
-)
-from sgdjax.results.curves import Curve, by_data_set, curves, grouped, in_metric, tuning_groups
-from sgdjax.results.equal_work import (
-    at_equal_work,
-    has_ended_early,
-    is_off_budget,
-    unequal_work_note,
-)
+from sgdjax.results.comparisons import HELD_OUT, Results, metric_names, named_results, notes
+from sgdjax.results.curves import Curve
+from sgdjax.results.equal_work import has_ended_early, is_off_budget, unequal_work_note
+from sgdjax.results.goals import Goal, Target
 from sgdjax.results.intervals import Interval, final_value, paired_difference
-from sgdjax.results.selection import best_curve, edges, failure, held_out_note
-from sgdjax.results.targets import Target, fastest, targets_by_data_set
+from sgdjax.results.judging import Contest, Row, judge
+from sgdjax.results.selection import best_curve, edges, held_out_note
+from sgdjax.results.targets import with_target
 
 _COSTS = {
     "steps_to_target": "step",
@@ -71,41 +62,47 @@ def summary(
            batch_size  learning_rate  runs
         0           2            0.1     3
     """
-    found = curves(results, metric, maximize)
+    goal = Goal.of(results, metric, maximize, target)
+    goal = dataclasses.replace(goal, unit="gradient_evaluations")
     by = [by] if isinstance(by, str) else list(by)
+    finals = judge(results, goal.final, by, equal_work)
+    found = [curve for contest in finals.values() for curve in contest.curves]
     settings = list(dict.fromkeys(name for curve in found for name in curve.settings))
     _require_among("by", by, settings)
     if baseline is not None:
-        _require_among("baseline", [baseline], list(grouped(found, lambda c: c.sweep.method)))
-    found = at_equal_work(found, by) if equal_work else found
+        _require_among("baseline", [baseline], list(dict.fromkeys(c.sweep.method for c in found)))
     tuned = [name for name in settings if name not in by]
     swept = [name for name in tuned if any(name in curve.swept for curve in found)]
-    held_out = {
-        name: in_metric(found, results, name)
-        for name in metric_names(named_results(results))
-        if name in HELD_OUT and name != found[0].metric
-    }
-    targets = targets_by_data_set(found, target, by)
-    for data, members in by_data_set(found).items():
-        # Settings that were tuned for a final value say little about the work to any other.
-        if target is None and all(map(_was_tuned_without_target, members)):
-            targets[data] = math.nan
+    recorded = metric_names(named_results(results))
+    held_out = [Goal.on(name) for name in recorded if name in HELD_OUT and name != goal.metric]
+    races = judge(results, with_target(goal, found, by), by, equal_work=False)
+    # It is only asked for its winner, which is found when needed.
+    overall = judge(results, goal, equal_work=equal_work)
 
     rows = []
-    for data, members in by_data_set(found).items():
-        groups = tuning_groups(members, by)
-        winners = [best_curve(group) for group in groups]
-        baselines = _baselines(winners, baseline)
-        for group, curve in zip(groups, winners, strict=True):
+    for data, contest in finals.items():
+        # Settings that were tuned for one goal say little about the other.
+        is_tuned = all("tuned_metric" in curve.sweep.result.attrs for curve in contest.curves)
+        has_target = goal.target_on(data) is not None
+        race = races[data] if has_target or not is_tuned else None
+        pairs = list(zip(contest.rows, (race or contest).rows, strict=True))
+        if is_tuned and has_target:
+            pairs = [(_as_in_race(contest, row, fastest), fastest) for row, fastest in pairs]
+        method = baseline or _leader(overall[data])
+        baselines = [
+            x.entry.curve for x, _ in pairs if x.entry.has_value and x.entry.method == method
+        ]
+        for row, fastest in pairs:
+            entry, curve = row.entry, row.entry.curve if row.entry.has_value else None
             rows.append(
-                {"data": data, "method": group[0].sweep.method}
-                | {name: group[0].settings.get(name) for name in by}
+                {"data": data, "method": entry.method}
+                | {name: entry.curve.settings.get(name) for name in by}
                 | {name: curve.settings.get(name) if curve else None for name in tuned}
-                | _final_columns(group, curve)
-                | {name: of[curve].final if curve else math.nan for name, of in held_out.items()}
+                | _final_columns(row, curve)
+                | {x.metric: curve.in_metric(x).final if curve else math.nan for x in held_out}
                 | _paired_columns(curve, baselines, by)
-                | _target_columns(group, targets[data], swept)
-                | _failure_columns(group)
+                | _target_columns(fastest, race.target if race else math.nan, swept)
+                | _failure_columns(row.group)
             )
 
     table = pd.DataFrame(rows)
@@ -117,7 +114,8 @@ def summary(
     if not any(curve.does_extra_work for curve in found):
         unused += ["passes_to_target"]
     table = table.drop(columns=unused)
-    table.attrs["notes"] = _remarks(table, tuning_groups(found, by)) + notes(named_results(results))
+    groups = [row.group for contest in finals.values() for row in contest.rows]
+    table.attrs["notes"] = _remarks(table, groups) + notes(named_results(results))
     return table
 
 
@@ -128,29 +126,29 @@ def _require_among(argument: str, names: list[str], known: list[str]) -> None:
             raise ValueError(f"{argument} names {name!r}, but the choices are {choices}.")
 
 
-def _was_tuned_without_target(curve: Curve) -> bool:
-    is_tuned = "tuned_metric" in curve.sweep.result.attrs
-    return is_tuned and tuned_for([curve.sweep], curve.metric, "target") is None
+def _leader(contest: Contest) -> str:
+    """The winning method. A lone one needs no tests of ties."""
+    is_open = len(contest.methods) > 1 and contest.ranked
+    return contest.ranked[0][0].method if is_open else contest.methods[0]
 
 
-def _baselines(winners: list[Curve | None], method: str | None) -> list[Curve]:
-    """The tuned curves of the baseline method."""
-    stable = [curve for curve in winners if curve]
-    if method is None and (overall := best_curve(stable)):
-        method = overall.sweep.method
-    return [curve for curve in stable if curve.sweep.method == method]
+def _as_in_race(contest: Contest, row: Row, fastest: Row) -> Row:
+    """A row of final values, at the batch size that is chosen for the target."""
+    own = {entry.batch_size: entry for entry in contest.entries if entry.group[0] in row.group}
+    return row._replace(entry=own.get(fastest.entry.batch_size, row.entry))
 
 
-def _final_columns(group: list[Curve], curve: Curve | None) -> dict[str, Any]:
+def _final_columns(row: Row, curve: Curve | None) -> dict[str, Any]:
+    entry, group = row
     at_floor = bool(curve and curve.at_floor)
     return {
         "metric": group[0].metric,
-        **(final_value(curve) if curve else Interval(group[0].worst))._asdict(),
+        **(final_value(curve) if curve else Interval(group[0].goal.worst))._asdict(),
         "seeds": len((curve or group[0]).seeds),
         "passes": curve.passes[curve.end] if curve else math.nan,
         "cut_short": bool(curve and curve.is_cut_short),
         "equal_work": not curve or not (math.isnan(curve.budget) or is_off_budget(curve)),
-        "failure": failure(group),
+        "failure": "" if curve else entry.failure,
         # Nothing beyond the grid can do better than the floor.
         "at_edge": ", ".join(edges(curve, group)) if curve and not at_floor else "",
         "at_floor": at_floor,
@@ -176,8 +174,8 @@ def _paired_columns(curve: Curve | None, baselines: list[Curve], by: list[str]) 
     }
 
 
-def _target_columns(group: list[Curve], target: float, swept: list[str]) -> dict[str, Any]:
-    crossing = fastest(group, target)
+def _target_columns(row: Row, target: float | None, swept: list[str]) -> dict[str, Any]:
+    crossing, group = row.entry.crossing, row.group
     settings = crossing.curve.settings if crossing else {}
     return {
         "target": target,

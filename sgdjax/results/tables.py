@@ -97,7 +97,7 @@ def to_csv(table: pd.DataFrame) -> str:
     def inert(cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        return "'" * bool(_FORMULA_START.match(cell)) + printable(cell)
+        return ("'" if _FORMULA_START.match(cell) else "") + printable(cell)
 
     return table.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
 
@@ -107,7 +107,7 @@ def _starred(cell: Cell) -> str:
 
 
 def _in_markdown(cell: Cell) -> str:
-    bold = "**" * cell.is_bold
+    bold = "**" if cell.is_bold else ""
     return f"{bold}{cell.text}{bold} {cell.interval}".strip()
 
 
@@ -192,7 +192,7 @@ def _on_work(table: pd.DataFrame) -> list[str]:
     if table["passes"].isna().all() or not ("baseline" in table or table["cut_short"].any()):
         return []
     if not _work_differs(table):
-        about = "about " * bool(table["passes"].max() > 1.01 * table["passes"].min())
+        about = "about " if table["passes"].max() > 1.01 * table["passes"].min() else ""
         passes = counted(float(f"{table['passes'].min():.3g}"), "pass", "passes")
         return [f"Final values are compared at equal work: {about}{passes} over the data."]
     if not table["equal_work"].all():

@@ -1,17 +1,17 @@
 """How much work it takes for the mean over seeds to reach a target."""
 
+import dataclasses
 import decimal
 import math
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from sgdjax.results.comparisons import tuned_for
 from sgdjax.results.curves import Curve, by_data_set, tuning_groups
+from sgdjax.results.goals import Goal
 
-#: A value of a metric, one for each data set by name, or None for the default.
-Target: TypeAlias = float | Mapping[str, float] | None
 #: A crossing within this share of the records is too coarsely known to compare with another.
 _EARLY = 0.05
 
@@ -21,6 +21,7 @@ class Crossing(NamedTuple):
 
     curve: Curve
     record: int
+    target: float
 
     def cost(self, unit: str) -> float:
         """The work until then. `unit` names one of the curve's arrays, such as `epoch`."""
@@ -35,15 +36,15 @@ class Crossing(NamedTuple):
         """The work at the record before, just after which the mean may have crossed."""
         return self._replace(record=max(self.record - 1, 0)).cost(unit)
 
-    def costs_by_seed(self, unit: str, target: float) -> np.ndarray:
-        """The work until each run itself is at `target`; all of its work if it never is."""
-        reached = self.curve.sign * self.curve.values <= self.curve.sign * target
+    def costs_by_seed(self, unit: str) -> np.ndarray:
+        """The work until each run itself is at the target; all of its work if it never is."""
+        reached = _is_at(self.target, self.curve, self.curve.values)
         return getattr(self.curve, unit)[np.where(reached.any(axis=1), reached.argmax(axis=1), -1)]
 
-    def resampled_costs(self, unit: str, target: float, weights: np.ndarray) -> np.ndarray:
+    def resampled_costs(self, unit: str, weights: np.ndarray) -> np.ndarray:
         """The work for each row of weights on the seeds; infinite if that mean never gets there."""
         with np.errstate(invalid="ignore"):
-            reached = self.curve.sign * (weights @ self.curve.values[:, 1:] - target) <= 0
+            reached = self.curve.sign * (weights @ self.curve.values[:, 1:] - self.target) <= 0
         costs = getattr(self.curve, unit)[1 + reached.argmax(axis=1)]
         return np.where(reached.any(axis=1), costs, math.inf)
 
@@ -53,31 +54,22 @@ class Crossing(NamedTuple):
         return self.record == 1 and self.curve.step[1] > 1
 
 
-def targets_by_data_set(
-    found: list[Curve], target: Target, by: Iterable[str] = ("batch_size",)
-) -> dict[str, float]:
-    """The `checked_target` of each data set, whose rows are its methods and the values of `by`."""
-    members = by_data_set(found)
-    given = target if isinstance(target, Mapping) else dict.fromkeys(members, target)
-    given = {str(data): value for data, value in given.items()}
-    if missing := [data for data in members if data not in given]:
-        raise ValueError(f"target is a dict by data set, but has no value for {missing[0]!r}.")
-    return {data: checked_target(tuning_groups(members[data], by), given[data]) for data in members}
+def with_target(goal: Goal, found: list[Curve], by: Iterable[str] = ("batch_size",)) -> Goal:
+    """The goal, with the `default_target` of its rows on each data set for which it has none."""
+    targets = {}
+    for data, members in by_data_set(found).items():
+        given = goal.target_on(data)
+        targets[data] = default_target(tuning_groups(members, by)) if given is None else given
+    return dataclasses.replace(goal, target=targets)
 
 
-def checked_target(groups: list[list[Curve]], target: float | None) -> float:
-    """`target`, or that of `sj.tune`, or else the tightest that every group reaches.
+def default_target(groups: list[list[Curve]]) -> float:
+    """The tightest target that every group reaches.
 
     Two kinds of group are ignored: those that never improve on their start, and those so poor that
     most others pass them at once, and would all look alike. With no group left, the target is NaN.
-    The default is cut to as few digits as change no crossing, so that it can be printed in full.
+    It is cut to as few digits as change no crossing, so that it can be printed in full.
     """
-    if target is None:
-        target = tuned_for([group[0].sweep for group in groups], groups[0][0].metric, "target")
-    if target is not None:
-        if not isinstance(target, int | float | np.number) or not math.isfinite(target):
-            raise ValueError(f"target must be a finite number, but got {target!r}.")
-        return float(target)
     # For each group, its best value at all and its best in the early records. Less is better.
     reached, seen = [], []
     for group in groups:
@@ -108,9 +100,15 @@ def fastest(
 ) -> Crossing | None:
     """The crossing that takes the least work, of the curves with no diverged run."""
     crossings = [
-        Crossing(curve, int(reached.argmax()))
+        Crossing(curve, int(reached.argmax()), target)
         for curve in group
-        if not curve.diverged.any()
-        and (reached := curve.sign * curve.mean <= curve.sign * target).any()
+        if not curve.diverged.any() and (reached := _is_at(target, curve, curve.mean)).any()
     ]
     return min(crossings, key=lambda crossing: crossing.order(unit), default=None)
+
+
+def _is_at(target: float, curve: Curve, values: np.ndarray) -> np.ndarray:
+    """By record. A schedule that `sj.tune` fitted to this target counts only at its end."""
+    is_fitted = curve.is_scheduled and tuned_for([curve.sweep], curve.metric, "target") == target
+    is_judged = curve.step == curve.step[-1] if is_fitted else True
+    return is_judged & (curve.sign * values <= curve.sign * target)

@@ -80,7 +80,10 @@ class AliasTable(NamedTuple):
 
     @classmethod
     def build(cls, probabilities: np.ndarray, length: int | None = None) -> Self:
-        """A table padded to `length`. Each probability is exact to 2**-32 of their mean."""
+        """A table padded to `length`. Each probability is exact to 2**-32 of their mean.
+
+        This is Walker's alias method, with running sums in place of its loop over outcomes.
+        """
         count = len(probabilities)
         masses = _whole_masses(probabilities)
         light, heavy = np.flatnonzero(masses < WORD), np.flatnonzero(masses >= WORD)

@@ -13,8 +13,7 @@ import numpy as np
 
 from sgdjax import _xla
 from sgdjax._pytree import with_new_views
-from sgdjax._traces.fingerprints import trace_fingerprint
-from sgdjax._traces.freshness import afresh, is_library_code, jax_settings
+from sgdjax._traces.freshness import is_library_code
 from sgdjax.problems import LinearProblem, losses
 
 _VALUE = operator.attrgetter("value")
@@ -31,29 +30,9 @@ def float64_on_cpu() -> Iterator[None]:
         yield
 
 
-def jit_as_of_now(function: Callable[..., Any], problem: Any, *like: Any) -> Callable[..., Any]:
-    """Compiles `function(problem, *arguments)`, for arguments shaped as `like`.
-
-    `jax.jit` knows a loss by its identity, and would keep the old value of a variable that it
-    reads. Here, a program is used again only for the same trace.
-    """
-    leaves, structure = jax.tree.flatten(with_new_views(problem))
-
-    def of_leaves(leaves: list[Any], *arguments: Any) -> Any:
-        return function(jax.tree.unflatten(structure, leaves), *arguments)
-
-    slot = _recent_program(function, trace_fingerprint(of_leaves, leaves, *like), jax_settings())
-    if not slot:
-        # Only the executable is kept. While a float64 trace lives, jax 0.10 hands its copies of
-        # the loss's arrays to float32 traces, which then fail.
-        with afresh(problem):
-            slot.append(_xla.compiled(jax.jit(of_leaves).lower(leaves, *like), {}))
-    return functools.partial(slot[0], leaves)
-
-
-@functools.lru_cache(maxsize=8)  # A program keeps alive whatever its loss closes over.
-def _recent_program(*key: Any) -> list[Any]:
-    return []
+def bound_to(problem: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiled `function(problem, ...)`, as a function of its other arguments."""
+    return functools.partial(_xla.jit_for(problem, function), with_new_views(problem))
 
 
 class Programs(NamedTuple):

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from sgdjax._pytree import PyTree, with_new_views
 from sgdjax.problems import Problem
-from sgdjax.solving.derivatives import jit_as_of_now
+from sgdjax.solving.derivatives import bound_to
 from sgdjax.solving.newton import conjugate_gradients
 from sgdjax.solving.solution import Progress, Solution, read_only
 
@@ -50,9 +50,9 @@ class _Function:
     """A problem's objective as a function of a NumPy vector."""
 
     def __init__(self, problem: Problem, like: PyTree, progress: Progress) -> None:
-        x, fixed = ravel_pytree(like)[0], jax.device_put((with_new_views(problem), like))
-        self._value_and_gradient = jit_as_of_now(_value_and_gradient, fixed, x)
-        self._hessian_times = jit_as_of_now(_hessian_times, fixed, x, x)
+        fixed = jax.device_put((with_new_views(problem), like))
+        self._value_and_gradient = bound_to(fixed, _value_and_gradient)
+        self._hessian_times = bound_to(fixed, _hessian_times)
         self.progress = progress
 
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from sgdjax._pytree import PyTree, with_new_views
 from sgdjax.problems import Problem
-from sgdjax.solving.derivatives import jit_as_of_now
+from sgdjax.solving.derivatives import bound_to
 from sgdjax.solving.solution import Progress, Solution, gave_up, read_only
 
 _MAX_STEPS = 10_000
@@ -23,9 +23,7 @@ _EPSILON = np.finfo(float).eps
 def solve_proximally(problem: Problem, start: PyTree, progress: Progress) -> Solution:
     """Descends from `start`, and again from near the answer, which exposes a saddle or a valley."""
     flat, unravel = ravel_pytree(start)
-    program = jit_as_of_now(
-        _proximal_step, jax.device_put((with_new_views(problem), start)), flat, 1.0
-    )
+    program = bound_to(jax.device_put((with_new_views(problem), start)), _proximal_step)
 
     def step(x: np.ndarray, step_size: float) -> Any:
         progress.tick()

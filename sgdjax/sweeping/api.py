@@ -3,6 +3,7 @@
 `grid.Sweep` checks the arguments and makes the engine's jobs, and `running.run` runs those.
 """
 
+import difflib
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,6 @@ from sgdjax.estimators import minibatch
 from sgdjax.optim import rate_argument, sgd
 from sgdjax.optim.factories import as_transform
 from sgdjax.problems import Problem
-from sgdjax.results import as_tree
 from sgdjax.samplers import nice
 from sgdjax.sweeping import running
 from sgdjax.sweeping.axes import takes_batch_size
@@ -117,7 +117,7 @@ def sweep(
     checked = Sweep.of(**locals())
     _refuse_other_kind(checkpoint, is_comparison=False)
     with running.reporter(progress, f"{checked.run_count:,} runs") as report:
-        return running.run({"": checked}, report)[""]
+        return running.run({"": checked}, report)
 
 
 def compare(
@@ -147,7 +147,7 @@ def compare(
     sweeps = by_method(methods, shared, lambda _, arguments: checked_sweep(problem, **arguments))
     _refuse_other_kind(shared.get("checkpoint"), is_comparison=True)
     with running.reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
-        return as_tree(running.run(sweeps, report))
+        return running.run(sweeps, report)
 
 
 def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:
@@ -168,12 +168,23 @@ def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:
 
 def checked_sweep(problem: Problem, **arguments: Any) -> Sweep:
     """The sweep that `sweep` would run with these arguments."""
+    refuse_unknown(arguments, sweep)
     try:
         bound = inspect.signature(sweep).bind(problem, **arguments)
     except TypeError as error:
         raise ValueError(f"These are not the arguments of sj.sweep: {error}.") from error
     bound.apply_defaults()
     return Sweep.of(**bound.arguments)
+
+
+def refuse_unknown(arguments: Mapping[str, Any], function: Callable[..., Any]) -> None:
+    """Refuses a name that is no keyword of one of the package's functions, and suggests one."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
+    if unknown := [name for name in arguments if name not in known]:
+        close = difflib.get_close_matches(str(unknown[0]), known, 1)
+        advice = f" Did you mean {close[0]}?" if close else ""
+        raise ValueError(f"sj.{function.__name__} has no argument {unknown[0]!r}.{advice}")
 
 
 def by_method(
@@ -199,7 +210,7 @@ def _arguments_of(name: str, own: Any, shared: dict[str, Any]) -> dict[str, Any]
         raise ValueError("All methods run on the same seeds, so pass seeds= once, for them all.")
     # `sj.best` knows a part only by its name, which could stand for any function.
     named = {key for key in _PARTS & own.keys() if isinstance(own[key], str)}
-    for key in sorted(named - shared.keys()):
+    if key := min(named - shared.keys(), default=""):
         raise ValueError(
             f"Its {key} is only the name {own[key]!r}. Pass the {key} itself; "
             "sj.best(results, arguments=methods) returns it with the best settings."

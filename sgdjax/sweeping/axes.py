@@ -93,7 +93,7 @@ def hyperparameter_axes(hyperparameters: Mapping[str, Any] | None) -> list[Axis]
         raise ValueError(
             f"hyperparameters must be a dict such as {{'b1': [0.5, 0.9]}}, not {hyperparameters!r}."
         )
-    for name in TAKEN_NAMES.intersection(hyperparameters or ()):
+    if name := min(TAKEN_NAMES.intersection(hyperparameters or ()), default=""):
         raise ValueError(f"{name!r} cannot be a hyperparameter: the sweep itself uses that name.")
     return [Axis.of(name, given) for name, given in (hyperparameters or {}).items()]
 

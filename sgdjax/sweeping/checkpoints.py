@@ -1,39 +1,41 @@
-"""A folder from which a sweep resumes, or grows in length or along any axis.
+"""The rules by which a sweep resumes from a folder, or grows in length or along any axis.
 
 `sweep.json` is the manifest, `optimum.npz` keeps the solve, and each `runs-*.npz` holds one job as
 far as one call took it. A call never overwrites the runs of a different call, and deletes them
-only once it has finished and stored all that they held. Each file is replaced in one step, so a
-kill at any moment leaves a whole checkpoint.
+only once it has finished and stored all that they held. docs/checkpoints.md has the formats.
 """
 
-import contextlib
 import dataclasses
-import os
-import time
-import warnings
-from collections.abc import Collection, Generator, Iterator
+import json
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
-import filelock
 import jax
 import numpy as np
 
 from sgdjax._pytree import PyTree
 from sgdjax._traces.fingerprints import fingerprint
-from sgdjax.engine import dispatch
 from sgdjax.engine.devices import wait_for_other_hosts
 from sgdjax.engine.jobs import Job, JobResults
+from sgdjax.results.storage import write_atomically
 from sgdjax.sweeping import manifest, migration, provenance
 from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.labelling import Runs
 from sgdjax.sweeping.manifest import DifferenceError, Manifest
-from sgdjax.sweeping.measuring import Optimum, solve_for
+from sgdjax.sweeping.measuring import Optimum
 from sgdjax.sweeping.provenance import Identity
 from sgdjax.sweeping.replay import is_own_optimum, replay
-from sgdjax.sweeping.stored_runs import CheckpointError, StoredRuns, reading, write_arrays
+from sgdjax.sweeping.store import RunsFile, Store
+from sgdjax.sweeping.stored_runs import (
+    CheckpointError,
+    StoredRuns,
+    points_of,
+    reading,
+    write_arrays,
+)
 
-_SECONDS_BETWEEN_WRITES = 5.0
-_MOST_TIME_SPENT_WRITING = 0.04
-_OPTIMUM = "optimum.npz"
+OPTIMUM, ATTRIBUTES = "optimum.npz", "attributes.json"
 _RUN_FILES = "runs-job*.npz"
 # What `write_atomically` leaves when it is killed.
 _PARTIAL_FILES = f".{'[0-9a-f]' * 32}.partial"
@@ -43,108 +45,32 @@ _CHAOS_NOTE = (
 )
 
 
-@contextlib.contextmanager
-def opened(folder: str | os.PathLike[str]) -> Iterator["Checkpoint"]:
-    """The checkpoint in `folder`, locked against other sweeps.
-
-    Its sweep counts as finished once the block ends without an exception. So the methods of a
-    comparison, all opened in one block, finish together or not at all.
-    """
-    path = Path(folder)
-    if path.exists() and not path.is_dir():
-        raise ValueError(f"checkpoint must be a folder, but {path} is a file.")
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / f".lock-{jax.process_index()}").acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(
-            f"Another sweep is running in {path}. Wait for it, or choose another folder."
-        ) from None
-    with lock:
-        checkpoint = Checkpoint(path)
-        yield checkpoint
-        checkpoint.finish()
-
-
-def fixed_dtype(folder: str | os.PathLike[str] | None) -> str | None:
-    """The float that a checkpoint goes on in if it began under 0.1.0, or else None."""
-    if folder is None or not _has_runs(Path(folder)):
-        return None
-    version, fields = manifest.read_fields(Path(folder))
-    if version == 1:
-        return fields["settings"]["dtype"]
-    return fields["identities"][0]["settings"]["dtype"] if fields["first_format"] == 1 else None
-
-
-@dataclasses.dataclass(eq=False)
-class _JobFile:
-    """Where this call keeps one job.
-
-    Attributes:
-        path: The file.
-        results: The job's runs.
-        points: The numbers that each point is known by.
-        saved: The steps that the runs stand at in the folder.
-        superseded: Files of other calls that hold nothing more, once the job has finished.
-        is_written: Whether this call has written the file.
-    """
-
-    path: Path
-    results: JobResults
-    points: np.ndarray
-    saved: np.ndarray
-    superseded: list[Path]
-    is_written: bool = False
-
-    @property
-    def is_saved(self) -> bool:
-        return np.array_equal(self.results.step, self.saved)
-
-    def save(self) -> None:
-        if not self.is_saved:
-            step = self.results.step.copy()
-            StoredRuns.of(self.results, self.points).write(self.path)
-            self.saved, self.is_written = step, True
-
-
 class Checkpoint:
-    """See `opened`. Call `claim`, `begin` and `run`, in that order.
+    """A sweep's use of its store. Call `claim`, `begin` and, once the runs are over, `finish`."""
 
-    Attributes:
-        optimum: What the runs are measured against.
-        stops: The step of each record at each batch size, those of earlier calls included.
-        notes: What the sweep's result should say.
-    """
-
-    optimum: Optimum
-    stops: np.ndarray
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.notes: list[str] = []
-        self._files: list[_JobFile] = []
+    def __init__(self, store: Store) -> None:
+        self.store, self.folder = store, store.folder
+        self._notes: list[str] = []
         self._migrated: dict[Path, StoredRuns] = {}
-        self._has_begun = self._has_warned = False
+        #: For each of the store's files, those of other calls that will hold nothing more.
+        self._superseded: dict[RunsFile, list[Path]] = {}
 
-    @property
-    def results(self) -> list[JobResults]:
-        """The sweep's jobs, with all that is stored of them."""
-        return [file.results for file in self._files]
-
-    def claim(self, sweep: Sweep) -> None:
-        """Takes over the stored runs that belong to `sweep`. Nothing is written.
+    def claim(self, sweep: Sweep, solve: Callable[[Sweep], Optimum]) -> Runs:
+        """The sweep's runs, as far as they are stored. Nothing is written.
 
         Raises:
             CheckpointError: If the folder holds a different sweep, or is damaged.
         """
         self._sweep, self._axes = sweep, manifest.axes_of(sweep)
         try:
-            self._claim(sweep)
+            stops = self._claim(sweep, solve)
         except DifferenceError as error:
             raise CheckpointError(
                 f"{self.folder} holds a different sweep: {error}. Nothing there was changed. "
                 "Use its settings, or another folder."
             ) from None
+        results, request = [x.results for x in self._superseded], sweep.request.given(self._optimum)
+        return Runs(sweep, request, self._optimum, stops, results, self._notes)
 
     def begin(self) -> None:
         """Notes the claimed sweep in the folder. Until the manifest is replaced, the old holds."""
@@ -153,66 +79,55 @@ class Checkpoint:
         if jax.process_index() == 0:
             self._remove(_PARTIAL_FILES)
             if not self._is_solved:
-                _write_optimum(self.folder / _OPTIMUM, self.optimum)
+                _write_optimum(self.folder / OPTIMUM, self._optimum)
             if self._version == 1:
                 # These can only be from a migration that was killed.
                 self._remove(_RUN_FILES)
             for path, runs in self._migrated.items():
                 runs.write(path)
             self._manifest.write(self.folder)
+            with self.store.warning_if_unwritable():
+                _write_attributes(self.folder / ATTRIBUTES, self._sweep)
             self._remove(migration.RUN_FILES)
         self._migrated.clear()
-        self._has_begun = True
+        self.store.files += self._superseded
         wait_for_other_hosts()
-
-    def run(self) -> Generator[float, None, None]:
-        """`dispatch.run` of `results`, which are saved now and then, and however it ends."""
-        sweep = self._sweep
-        fractions = dispatch.run(sweep.problem, self._metrics, self.results, sweep.devices)
-        due = time.monotonic() + _SECONDS_BETWEEN_WRITES
-        try:
-            for fraction in fractions:
-                yield fraction
-                if (began := time.monotonic()) >= due:
-                    self._save()
-                    pause = (time.monotonic() - began) / _MOST_TIME_SPENT_WRITING
-                    due = began + max(_SECONDS_BETWEEN_WRITES, pause)
-        finally:
-            fractions.close()
-            self._save()
 
     def finish(self) -> None:
         """Notes that the sweep has finished, and deletes the files that it supersedes."""
-        if not self._has_begun:
-            return
         wait_for_other_hosts()
-        if jax.process_index() == 0 and all(file.is_saved for file in self._files):
-            with self._warning_if_unwritable():
+        if jax.process_index() == 0 and all(file.is_saved for file in self._superseded):
+            with self.store.warning_if_unwritable():
                 self._manifest.note_finish(self._axes)
                 self._manifest.write(self.folder)
-                for file in self._files:
-                    for path in file.superseded if file.is_written else ():
+                for file, paths in self._superseded.items():
+                    for path in paths if file.is_written else ():
                         path.unlink()
+        self.store.files.clear()
 
-    def _claim(self, sweep: Sweep) -> None:
-        self._manifest, stored = self._read(sweep)
+    def _claim(self, sweep: Sweep, solve: Callable[[Sweep], Optimum]) -> np.ndarray:
+        """Gives the step of each record at each batch size, those of earlier calls included."""
+        self._version, self._manifest, stored = read_folder(self.folder, self._axes)
+        if self._version == 1:
+            self._migrated = {path: x for files in stored.values() for path, x in files.items()}
         if self._manifest.first_format == 1:
-            sweep, self.notes = migration.as_released(sweep)
-        self.stops = self._manifest.note_length(sweep)
+            sweep, self._notes = migration.as_released(sweep)
+        stops = self._manifest.note_length(sweep)
         numbers, doubted = self._numbered(provenance.identities(sweep), stored.keys())
         self._manifest.require_finished_runs(self._axes)
 
-        self._is_solved = bool(stored) and (self.folder / _OPTIMUM).exists()
+        self._is_solved = bool(stored) and (self.folder / OPTIMUM).exists()
         if self._is_solved:
-            self.optimum = _read_optimum(self.folder / _OPTIMUM, sweep.jobs[0].shapes.params)
+            self._optimum = _read_optimum(self.folder / OPTIMUM, sweep.jobs[0].shapes.params)
         else:
-            self.optimum = solve_for(sweep.problem) if sweep.request.needs_optimum else Optimum()
-        self._metrics = sweep.request.given(self.optimum).for_engine(sweep.problem, self.optimum)
+            self._optimum = solve(sweep)
+        self._metrics = sweep.request.given(self._optimum).for_engine(sweep.problem, self._optimum)
 
-        jobs = dict(zip(numbers, sweep.jobs_at(self.stops), strict=True))
-        self._files = [self._filled(n, job, stored.get(n, {})) for n, job in jobs.items()]
+        jobs = dict(zip(numbers, sweep.jobs_at(stops), strict=True))
+        self._superseded = dict(self._filled(n, job, stored.get(n, {})) for n, job in jobs.items())
         if doubted:
             self._replay([(jobs[n], stored[n]) for n in doubted], max(doubted.values()))
+        return stops
 
     def _numbered(
         self, identities: list[Identity], stored: Collection[int]
@@ -239,43 +154,23 @@ class Checkpoint:
                 doubted[number] = provenance.renaming(earlier[number], identity)
         return numbers, doubted
 
-    def _read(self, sweep: Sweep) -> tuple[Manifest, dict[int, dict[Path, StoredRuns]]]:
-        """The manifest and, for each job that has any, its stored runs by their file."""
-        self._version = manifest.FORMAT_VERSION
-        # An attempt that failed before it stored a run must not block the corrected call.
-        if not _has_runs(self.folder):
-            return Manifest(), {}
-        self._version, fields = manifest.read_fields(self.folder)
-        if self._version == 1:
-            found, old = migration.read(self.folder, fields, sweep)
-            by_job = [
-                {self._path(number, f"format1-{host}"): runs for host, runs in enumerate(files)}
-                for number, files in enumerate(old)
-            ]
-            self._migrated = {path: runs for files in by_job for path, runs in files.items()}
-        else:
-            found = Manifest(**fields)
-            paths = (self.folder.glob(self._path(n, "*").name) for n in range(len(found.labels)))
-            by_job = [{path: StoredRuns.read(path) for path in sorted(own)} for own in paths]
-        return found, {number: files for number, files in enumerate(by_job) if files}
-
-    def _filled(self, number: int, job: Job, stored: dict[Path, StoredRuns]) -> _JobFile:
-        """A job's file, with the stored runs that are on the way to its own."""
+    def _filled(
+        self, number: int, job: Job, stored: dict[Path, StoredRuns]
+    ) -> tuple[RunsFile, list[Path]]:
+        """A job's file, with the stored runs on the way to its own; and the files it supersedes."""
         sweep, count = self._sweep, len(self._metrics.all_names)
-        names = sorted(axis.name for axis in sweep.vmapped)
-        budget = sweep.horizon.length * sweep.problem.n if sweep.is_metered else np.inf
         keeps = sweep.keeps_carry or any(runs.carry for runs in stored.values())
         results = JobResults.blank(job, count, keep_params=keeps, keep_carry=keeps)
-        points = np.reshape([job.points[name] for name in names], (len(names), job.point_count)).T
+        points = points_of(job, (axis.name for axis in sweep.vmapped))
         call = fingerprint([job.seeds, points, job.stops])
-        own = self._path(number, f"{call}-{jax.process_index()}")
+        own = _path(self.folder, number, f"{call}-{jax.process_index()}")
         superseded = []
         for path, runs in stored.items():
             if runs.carry and runs.leaves_like(results) is None:
                 raise DifferenceError("its model, optimizer or estimator keeps another state")
-            if runs.hand_over(results, points, budget) and path != own:
+            if runs.hand_over(results, points, sweep.budget) and path != own:
                 superseded.append(path)
-        return _JobFile(own, results, points, results.step.copy(), superseded)
+        return RunsFile(own, results, points), superseded
 
     def _replay(self, jobs: list[tuple[Job, dict[Path, StoredRuns]]], renaming: str) -> None:
         """Refuses the sweep unless each job gives its stored runs again."""
@@ -291,42 +186,55 @@ class Checkpoint:
             if verdict.difference:
                 raise DifferenceError(renaming or verdict.difference)
             is_confirmed |= verdict.is_conclusive
-        if not is_own_optimum(sweep.problem, self.optimum):
+        if not is_own_optimum(sweep.problem, self._optimum):
             raise DifferenceError("its runs were measured against another problem's optimum")
         if not is_confirmed:
             if renaming:
                 raise DifferenceError(renaming)
-            self.notes.append(_CHAOS_NOTE)
-
-    def _save(self) -> None:
-        for file in self._files:
-            with self._warning_if_unwritable():
-                file.save()
-
-    @contextlib.contextmanager
-    def _warning_if_unwritable(self) -> Iterator[None]:
-        """An error would throw away the very runs that could not be stored."""
-        try:
-            yield
-        except OSError as error:
-            if not self._has_warned:
-                warnings.warn(
-                    f"Cannot write to the checkpoint {self.folder} ({error.strerror}). What it "
-                    "holds is safe. The sweep goes on, and returns its result.",
-                    stacklevel=1,
-                )
-            self._has_warned = True
-
-    def _path(self, job: int, call: str) -> Path:
-        return self.folder / f"runs-job{job}-{call}.npz"
+            self._notes.append(_CHAOS_NOTE)
 
     def _remove(self, pattern: str) -> None:
         for path in self.folder.glob(pattern):
             path.unlink()
 
 
-def _has_runs(folder: Path) -> bool:
-    return any(folder.glob("runs-*.npz"))
+def read_folder(
+    folder: Path, wanted: dict[str, list[Any]]
+) -> tuple[int, Manifest, dict[int, dict[Path, StoredRuns]]]:
+    """The format, the manifest and, for each job that has any, its stored runs by their file.
+
+    The `wanted` axes stand in for any that format 1 did not list.
+    """
+    # An attempt that failed before it stored a run must not block the corrected call.
+    if not manifest.has_runs(folder):
+        return manifest.FORMAT_VERSION, Manifest(), {}
+    version, fields = manifest.read_fields(folder)
+    if version == 1:
+        found, old = migration.read(folder, fields, wanted)
+        by_job = [
+            {_path(folder, number, f"format1-{host}"): runs for host, runs in enumerate(files)}
+            for number, files in enumerate(old)
+        ]
+    else:
+        found = Manifest(**fields)
+        paths = (folder.glob(_path(folder, n, "*").name) for n in range(len(found.labels)))
+        by_job = [{path: StoredRuns.read(path) for path in sorted(own)} for own in paths]
+    return version, found, {number: files for number, files in enumerate(by_job) if files}
+
+
+def _path(folder: Path, job: int, call: str) -> Path:
+    return folder / f"runs-job{job}-{call}.npz"
+
+
+def _write_attributes(path: Path, sweep: Sweep) -> None:
+    """What `sj.results.load` needs to label the runs, and cannot find in the manifest."""
+    dimensions = [axis.name for axis in sweep.axes if axis.is_dimension]
+    # Steps turn into epochs by the number of examples, unless batches grow.
+    n = None if sweep.grows else sweep.problem.n
+    with sweep.in_its_float():
+        content = json.dumps([provenance.attributes(sweep, []), dimensions, n]).encode()
+    if not path.exists() or path.read_bytes() != content:
+        write_atomically(path, content)
 
 
 def _write_optimum(path: Path, optimum: Optimum) -> None:

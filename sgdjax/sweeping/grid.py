@@ -132,6 +132,11 @@ class Sweep:
         return [*self._rate_axes, *(axis for axis in self.hyperparameters if axis.is_float)]
 
     @property
+    def budget(self) -> float:
+        """The gradient evaluations that each run of a metered sweep may spend."""
+        return self.horizon.length * self.problem.n if self.is_metered else math.inf
+
+    @property
     def run_count(self) -> int:
         return len(self.seeds) * math.prod(map(len, self.axes))
 
@@ -211,7 +216,7 @@ class Sweep:
         optimizer, axes = as_transform(given.optimizer), hyperparameter_axes(given.hyperparameters)
         owned = owned_axes(axes, optimizer, estimator=given.estimator, schedule=given.schedule)
         estimator = built_estimator(_at_first_values(given.estimator, owned["estimator"]))
-        for name in {*request.names, *request.functions} & {axis.name for axis in axes}:
+        if name := min({*request.names, *request.functions} & {x.name for x in axes}, default=""):
             raise ValueError(f"{name!r} names both a metric and a hyperparameter. Rename one.")
         _check_optimizer(optimizer, owned["optimizer"])
         shape = _at_first_values(given.schedule, owned["schedule"])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from sgdjax.engine.jobs import JobResults, stacked_shapes
 from sgdjax.engine.metrics import FINITE
 from sgdjax.engine.step import typed_like
 from sgdjax.problems import Problem
+from sgdjax.results.goals import Goal
 from sgdjax.sweeping.bounds import bound_for, metric_to_bound, notes_on_theory
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum, Request, least_loss_near
@@ -23,7 +24,7 @@ from sgdjax.sweeping.step_sizes import step_kinds
 
 # Rounding the data, the predictions and their mean each costs up to about one ulp of the loss.
 FLOOR_IN_ULPS = 4
-_WORK = "gradient_evaluations"
+WORK = "gradient_evaluations"
 _SUBGRADIENT_NOTE = (
     "These runs take subgradient steps on the penalty, not proximal ones, so they do not settle "
     "at exact zeros."
@@ -40,7 +41,6 @@ class Runs:
         optimum: What the runs are measured against.
         stops: The steps at which they are measured, for each batch size.
         results: One for each of the sweep's jobs.
-        advance: Takes each run to its `JobResults.end`, and yields the fraction done meanwhile.
         notes: What the reader of the result should keep in mind.
     """
 
@@ -49,7 +49,6 @@ class Runs:
     optimum: Optimum
     stops: np.ndarray
     results: list[JobResults]
-    advance: Callable[[], Generator[float, None, None]]
     notes: list[str] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
@@ -67,7 +66,7 @@ class Runs:
     @functools.cached_property
     def values(self) -> dict[str, np.ndarray]:
         """What the engine measured, by the sweep's axes, seed and record."""
-        names = FINITE, *self.request.engine_names, *self.request.functions, _WORK
+        names = FINITE, *self.request.engine_names, *self.request.functions, WORK
         arrays = [one.values for one in self.results]
         if self.sweep.is_metered:
             names, arrays = (*names, "step"), [self._records_by_work(one) for one in self.results]
@@ -135,9 +134,8 @@ def labelled(runs: Runs) -> xr.Dataset:
     for name in (*request.names, *request.functions):
         # Means skip NaN, which would hide the run. A user's own NaN means whatever they intend.
         is_lost = runs.has_diverged | (np.isnan(values[name]) & (name in request.names))
-        worst = 0 if name.endswith("accuracy") else np.inf
-        variables[name] = (*by_run, "record"), np.where(is_lost, worst, values[name])
-    variables[_WORK] = (*by_run, "record"), values[_WORK].copy()
+        variables[name] = (*by_run, "record"), np.where(is_lost, Goal.on(name).worst, values[name])
+    variables[WORK] = (*by_run, "record"), values[WORK].copy()
     variables["diverged"] = by_run, runs.has_diverged[..., -1].copy()
     if sweep.given.keep_params:
         variables["params"] = (*by_run, "parameter"), runs.params
@@ -149,7 +147,8 @@ def labelled(runs: Runs) -> xr.Dataset:
     notes = [*notes_on_theory(sweep, runs.steps, runs.bound), runs.optimum.note, *runs.notes]
     kinds = step_kinds(sweep.problem, runs.as_run.jobs)
     attributes["step_kind"] = ", ".join(kinds)
-    notes += [_SUBGRADIENT_NOTE] * ("subgradient" in kinds)
+    if "subgradient" in kinds:
+        notes.append(_SUBGRADIENT_NOTE)
     attributes["notes"] = "\n".join(filter(None, notes))
     result = xr.Dataset(variables, _coordinates(sweep, runs.steps), attributes)
     return result.squeeze([axis.name for axis in sweep.axes if not axis.is_dimension])
@@ -157,9 +156,14 @@ def labelled(runs: Runs) -> xr.Dataset:
 
 def rounding_floor(runs: Runs) -> float:
     """The least suboptimality that the runs' float can tell from zero."""
-    limits, start = np.finfo(runs.sweep.dtype), runs.values["loss"][..., 0]
+    return loss_floor(runs.sweep.dtype, runs.values["loss"][..., 0], runs.optimum.loss)
+
+
+def loss_floor(dtype: str, start: np.ndarray, optimal_loss: float) -> float:
+    """`rounding_floor`, for runs whose losses were `start` at first."""
+    limits = np.finfo(dtype)
     epsilon, scale = float(limits.eps), np.abs(start[np.isfinite(start)]).max(initial=0)
-    of_the_loss = FLOOR_IN_ULPS * epsilon * abs(runs.optimum.loss)
+    of_the_loss = FLOOR_IN_ULPS * epsilon * abs(optimal_loss)
     # Where the optimal loss is 0, what is left is the square of the predictions' rounding.
     return float(max(of_the_loss, epsilon**2 * scale, limits.tiny))
 

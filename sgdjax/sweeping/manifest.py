@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import reprlib
 import zlib
 from pathlib import Path
@@ -123,6 +124,21 @@ def read_fields(folder: Path) -> tuple[int, dict[str, Any]]:
     if fields.pop("checksum", None) != _checksum(fields):
         raise damaged(path, "its checksum is wrong")
     return fields.pop("format_version"), fields
+
+
+def fixed_dtype(folder: str | os.PathLike[str] | None) -> str | None:
+    """The float that a checkpoint goes on in if it began under 0.1.0, or else None."""
+    if folder is None or not has_runs(Path(folder)):
+        return None
+    version, fields = read_fields(Path(folder))
+    if version == 1:
+        return fields["settings"]["dtype"]
+    return fields["identities"][0]["settings"]["dtype"] if fields["first_format"] == 1 else None
+
+
+def has_runs(folder: Path) -> bool:
+    """Whether a sweep has stored any runs in the folder."""
+    return any(folder.glob("runs-*.npz"))
 
 
 def axes_of(sweep: Sweep) -> dict[str, list[Any]]:

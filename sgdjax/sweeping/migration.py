@@ -17,7 +17,7 @@ from sgdjax.estimators import Svrg
 from sgdjax.optim.factories import build
 from sgdjax.optim.proximal import without_prox
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.manifest import Manifest, axes_of, labels_of, vmapped_in
+from sgdjax.sweeping.manifest import Manifest, labels_of, vmapped_in
 from sgdjax.sweeping.provenance import Identity
 from sgdjax.sweeping.step_sizes import step_kinds
 from sgdjax.sweeping.stored_runs import StoredRuns, reading
@@ -36,11 +36,11 @@ _SVRG_NOTE = (
 
 
 def read(
-    folder: Path, fields: dict[str, Any], sweep: Sweep
+    folder: Path, fields: dict[str, Any], wanted: dict[str, list[Any]]
 ) -> tuple[Manifest, list[list[StoredRuns]]]:
     """The manifest, and each job's runs from each host. Nothing is written."""
     settings, stops = fields["settings"], np.array(fields["stops"])
-    axes = {**_axes(settings, axes_of(sweep)), "seed": fields["seeds"]}
+    axes = {**_axes(settings, wanted), "seed": fields["seeds"]}
     labels, names = labels_of(axes), vmapped_in(axes)
     points = np.array(list(itertools.product(*(axes[name] for name in names))))[
         :, np.argsort(names)

@@ -1,10 +1,11 @@
-"""Tells from finished float32 runs whether rounding could have changed their answer.
+"""Tells whether rounding could have changed the answer of float32 runs, and moves them to float64.
 
 An update much smaller than a parameter's last digit rounds away, and does so again in the next
 step, so the errors add up to a drift. The drift is estimated from the losses and final parameters
 alone. That works for any problem and optimizer, and needs no solve.
 """
 
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +16,9 @@ from sgdjax._pytree import PyTree
 from sgdjax.estimators import Minibatch
 from sgdjax.problems import Problem
 from sgdjax.problems.starts import Parts, is_function
+from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import Runs, gradient_norm_floor, rounding_floor
+from sgdjax.sweeping.manifest import fixed_dtype
 
 _EPSILON, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
 # The metrics that show rounding, the most telling first. Each grows as the data's scale squared.
@@ -60,10 +63,67 @@ def needs_float64(runs: Runs) -> bool:
     return bool((matters.mean(-1) >= 0.5).any())
 
 
+def as_stored(sweep: Sweep) -> Sweep:
+    """The sweep in the float and the folder in which its checkpoint continues."""
+    if sweep.dtype == "float64" and has_moved_to_float64(sweep):
+        return sweep.changed(checkpoint=_float64_folder(sweep))
+    stored = fixed_dtype(sweep.given.checkpoint)
+    if sweep.given.dtype is None and stored not in (None, sweep.dtype):
+        return sweep.changed(dtype=stored)
+    return sweep
+
+
+def _float64_folder(sweep: Sweep) -> Path | None:
+    """Runs in float64 are kept beside the float32 ones that showed the need for them."""
+    return None if sweep.given.checkpoint is None else Path(sweep.given.checkpoint, "float64")
+
+
+def has_moved_to_float64(sweep: Sweep) -> bool:
+    """Whether an earlier call on the sweep's checkpoint found float32 too coarse."""
+    folder = _float64_folder(sweep)
+    return folder is not None and folder.is_dir()
+
+
+def in_float64(sweep: Sweep) -> Sweep | None:
+    """The sweep in float64, or None if its float cannot be changed."""
+    if (
+        sweep.dtype == "float64"
+        or sweep.given.dtype is not None
+        or fixed_dtype(sweep.given.checkpoint)
+    ):
+        return None
+    try:
+        return sweep.changed(dtype="float64", checkpoint=_float64_folder(sweep))
+    except (TypeError, ValueError):
+        # It needs too much memory, or the user's code insists on float32.
+        return None
+
+
+def notes(runs: Runs, asked: Sweep) -> list[str]:
+    """What to tell a user who `asked` for a sweep whose float may have been too coarse."""
+    if runs.sweep.dtype != asked.dtype:
+        return ["These runs are in float64, since rounding in float32 could change the answer."]
+    if not needs_float64(runs):
+        return []
+    if fixed_dtype(asked.given.checkpoint):
+        cause = "their checkpoint continues in float32. A new folder would get float64"
+    elif asked.given.dtype is None:
+        cause = "they do not run in float64. dtype='float64' shows why"
+    else:
+        cause = "float32 was asked for"
+    return [f"Rounding may have changed the answer of these runs, but {cause}."]
+
+
 def _is_out_of_range(runs: Runs) -> bool:
     """Whether the problem's scale or a step size is too large or too small for float32."""
     # The scale is that of the start, since a run that diverges says nothing about its problem.
     scales = [np.abs(runs.values[name][..., 0]).max() for name in _SQUARES if name in runs.values]
+    if "gradient_norm" in runs.values:
+        scales.append(runs.values["gradient_norm"][..., 0].max() ** 2)
+    if runs.has_diverged[..., -1].all():
+        # Huge features need a step size that float32 cannot hold, though the loss starts small.
+        leaves = jax.tree.leaves(runs.sweep.problem.examples)
+        scales.append(max(1.0, *(float(np.abs(leaf).max(initial=0)) ** 2 for leaf in leaves)))
     rates = np.hstack([job.points.get("learning_rate", 1.0) for job in runs.sweep.jobs])
     # A loss can start at exactly 0. If it also stays there, it has probably underflowed.
     is_blank = "loss" in runs.values and not runs.values["loss"].any()

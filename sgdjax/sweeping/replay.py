@@ -4,6 +4,9 @@ Another machine or version of JAX rounds differently, and in a chaotic run that 
 until the paths part. So each replayed run has a twin, whose parameters are nudged now and then by
 far more than a rounding error. Rounding cannot move a run much further than its twin has moved.
 Another method can, and does so while the twin is still close.
+
+First, the metrics are measured again at the stored parameters. That catches other data, another
+penalty and other metrics, even in a chaotic run.
 """
 
 import dataclasses
@@ -71,7 +74,7 @@ def replay(
 
     if leaves and stored.stops[count - 1] == end:
         params, carry = leaves[: len(both.params)], leaves[len(both.params) :]
-        if name := _mismeasured(problem, metrics, job, params, carry, values):
+        if name := _first_mismatched_metric(problem, metrics, job, params, carry, values):
             return ReplayOutcome(
                 f"its {name} is not what this sweep measures at the same parameters"
             )
@@ -92,7 +95,7 @@ def is_own_optimum(problem: Problem, optimum: Optimum) -> bool:
     return abs(least - optimum.loss) <= _CLOSE * (abs(first) + abs(least)) + _CLOSE**2
 
 
-def _mismeasured(
+def _first_mismatched_metric(
     problem: Problem,
     metrics: Metrics,
     job: Job,

@@ -1,13 +1,14 @@
-"""Runs checked sweeps on the engine, in the precision that they need."""
+"""Runs checked sweeps as one study."""
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,73 +20,42 @@ from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.problems import Problem
 from sgdjax.problems.identity import data_fingerprint
-from sgdjax.sweeping import checkpoints, provenance
+from sgdjax.results import as_tree
+from sgdjax.sweeping import precision, provenance
+from sgdjax.sweeping.checkpoints import Checkpoint
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.labelling import Runs, labelled, measure_from_best_known
-from sgdjax.sweeping.measuring import Optimum, solve_for
-from sgdjax.sweeping.precision import needs_float64
+from sgdjax.sweeping.labelling import Runs, labelled
+from sgdjax.sweeping.measuring import Optimum
+from sgdjax.sweeping.stored_runs import CheckpointError
+from sgdjax.sweeping.study import Study, to_the_end
 
 Progress: TypeAlias = bool | Callable[[float], None] | None
 
-# A metered run would overspend if its steps suddenly cost this many times their mean so far.
-_COST_MARGIN = 16
 # Long enough that a call's own cost, a few milliseconds, hardly counts.
 _SHORTEST_TIMING = 0.08
 
 
-def run(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[str, xr.Dataset]:
-    """The results of sweeps on one problem. A lone sweep has the name "".
-
-    If float32 turns out too coarse for one of them, all run again in float64, so that they stay
-    comparable.
-    """
-    sweeps = {name: _as_stored(sweep) for name, sweep in sweeps.items()}
-    finished: dict[str, Runs] = {}
-    is_coarse = any(map(_has_moved_to_float64, sweeps.values()))
-    if not is_coarse:
-        finished = _run_each(sweeps, report)
-        is_coarse = any(map(needs_float64, finished.values()))
-    if is_coarse:
-        wider = {name: in_float64(sweep) for name, sweep in sweeps.items()}
-        left = {name: one or sweeps[name] for name, one in wider.items() if one or not finished}
-        finished |= _run_each(left, report)
-        for name, runs in finished.items():
-            runs.notes += notes_on_precision(runs, sweeps[name])
-    report(1.0)
-    measure_from_best_known(list(finished.values()))
-    return {name: result_of(runs) for name, runs in finished.items()}
-
-
-@contextlib.contextmanager
-def opened(sweep: Sweep) -> Iterator[tuple[Runs, checkpoints.Checkpoint | None]]:
-    """The sweep's runs, new or as stored, and its checkpoint, which is locked but not begun."""
-    problem, folder = sweep.problem, sweep.given.checkpoint
-    with contextlib.ExitStack() as stack:
+def run(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> Any:
+    """The `joined` results of sweeps on one problem. A lone sweep has an empty name."""
+    sweeps = {name: precision.as_stored(sweep) for name, sweep in sweeps.items()}
+    problem = next(iter(sweeps.values())).problem
+    with Study(problem) as study, ThreadPoolExecutor(1) as pool:
         # Hashing large data takes as long as compiling, so they go side by side.
-        stack.enter_context(ThreadPoolExecutor(1)).submit(data_fingerprint, problem)
-        store = None if folder is None else stack.enter_context(checkpoints.opened(folder))
-        with sweep.in_its_float():
-            runs = _stored_runs(sweep, store) if store else _new_runs(sweep)
-        yield runs, store
+        pool.submit(data_fingerprint, problem)
+        is_coarse = any(map(precision.has_moved_to_float64, sweeps.values()))
+        run_each = functools.partial(_run_each, study, report)
+        finished = study.in_enough_precision(sweeps, run_each, is_coarse)
+        results = {name: result_of(runs) for name, runs in finished.items()}
+        for name, runs in finished.items():
+            if (folder := runs.sweep.given.checkpoint) is not None:
+                study.stores[Path(folder)].keep_result(results[name])
+    report(1.0)
+    return joined(results)
 
 
-def _new_runs(sweep: Sweep) -> Runs:
-    optimum = solve_for(sweep.problem) if sweep.request.needs_optimum else Optimum()
-    request = sweep.request.given(optimum)
-    metrics = request.for_engine(sweep.problem, optimum)
-    kept = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
-    results = [JobResults.blank(job, len(metrics.all_names), **kept) for job in sweep.jobs]
-
-    def advance() -> Generator[float, None, None]:
-        yield from dispatch.run(sweep.problem, metrics, results, sweep.devices)
-
-    return Runs(sweep, request, optimum, sweep.stops(), results, advance)
-
-
-def _stored_runs(sweep: Sweep, store: checkpoints.Checkpoint) -> Runs:
-    store.claim(sweep)
-    request = sweep.request.given(store.optimum)
-    return Runs(sweep, request, store.optimum, store.stops, store.results, store.run, store.notes)
+def joined(results: Mapping[str, xr.Dataset]) -> Any:
+    """A tree of the methods' results, or the result of the lone one that has no name."""
+    return results[""] if "" in results else as_tree(results)
 
 
 @contextlib.contextmanager
@@ -96,7 +66,7 @@ def naming_the_method(name: str) -> Iterator[None]:
     except ValueError as error:
         if name == "":
             raise
-        kind = type(error) if isinstance(error, checkpoints.CheckpointError) else ValueError
+        kind = type(error) if isinstance(error, CheckpointError) else ValueError
         raise kind(f"Method {name!r}: {error}") from error
 
 
@@ -140,49 +110,44 @@ def time_one_run(problem: Problem, job: Job) -> float:
     return fastest / steps
 
 
-def _run_each(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> dict[str, Runs]:
-    with contextlib.ExitStack() as stack:
-        # Whatever can refuse a sweep does so before the first one runs.
-        all_runs, stores = {}, {}
-        for name, sweep in sweeps.items():
-            with naming_the_method(name):
-                all_runs[name], stores[name] = stack.enter_context(opened(sweep))
-                _ = all_runs[name].bound
-        for store in filter(None, stores.values()):
-            store.begin()
-        for done, runs in enumerate(all_runs.values()):
-            fractions = _spend_budget(runs) if runs.sweep.is_metered else runs.advance()
-            with runs.sweep.in_its_float(), contextlib.closing(fractions):
-                for fraction in fractions:
-                    report((done + fraction) / len(sweeps))
+def _run_each(
+    study: Study, report: Callable[[float], None], sweeps: Mapping[str, Sweep]
+) -> dict[str, Runs]:
+    # Whatever can refuse a sweep does so before the first one runs.
+    all_runs, claimed = {}, []
+    for name, sweep in sweeps.items():
+        with naming_the_method(name), sweep.in_its_float():
+            if sweep.given.checkpoint is None:
+                all_runs[name] = _new_runs(sweep, study.optimum(sweep))
+            else:
+                claimed.append(Checkpoint(study.store(sweep.given.checkpoint)))
+                all_runs[name] = claimed[-1].claim(sweep, study.optimum)
+            _ = all_runs[name].bound
+    for checkpoint in claimed:
+        checkpoint.begin()
+    for done, runs in enumerate(all_runs.values()):
+        sweep = runs.sweep
+        with sweep.in_its_float():
+            metrics = runs.request.for_engine(sweep.problem, runs.optimum)
+        clients = [to_the_end(sweep, results, metrics) for results in runs.results]
+        with contextlib.closing(study.advance(clients, sweep)) as fractions:
+            for fraction in fractions:
+                if sweep.is_metered:
+                    fraction = np.mean([np.minimum(x.work / sweep.budget, 1) for x in runs.results])
+                if (whole := (done + fraction) / len(sweeps)) < 1:
+                    report(float(whole))
+    # The methods of a comparison finish together or not at all.
+    for checkpoint in claimed:
+        checkpoint.finish()
     return all_runs
 
 
-def _spend_budget(runs: Runs) -> Generator[float, None, None]:
-    """Advances in rounds, until each run stands at its first stop past the budget."""
-    budget = runs.sweep.horizon.length * runs.sweep.problem.n
-    while True:
-        for results in runs.results:
-            results.end[:] = next_ends(results, budget)
-        if all((results.end == results.step).all() for results in runs.results):
-            return
-        spent = float(np.mean([np.minimum(results.work / budget, 1) for results in runs.results]))
-        yield spent
-        with contextlib.closing(runs.advance()) as fractions:
-            yield from (spent for _ in fractions)
-
-
-def next_ends(results: JobResults, budget: float) -> np.ndarray:
-    """For each run with budget left, a later stop that it is unlikely to overspend by reaching."""
-    stops, step, work = results.job.distinct_stops, results.step, results.work
-    is_going = (step < stops[-1]) & ((work < budget) | ~np.isin(step, stops))
-    # In rows drawn and not in steps, since batches can grow.
-    drawn, at_stops = map(results.job.factory.sampler.rows_in, (step, stops))
-    affordable = drawn + (budget - work) * drawn / (_COST_MARGIN * np.maximum(work, 1))
-    # Runs that end together share a tile, so all go only as far as the costliest can.
-    shared = at_stops.searchsorted(affordable[is_going].min(initial=at_stops[-1]), "right") - 1
-    following = stops.searchsorted(step, "right").clip(max=len(stops) - 1)
-    return np.where(is_going, stops[np.maximum(shared, following)], step)
+def _new_runs(sweep: Sweep, optimum: Optimum) -> Runs:
+    request = sweep.request.given(optimum)
+    count = len(request.for_engine(sweep.problem, optimum).all_names)
+    kept = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
+    results = [JobResults.blank(job, count, **kept) for job in sweep.jobs]
+    return Runs(sweep, request, optimum, sweep.stops(), results)
 
 
 def result_of(runs: Runs) -> xr.Dataset:
@@ -191,53 +156,3 @@ def result_of(runs: Runs) -> xr.Dataset:
         result = labelled(runs)
         notes = result.attrs["notes"].splitlines()
         return result.assign_attrs(provenance.attributes(runs.sweep, notes))
-
-
-def _as_stored(sweep: Sweep) -> Sweep:
-    """The sweep in the float and the folder in which its checkpoint continues."""
-    if sweep.dtype == "float64" and _has_moved_to_float64(sweep):
-        return sweep.changed(checkpoint=_float64_folder(sweep))
-    stored = checkpoints.fixed_dtype(sweep.given.checkpoint)
-    if sweep.given.dtype is None and stored not in (None, sweep.dtype):
-        return sweep.changed(dtype=stored)
-    return sweep
-
-
-def _float64_folder(sweep: Sweep) -> Path | None:
-    """Runs in float64 are kept beside the float32 ones that showed the need for them."""
-    return None if sweep.given.checkpoint is None else Path(sweep.given.checkpoint, "float64")
-
-
-def _has_moved_to_float64(sweep: Sweep) -> bool:
-    folder = _float64_folder(sweep)
-    return folder is not None and folder.is_dir()
-
-
-def in_float64(sweep: Sweep) -> Sweep | None:
-    """The sweep in float64, or None if its float cannot be changed."""
-    if (
-        sweep.dtype == "float64"
-        or sweep.given.dtype is not None
-        or checkpoints.fixed_dtype(sweep.given.checkpoint)
-    ):
-        return None
-    try:
-        return sweep.changed(dtype="float64", checkpoint=_float64_folder(sweep))
-    except (TypeError, ValueError):
-        # It needs too much memory, or the user's code insists on float32.
-        return None
-
-
-def notes_on_precision(runs: Runs, asked: Sweep) -> list[str]:
-    """What to tell a user who `asked` for a sweep whose float may have been too coarse."""
-    if runs.sweep.dtype != asked.dtype:
-        return ["These runs are in float64, since rounding in float32 could change the answer."]
-    if not needs_float64(runs):
-        return []
-    if checkpoints.fixed_dtype(asked.given.checkpoint):
-        cause = "their checkpoint continues in float32. A new folder would get float64"
-    elif asked.given.dtype is None:
-        cause = "they do not run in float64. dtype='float64' shows why"
-    else:
-        cause = "float32 was asked for"
-    return [f"Rounding may have changed the answer of these runs, but {cause}."]

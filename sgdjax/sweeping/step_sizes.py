@@ -20,7 +20,7 @@ from sgdjax.optim import momentum, rate_argument, sgd, subgradient
 from sgdjax.optim.averaging import Averaged
 from sgdjax.problems import LinearProblem, Problem
 from sgdjax.samplers import Sampler
-from sgdjax.sweeping.axes import Axis
+from sgdjax.sweeping.axes import Axis, name_of
 
 _FROM_THEORY = ("theory", "switching")
 
@@ -95,9 +95,9 @@ class StepSizeRule:
         is_averaged = is_averaged_sgd(optimizer, axes)
         if is_named and not (is_averaged or is_plain_sgd(optimizer, axes)):
             raise ValueError(
-                "The theory gives step sizes for plain SGD only, averaged or not, with no other "
-                "hyperparameters. Give the learning rate as a number or a list, such as 0.001, "
-                "0.01 and 0.1."
+                f"{name_of(optimizer)} needs learning_rate=, as a number or a list. sj.tune can "
+                "find one. The theory's are for plain SGD only, averaged or not, with no other "
+                "hyperparameters."
             )
         if is_named:
             return cls(learning_rate, shape=schedule, is_averaged=is_averaged)

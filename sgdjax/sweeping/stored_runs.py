@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from sgdjax.engine.jobs import NOT_STARTED, JobResults
+from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
 from sgdjax.results.storage import write_atomically
 
 
@@ -61,10 +61,12 @@ class StoredRuns:
             return cls(**fields)
 
     def write(self, path: Path) -> None:
-        arrays = dict(vars(self))
-        for name in ("params", "carry"):
-            arrays |= {f"{name}_{index}": leaf for index, leaf in enumerate(arrays.pop(name))}
-        write_arrays(path, arrays)
+        fields = dict(vars(self))
+        arrays: dict[str, np.ndarray] = {}
+        for name in ("carry", "params"):
+            arrays |= {f"{name}_{index}": leaf for index, leaf in enumerate(fields.pop(name))}
+        # Damage can cut a zip file's directory short. What is lost first must be sure to be missed.
+        write_arrays(path, arrays | fields)
 
     def leaves_like(self, results: JobResults) -> list[np.ndarray] | None:
         """`params` and then `carry`, or None if `results` has other types or shapes."""
@@ -109,6 +111,12 @@ class StoredRuns:
 
         taken = self.stops[self.stops <= self.step.max(initial=0)]
         return bool(is_usable.sum() == self.step.size and np.isin(taken, stops).all())
+
+
+def points_of(job: Job, names: Iterable[str] | None = None) -> np.ndarray:
+    """A row for each of a job's points, with these or all of its numbers in the order of names."""
+    columns = [job.points[name] for name in sorted(job.points if names is None else names)]
+    return np.reshape(columns, (len(columns), job.point_count)).T
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ class Constants:
             raise _unknown("each example's own gradient at the optimum", "gradients=")
         with solving.float64_on_cpu():
             optimum = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), self.optimum)
-            gradients = solving.jit_as_of_now(_example_gradients, problem, optimum)(optimum)
+            gradients = solving.bound_to(problem, _example_gradients)(optimum)
             return np.asarray(gradients, np.float64)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Tuning: the best settings of each method at each batch size, without a grid."""
 
+from sgdjax.results.trials import trials
 from sgdjax.tuning.api import tune
-from sgdjax.tuning.labelling import trials
 from sgdjax.tuning.ranges import Range, between
 from sgdjax.tuning.verdicts import Verdict, verdict
 

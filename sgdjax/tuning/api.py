@@ -2,12 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 import optax
@@ -17,20 +14,21 @@ from sgdjax._arguments import number
 from sgdjax.optim import rate_argument, sgd
 from sgdjax.optim.factories import as_transform
 from sgdjax.problems import Problem
-from sgdjax.results import as_tree
+from sgdjax.results.goals import Goal
 from sgdjax.samplers import nice
 from sgdjax.sweeping import provenance, running
-from sgdjax.sweeping.api import by_method, checked_sweep
+from sgdjax.sweeping.api import by_method, checked_sweep, refuse_unknown
 from sgdjax.sweeping.axes import takes_batch_size
 from sgdjax.sweeping.grid import Sweep, check_values
-from sgdjax.sweeping.labelling import Runs, measure_from_best_known
-from sgdjax.sweeping.measuring import Optimum, Request, solve_for
-from sgdjax.sweeping.precision import needs_float64
+from sgdjax.sweeping.labelling import Runs
+from sgdjax.sweeping.measuring import Optimum, Request
+from sgdjax.sweeping.store import Store
+from sgdjax.sweeping.study import Study
 from sgdjax.tuning import labelling
-from sgdjax.tuning.goals import Goal
+from sgdjax.tuning.race_files import RaceFiles
 from sgdjax.tuning.races import Tuner
 from sgdjax.tuning.ranges import ANY_STEP_SIZE, Range
-from sgdjax.tuning.scheduler import Store, run_together
+from sgdjax.tuning.scoring import Scorer
 
 #: The default length of a run, and its cap when there is a target.
 _PASSES, _MOST_PASSES = 20, 100
@@ -50,16 +48,38 @@ def tune(
     metric: Any = None,
     maximize: bool | None = None,
     target: float | None = None,
-    seeds: int | Sequence[int] = 32,
     budget: float | None = None,
+    optimizer: Any = None,
+    sampler: Any = None,
+    estimator: Any = None,
+    batch_size: float | Sequence[float] | None = None,
+    learning_rate: Range | float | str | optax.Schedule | None = None,
+    hyperparameters: Mapping[str, Any] | None = None,
+    schedule: Callable[..., optax.Schedule] | None = None,
+    tolerance: float | None = None,
+    constants: Any = None,
+    seeds: int | Sequence[int] = 32,
+    epochs: float | None = None,
+    steps: int | None = None,
+    passes: float | None = None,
+    records: int | Sequence[float] | None = None,
+    spacing: str | None = None,
+    metrics: Any = None,
+    test: Problem | None = None,
+    bounds: bool | None = None,
+    keep_params: bool = True,
+    dtype: Any = None,
     progress: running.Progress = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    **shared: Any,
+    memory: float | None = None,
+    layout: str | None = None,
+    **misspelt: Never,
 ) -> Any:
     """Finds each method's best settings at each batch size, and runs them on fresh seeds.
 
     The step size is searched at any scale unless it is given, and so is every setting that is
     given as `sj.between(low, high)`. Candidates race on shared seeds, none of which is in `seeds`.
+    The arguments that are not listed here are those of `sj.sweep`, where None means its default.
 
     Args:
         problem: What to minimise.
@@ -71,13 +91,12 @@ def tune(
         target: Tunes for the least work until the mean over seeds is at this value, in place of
             the best value at the end. The length is then only a cap, by default of 100 passes.
             A `schedule` is fitted to the shortest run that ends at the target.
-        seeds: A count or a list, for the winners' runs.
         budget: The work of the search for each method and batch size, in runs as long as the
             winner's. By default 46, or 36 with a target, and 40 more for each further setting.
-        progress: As in `sj.sweep`.
+        batch_size: By default 1, 4, 16 and so on, until well past the critical batch size.
+        seeds: A count or a list, for the winners' runs.
+        passes: The length, unless `epochs` or `steps` is given: 20 by default.
         checkpoint: A folder that keeps every race, so that no later call runs one again.
-        **shared: Any other arguments of `sj.sweep`. The length is 20 passes by default. With no
-            `batch_size`, the sizes are 1, 4, 16 and so on, until well past the critical one.
 
     Returns:
         The winners' runs: a Dataset as from `sj.sweep`, or with `methods` a DataTree as from
@@ -93,35 +112,34 @@ def tune(
         >>> f"{float(result['learning_rate']):.0e}"
         '1e-06'
     """
-    is_real = isinstance(target, int | float | np.number) and not isinstance(target, bool)
-    if target is not None and not (is_real and math.isfinite(target)):
-        raise ValueError(f"target must be a finite number, but got {target!r}.")
+    given = dict(locals())
+    refuse_unknown(misspelt, tune)
     if budget is not None and number("budget", budget) < _LEAST_BUDGET:
         raise ValueError(f"A search needs a budget of {_LEAST_BUDGET} runs or more, not {budget}.")
-    if checkpoint is not None and Path(checkpoint).is_file():
-        raise ValueError(f"checkpoint must be a folder, but {checkpoint} is a file.")
-    shared = {**shared, "seeds": seeds, "metrics": _with_metric(problem, metric, shared)}
+    left_out = "problem", "methods", "misspelt", *_OWN_ARGUMENTS
+    shared = {name: x for name, x in given.items() if x is not None and name not in left_out}
+    shared["metrics"] = _with_metric(problem, metric, metrics, test)
 
     def checked(own: Mapping[str, Any], arguments: dict[str, Any]) -> _Method:
-        for name in own.keys() & {*_SHARED_ONLY, *_OWN_ARGUMENTS}:
+        refuse_unknown(own, tune)
+        if name := min(own.keys() & {*_SHARED_ONLY, *_OWN_ARGUMENTS}, default=""):
             raise ValueError(f"All methods share their {name}, so pass it to sj.tune itself.")
         return _Method.of(problem, arguments, has_target=target is not None)
 
     found = {"": checked({}, shared)} if methods is None else by_method(methods, shared, checked)
-    sweep = next(iter(found.values())).sweep
-    optimum = solve_for(problem) if sweep.request.needs_optimum else Optimum()
-    goal = _goal(sweep, optimum, metric, maximize, target)
     if budget is None:
         further = max(max(len(method.ranges) for method in found.values()) - 1, 0)
-        budget = (
-            _BUDGET if target is None else _BUDGET_WITH_TARGET
-        ) + _BUDGET_PER_SETTING * further
+        budget = _BUDGET if target is None else _BUDGET_WITH_TARGET
+        budget += _BUDGET_PER_SETTING * further
 
-    with running.reporter(progress, "Tuning") as report:
-        tuning = _Tuning(found, goal, budget, optimum, checkpoint, report)
-        results = tuning.results()
+    with Study(problem) as study, running.reporter(progress, "Tuning") as report:
+        sweep = next(iter(found.values())).sweep
+        optimum = study.optimum(sweep)
+        scorer = _scorer(sweep, optimum, metric, maximize, target)
+        store = None if checkpoint is None else study.store(checkpoint)
+        result = _Tuning(found, scorer, budget, optimum, study, store, report).result()
         report(1.0)
-    return results[""] if methods is None else as_tree(results)
+    return result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,78 +204,76 @@ class _Tuning:
     """One call of `tune`, under way."""
 
     methods: dict[str, _Method]
-    goal: Goal
+    scorer: Scorer
     budget: float
     optimum: Optimum
-    checkpoint: str | os.PathLike[str] | None
+    study: Study
+    store: Store | None
     report: Callable[[float], None]
+    #: Each method's tuners, one for each batch size; and those of a float that was too coarse.
+    _tuners: dict[str, list[Tuner]] = dataclasses.field(default_factory=dict)
+    _discarded: dict[str, list[Tuner]] = dataclasses.field(default_factory=dict)
     _fraction: float = 0.0
 
-    def results(self) -> dict[str, xr.Dataset]:
+    def result(self) -> xr.Dataset | xr.DataTree:
         """If float32 is too coarse for the target or for one winner, all are tuned in float64."""
         sweeps = {name: method.sweep for name, method in self.methods.items()}
+        runs = self.study.in_enough_precision(sweeps, self._tuned, self.scorer.needs_float64)
+        parts = {x: labelling.labelled(runs[x], self._tuners[x], self._discarded[x]) for x in runs}
+        result = running.joined(parts)
+        if self.store:
+            self.store.keep_result(result)
+        return result
 
-        @functools.cache
-        def in_float64() -> dict[str, Any]:
-            wider = {name: running.in_float64(sweep) for name, sweep in sweeps.items()}
-            return wider if all(wider.values()) else {}
-
-        discarded: dict[str, list[Tuner]] = {name: [] for name in sweeps}
-        tuners, runs = self._tuned((self.goal.needs_float64 and in_float64()) or sweeps)
-        is_coarse = any(map(needs_float64, runs.values()))
-        if is_coarse and in_float64():
-            discarded, (tuners, runs) = tuners, self._tuned(in_float64())
-        if is_coarse or self.goal.needs_float64:
-            for name, own in runs.items():
-                own.notes += running.notes_on_precision(own, sweeps[name])
-        measure_from_best_known(list(runs.values()))
-        return {x: labelling.labelled(runs[x], tuners[x], discarded[x]) for x in runs}
-
-    def _tuned(self, sweeps: dict[str, Any]) -> tuple[dict[str, list[Tuner]], dict[str, Runs]]:
-        """Each method's tuners, one for each batch size, and its winners' runs."""
+    def _tuned(self, sweeps: Mapping[str, Sweep]) -> dict[str, Runs]:
+        """The winners' runs. Batch sizes that are left open are added in waves, while they help."""
         first = next(iter(sweeps.values()))
-        tuners: dict[str, list[Tuner]] = {name: [] for name in sweeps}
+        sweeps, tuners = dict(sweeps), self._tuners
+        self._discarded |= {name: tuners.get(name, []) for name in sweeps}
+        tuners |= {name: [] for name in sweeps}
         open_names = [name for name in sweeps if self.methods[name].is_open]
         sizes, wave = _batch_sizes(first.problem), sweeps
         with first.in_its_float():
             while wave:
-                new = {name: self._tuners(name, sweep) for name, sweep in wave.items()}
-                self._run([tuner for own in new.values() for tuner in own], bool(open_names))
-                tuners = {name: own + new.get(name, []) for name, own in tuners.items()}
+                for name, sweep in wave.items():
+                    tuners[name] += self._new_tuners(name, sweep)
+                self._run([x for name in wave for x in tuners[name] if not x.is_done], open_names)
                 waste = min((labelling.waste(tuners[name]) for name in open_names), default=_WASTE)
                 done = len(tuners[open_names[0]]) if open_names else 0
                 more = sizes[done : done + (waste < _WASTE) + (waste < _WASTE / 2)]
                 wave = {name: sweeps[name].changed(batch_size=more) for name in open_names if more}
-            for name in open_names:
-                sweeps = sweeps | {name: sweeps[name].changed(batch_size=sizes[:done])}
-            runs = {
-                name: labelling.winning_runs(sweep, self.optimum, tuners[name])
-                for name, sweep in sweeps.items()
-            }
-        return tuners, runs
+            sweeps |= {name: sweeps[name].changed(batch_size=sizes[:done]) for name in open_names}
+            return {x: labelling.winning_runs(sweeps[x], self.optimum, tuners[x]) for x in sweeps}
 
-    def _tuners(self, name: str, sweep: Sweep) -> list[Tuner]:
+    def _new_tuners(self, name: str, sweep: Sweep) -> list[Tuner]:
         metrics = sweep.request.given(self.optimum).for_engine(sweep.problem, self.optimum)
-        goal, ranges = dataclasses.replace(self.goal, dtype=sweep.dtype), self.methods[name].ranges
-        # The goal and the length decide how far a race goes.
-        terms = goal.metric, goal.sign, goal.target, sweep.horizon.unit, sweep.horizon.length
-        identities = provenance.identities(sweep) if self.checkpoint else sweep.jobs
-        stores = [Store(self.checkpoint, (identity, terms)) for identity in identities]
+        scorer = dataclasses.replace(self.scorer, dtype=sweep.dtype)
+        goal, horizon, ranges = scorer.goal, sweep.horizon, self.methods[name].ranges
+        terms = goal.metric, goal.sign, scorer.target, horizon.unit, horizon.length
+        files = [RaceFiles(None) for _ in sweep.jobs]
+        if self.store:
+            files = [RaceFiles(self.store, one, terms) for one in provenance.identities(sweep)]
         return [
-            Tuner(sweep, job, ranges, goal, self.budget, metrics, store)
-            for job, store in zip(sweep.jobs, stores, strict=True)
+            Tuner(sweep, job, ranges, scorer, self.budget, metrics, own)
+            for job, own in zip(sweep.jobs, files, strict=True)
         ]
 
-    def _run(self, tuners: list[Tuner], may_follow: bool) -> None:
-        """Runs the tuners. If more `may_follow`, the bar keeps some room for them."""
-        sweep, begin = tuners[0].sweep, self._fraction
-        room = (1 - begin) * (0.7 if may_follow else 0.99)
-        searches = {tuner.store: tuner.run() for tuner in tuners}
-        with contextlib.closing(run_together(sweep.problem, searches, sweep.devices)) as ticks:
+    def _run(self, tuners: list[Tuner], open_names: list[str]) -> None:
+        """Runs the tuners. If more batch sizes may follow, the bar keeps some room for them."""
+        begin = self._fraction
+        room = (1 - begin) * (0.7 if open_names else 0.99)
+        if self.store:
+            self.store.result_so_far = self._result_so_far
+        clients = [tuner.run() for tuner in tuners]
+        with contextlib.closing(self.study.advance(clients, tuners[0].sweep)) as ticks:
             for _ in ticks:
                 done = np.mean([tuner.fraction_done for tuner in tuners])
                 self._fraction = max(self._fraction, begin + room * float(done))
                 self.report(self._fraction)
+
+    def _result_so_far(self) -> xr.Dataset | xr.DataTree:
+        tuners = self._tuners.items()
+        return running.joined({x: labelling.unfinished(own, self.optimum) for x, own in tuners})
 
 
 def _step_sizes(given: dict[str, Any]) -> Any:
@@ -280,9 +296,8 @@ def _batch_sizes(problem: Problem) -> list[int]:
     return [*(size for size in powers if 1.5 * size <= problem.n), problem.n]
 
 
-def _with_metric(problem: Problem, metric: Any, shared: dict[str, Any]) -> Any:
+def _with_metric(problem: Problem, metric: Any, given: Any, test: Problem | None) -> Any:
     """The `metrics` to record: those asked for, the tuned one, and the loss, which breaks ties."""
-    given, test = shared.get("metrics"), shared.get("test")
     if not isinstance(problem, Problem):
         return given
     request = Request.of(problem, given, test)
@@ -291,9 +306,9 @@ def _with_metric(problem: Problem, metric: Any, shared: dict[str, Any]) -> Any:
     return [*request.names, request.functions, *missing] if missing else given
 
 
-def _goal(
+def _scorer(
     sweep: Sweep, optimum: Optimum, metric: Any, maximize: bool | None, target: float | None
-) -> Goal:
+) -> Scorer:
     names = sweep.request.given(optimum).names
     if metric is None:
         metric = "suboptimality" if "suboptimality" in names else "loss"
@@ -302,8 +317,6 @@ def _goal(
         metric = found[0] if len(found) == 1 else None
     if metric not in (*names, *sweep.request.functions):
         raise ValueError(optimum.note or "metric must be one name, or {'name': function}.")
-    sign = -1 if (metric.endswith("accuracy") if maximize is None else maximize) else 1
     offset = optimum.loss if metric == "suboptimality" else 0.0
-    target = None if target is None else float(target)
     is_sign_assumed = maximize is None and metric in sweep.request.functions
-    return Goal(metric, sign, target, offset, sweep.dtype, is_sign_assumed)
+    return Scorer(Goal.on(metric, maximize, target), offset, sweep.dtype, is_sign_assumed)

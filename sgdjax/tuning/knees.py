@@ -3,37 +3,12 @@
 import math
 
 from sgdjax._text import counted, shown
-from sgdjax.diagnostics import CriticalBatchSize, critical_batch_size
-from sgdjax.results.targets import checked_target
-from sgdjax.tuning.contests import Contest
+from sgdjax.diagnostics.critical import CriticalBatchSize, fitted, levels_off
+from sgdjax.results.judging import Contest
 
-#: Past its critical batch size, the fitted curve can at most halve the steps. Measured steps that
-#: fall by more than this factor do not follow it.
-_MOST_SAVED = 2.5
 #: A larger batch saves steps if it needs at most this share of them.
 _SAVING = 0.8
 _FEWEST_SIZES = 3
-
-
-def common_target(contest: Contest) -> float:
-    """The target that steps are counted to: the user's, or else the tightest that all reach."""
-    return checked_target([entry.group for entry in contest.entries], contest.target)
-
-
-def fitted(contest: Contest, method: str) -> CriticalBatchSize | None:
-    """A method's fit of steps against batch size, unless too few batch sizes can be used."""
-    curve, target = contest.of(method)[0].curve, common_target(contest)
-    try:
-        return critical_batch_size(
-            curve.sweep.result, curve.metric, target=target, maximize=curve.sign < 0
-        )
-    except ValueError:
-        return None
-
-
-def is_measured(fit: CriticalBatchSize) -> bool:
-    """Whether the critical batch size lies among those fitted, and the steps level off there."""
-    return min(fit.steps) <= fit.value <= max(fit.steps) and _levels_off(fit)
 
 
 def on_batch_sizes(contest: Contest, method: str) -> list[str]:
@@ -44,7 +19,7 @@ def on_batch_sizes(contest: Contest, method: str) -> list[str]:
     question = "from which batch size larger ones stop saving steps"
     if len(entries) < _FEWEST_SIZES:
         return [f"To learn {question}, try at least three batch sizes."]
-    if (fit := fitted(contest, method)) is None:
+    if (fit := fitted(contest, method, contest.target)) is None:
         return [f"These runs do not show {question}: {_why_no_fit(contest, method)}."]
 
     sizes, sentences = sorted(fit.steps), []
@@ -57,7 +32,7 @@ def on_batch_sizes(contest: Contest, method: str) -> list[str]:
             "examples in each"
         )
 
-    if fit.value <= sizes[-1] and _levels_off(fit):
+    if fit.value <= sizes[-1] and levels_off(fit):
         start = max([sizes[0], *(size for size in sizes[:-1] if size <= 2 * fit.value)])
         sentences.append(
             f"From a batch size of {_place(fit)}, larger ones stop saving many steps: "
@@ -87,20 +62,15 @@ def _at_equal_work(contest: Contest, method: str) -> list[str]:
     return [f"Larger batches do as well for the same work up to {shown(largest)}, {beyond}."]
 
 
-def _levels_off(fit: CriticalBatchSize) -> bool:
-    beyond = [fit.steps[size] for size in sorted(fit.steps) if size >= fit.value]
-    return bool(beyond) and beyond[0] <= _MOST_SAVED * min(beyond)
-
-
 def _place(fit: CriticalBatchSize) -> str:
     """The critical batch size in words, with its interval as far as the batch sizes cover it."""
     smallest, largest = min(fit.steps), max(fit.steps)
     if fit.value < smallest:
-        return f"{shown(smallest)}{' or less' * (smallest > 1)}"
+        return f"{shown(smallest)} or less" if smallest > 1 else shown(smallest)
     value, low, high = (_rounded(size) for size in (fit.value, fit.low, fit.high))
     if fit.low < smallest or fit.high > largest:
         return f"very roughly {value}"
-    return f"about {value}" + f" (between {low} and {high})" * (low != high)
+    return f"about {value}" if low == high else f"about {value} (between {low} and {high})"
 
 
 def _rounded(size: float) -> str:

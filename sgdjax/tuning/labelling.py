@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,10 @@ import xarray as xr
 
 from sgdjax._text import in_words, shown
 from sgdjax.engine.jobs import JobResults
-from sgdjax.results.comparisons import HELD_OUT, Results, named_results
+from sgdjax.results.comparisons import HELD_OUT
+from sgdjax.results.curves import curves
+from sgdjax.results.selection import overstated
+from sgdjax.results.targets import fastest
 from sgdjax.sweeping import running
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import Runs
@@ -34,34 +37,10 @@ _NOTES = {
 _STANDARD_ERRORS = 3
 
 
-def trials(results: Results) -> pd.DataFrame:
-    """All that `sj.tune` tried: a row for each candidate in each race, in order.
-
-    Args:
-        results: What `sj.tune` returned, or a dict of such results by data set.
-
-    Returns:
-        The `method`, the `batch_size` and the searched settings; the `stage`, which is "scout",
-        "race", "rejected" or "confirm"; the number of `seeds`, and the `first_seed`, which tells
-        one race's from another's; the `steps`, and the `gradient_evaluations` of all the seeds; the
-        metric's mean `value` at the end and whether a run `diverged`; and, with a target, the
-        `steps_to_target`.
-    """
-    tables = []
-    for data, method, result in named_results(results):
-        if "trials" not in result.attrs:
-            raise ValueError(f"The result of {method!r} has no trials: it is not from sj.tune.")
-        table = pd.DataFrame(json.loads(result.attrs["trials"]))
-        table = table[table["batch_size"].isin(np.atleast_1d(result["batch_size"]))]
-        names = {"data": data, "method": method} if data else {"method": method}
-        tables.append(table.assign(**names)[[*names, *table]])
-    return pd.concat(tables, ignore_index=True)
-
-
 def winning_runs(sweep: Sweep, optimum: Optimum, tuners: Sequence[Tuner]) -> Runs:
     """The winners' confirming runs, as if `sweep` had made them."""
     results, stops = [tuner.winner.results for tuner in tuners], sweep.stops()
-    if tuners[0].goal.target is not None:
+    if tuners[0].scorer.target is not None:
         count = max(int(one.job.stops.searchsorted(one.step.max())) for one in results) + 1
         results = [_cut(one, count) for one in results]
         stops = np.stack([one.job.stops for one in results])
@@ -71,16 +50,12 @@ def winning_runs(sweep: Sweep, optimum: Optimum, tuners: Sequence[Tuner]) -> Run
         for one in results
     ]
     sweep = dataclasses.replace(sweep, jobs=[one.job for one in results], step_sizes=step_sizes)
-
-    def advance() -> Generator[float, None, None]:
-        yield 1.0  # They have finished.
-
-    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results, advance)
+    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results)
 
 
 def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) -> xr.Dataset:
     """One method's result. The `discarded` tuners ran in too coarse a float; their work counts."""
-    goal, ranges, sweep = tuners[0].goal, tuners[0].ranges, runs.sweep
+    scorer, ranges, sweep = tuners[0].scorer, tuners[0].ranges, runs.sweep
     outcomes = [_outcome(tuner) for tuner in tuners]
     runs.notes += _notes(tuners, outcomes)
     result = running.result_of(runs)
@@ -97,27 +72,46 @@ def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) ->
         for tuner in tuners
     ]
     result["search_gradient_evaluations"] = by_size(searched)
-    result["outcome"] = by_size(outcomes)
-    if goal.target is not None:
+    # As a coordinate, this text is left out of means over seeds.
+    result.coords["outcome"] = by_size(outcomes)
+    if scorer.target is not None:
         steps, work = np.stack([tuner.winner.crossings for tuner in tuners], axis=1)
-        result["steps_to_target"] = by_size(steps, "seed")
-        result["gradients_to_target"] = by_size(work, "seed")
-        result.attrs |= {"target": goal.target, "cap": _length(sweep)}
+        result["steps_to_first_crossing"] = by_size(steps, "seed")
+        result["gradients_to_first_crossing"] = by_size(work, "seed")
+        result.attrs |= {"target": scorer.target, "cap": _length(sweep)}
         # Any other schedule is the same at all lengths, so its runs can be read before their end.
         result.attrs["scheduled"] = int(tuners[0].fits_schedule)
 
     settings = json.loads(result.attrs["settings"])
     settings["hyperparameters"] = [x for x in settings["hyperparameters"] if x[0] not in ranges]
     settings |= {name: dataclasses.astuple(one) for name, one in ranges.items()}
-    rows = pd.DataFrame([row for tuner in tuners for row in _rows(tuner, runs.optimum)])
-    return result.assign_attrs(
-        settings=json.dumps(settings),
-        tuned=json.dumps(list(ranges)),
-        tuned_metric=goal.metric,
-        maximize=int(goal.sign < 0),
-        budget=tuners[0].budget,
-        trials=json.dumps(rows.to_dict("list")),
-    )
+    result.attrs |= {"settings": json.dumps(settings), **_search(tuners, runs.optimum)}
+    if scorer.target is not None:
+        # By the judge's own rule, so that each name means what it does in a summary.
+        crossings = [fastest([curve], scorer.target) for curve in curves(result, scorer.goal)]
+        for name, unit in (("steps", "step"), ("gradients", "gradient_evaluations")):
+            costs = [float(one.cost(unit)) if one else math.inf for one in crossings]
+            result[f"{name}_to_target"] = by_size(costs)
+    return result
+
+
+def unfinished(tuners: Sequence[Tuner], optimum: Optimum) -> xr.Dataset:
+    """What can be said of one method while it is being tuned: the trials so far."""
+    coordinates = {"batch_size": [tuner.batch_size for tuner in tuners]}
+    return xr.Dataset({}, coordinates, {**_search(tuners, optimum), "finished": 0})
+
+
+def _search(tuners: Sequence[Tuner], optimum: Optimum) -> dict[str, Any]:
+    """The attributes that say what was searched for, and what was tried."""
+    first = tuners[0]
+    rows = pd.DataFrame([row for tuner in tuners for row in _rows(tuner, optimum)])
+    return {
+        "tuned": json.dumps(list(first.ranges)),
+        "tuned_metric": first.scorer.goal.metric,
+        "maximize": int(first.scorer.goal.sign < 0),
+        "budget": first.budget,
+        "trials": json.dumps(rows.to_dict("list") or {"batch_size": []}),
+    }
 
 
 def waste(tuners: Sequence[Tuner]) -> float:
@@ -125,17 +119,17 @@ def waste(tuners: Sequence[Tuner]) -> float:
 
     At `k` times the critical batch size this is about `1 + k`.
     """
-    curves = []
+    means = []
     for tuner in tuners:
         results = tuner.winner.results
         count = results.job.stops.searchsorted(results.step.min()) + 1
-        own = tuner.goal.curves(results, tuner.metrics, count)
-        curves.append((own.scores[:, 0].mean(0), own.work[:, 0].mean(0)))
+        own = tuner.scorer.curves(results, tuner.metrics, count)
+        means.append((own.scores[:, 0].mean(0), own.work[:, 0].mean(0)))
 
     needed = np.array([tuner.winner.trial.crossing for tuner in tuners])
     if np.isinf(needed).all():
-        level = curves[-1][0].min()
-        needed = np.array([work[mean <= level].min(initial=math.inf) for mean, work in curves])
+        level = means[-1][0].min()
+        needed = np.array([work[mean <= level].min(initial=math.inf) for mean, work in means])
     return needed[-1] / needed.min() if needed.min() > 0 else math.inf
 
 
@@ -157,7 +151,7 @@ def _outcome(tuner: Tuner) -> str:
         return "diverged"
     if trial.gain <= 0 and not trial.has_reached:
         return "no_progress"
-    if tuner.goal.target is not None and not trial.has_reached:
+    if tuner.scorer.target is not None and not trial.has_reached:
         return "unreached"
     if not ranges:
         return "fixed"
@@ -185,7 +179,7 @@ def _is_flat(tuner: Tuner) -> bool:
 
 
 def _notes(tuners: Sequence[Tuner], outcomes: list[str]) -> list[str]:
-    goal, sweep = tuners[0].goal, tuners[0].sweep
+    scorer, sweep = tuners[0].scorer, tuners[0].sweep
 
     def at(is_concerned: list[bool], note: str) -> list[str]:
         sizes = [shown(one.batch_size) for one, x in zip(tuners, is_concerned, strict=True) if x]
@@ -193,7 +187,7 @@ def _notes(tuners: Sequence[Tuner], outcomes: list[str]) -> list[str]:
 
     notes = []
     for outcome, note in _NOTES.items():
-        text = note.format(cap=_length(sweep), metric=in_words(goal.metric))
+        text = note.format(cap=_length(sweep), metric=in_words(scorer.goal.metric))
         notes += at([one == outcome for one in outcomes], text)
     notes += at(
         [any(x.point > one.winner.trial.point for x in one.rejected) for one in tuners],
@@ -203,11 +197,8 @@ def _notes(tuners: Sequence[Tuner], outcomes: list[str]) -> list[str]:
         [one.search.has_backed_off for one in tuners],
         "runs blew up at a step size not far above the best, so a safer one was chosen.",
     )
-    if goal.metric in HELD_OUT and tuners[0].ranges:
-        notes.append(
-            f"The settings were tuned on {in_words(goal.metric)}, so it overstates how they will "
-            "do on new data. Report it on data that had no part in the tuning."
-        )
+    if scorer.goal.metric in HELD_OUT and tuners[0].ranges:
+        notes.append(overstated(scorer.goal.metric))
     return notes
 
 
@@ -216,9 +207,9 @@ def _length(sweep: Sweep) -> str:
 
 
 def _rows(tuner: Tuner, optimum: Optimum) -> list[dict[str, Any]]:
-    goal = tuner.goal
-    if goal.metric == "suboptimality":
-        goal = dataclasses.replace(goal, offset=optimum.loss)
+    scorer = tuner.scorer
+    if scorer.goal.metric == "suboptimality":
+        scorer = dataclasses.replace(scorer, offset=optimum.loss)
 
     def row(trial: Trial, stage: str) -> dict[str, Any]:
         crossing = {"steps_to_target": trial.steps if trial.has_reached else math.inf}
@@ -230,13 +221,13 @@ def _rows(tuner: Tuner, optimum: Optimum) -> list[dict[str, Any]]:
             "first_seed": trial.first_seed,
             "steps": trial.steps,
             "gradient_evaluations": trial.work,
-            "value": goal.value(trial.score),
+            "value": scorer.value(trial.score),
             "diverged": bool(trial.has_diverged),
-            **(crossing if goal.target is not None else {}),
+            **(crossing if scorer.target is not None else {}),
         }
 
     return [
         *(row(trial, trial.stage) for trial in tuner.search.trials),
         *(row(trial, "rejected") for trial in tuner.rejected),
-        row(tuner.winner.trial, "confirm"),
+        *([row(tuner.winner.trial, "confirm")] if tuner.is_done else []),
     ]

@@ -1,9 +1,8 @@
 """One method at one batch size on the engine: its races, and then the winner's confirming runs.
 
-Like the search, these are generators. Each yields the `JobResults` that it needs advanced.
+These are the study's clients. Each yields a request for the runs that it needs next.
 """
 
-import copy
 import dataclasses
 import functools
 import math
@@ -17,12 +16,13 @@ from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.workload import Workload
 from sgdjax.sweeping import provenance
 from sgdjax.sweeping.grid import Sweep
-from sgdjax.sweeping.running import next_ends
-from sgdjax.tuning.goals import Goal, Records
+from sgdjax.sweeping.stored_runs import StoredRuns, points_of
+from sgdjax.sweeping.study import Pending, RunRequest, to_the_end
 from sgdjax.tuning.lengths import LengthSearch, allowed_lengths, shortest_run, with_length
+from sgdjax.tuning.race_files import RaceFiles
 from sgdjax.tuning.ranges import Range
-from sgdjax.tuning.scheduler import RunRequest, Store
-from sgdjax.tuning.search import WIDTH, Pending, Point, RacingSearch, Round, Trial, best_of
+from sgdjax.tuning.scoring import Records, Scorer
+from sgdjax.tuning.search import WIDTH, Point, RacingSearch, Round, Trial, best_of
 
 #: With a target, confirming runs are measured each time that their step grows by this factor.
 RESOLUTION = 1.05
@@ -66,10 +66,10 @@ class Tuner:
         sweep: The method, with stand-ins for the settings that are searched.
         job: That of one batch size.
         ranges: The searched settings, by name.
-        goal: What they are tuned for.
+        scorer: Scores them for the goal.
         budget: As in `RacingSearch`.
         metrics: What the confirming runs record.
-        store: Gives runs, as far as a checkpoint has them.
+        files: Gives runs, as far as a checkpoint has them.
         winner: Set by `run`.
         rejected: The trials of confirming runs that failed, or were longer than needed.
     """
@@ -77,10 +77,10 @@ class Tuner:
     sweep: Sweep
     job: Job
     ranges: dict[str, Range]
-    goal: Goal
+    scorer: Scorer
     budget: float
     metrics: Metrics
-    store: Store
+    files: RaceFiles
     winner: Confirmed = dataclasses.field(init=False)
     rejected: list[Trial] = dataclasses.field(default_factory=list)
     _fitted: dict[int, Sweep] = dataclasses.field(default_factory=dict)
@@ -89,8 +89,8 @@ class Tuner:
     def search(self) -> RacingSearch:
         terms = [*self.ranges.values()], self._race, self.steps, self.budget
         if self.fits_schedule:
-            return LengthSearch(*terms, lengths=self._lengths, threshold=self.goal.threshold)
-        return RacingSearch(*terms, has_target=self.goal.target is not None)
+            return LengthSearch(*terms, lengths=self._lengths, threshold=self.scorer.threshold)
+        return RacingSearch(*terms, has_target=self.scorer.target is not None)
 
     @property
     def batch_size(self) -> float:
@@ -104,16 +104,20 @@ class Tuner:
     @property
     def fits_schedule(self) -> bool:
         """Whether each run's schedule is shaped to its own length, which `steps` only caps."""
-        return self.goal.target is not None and self.sweep.given.schedule is not None
+        return self.scorer.target is not None and self.sweep.given.schedule is not None
 
     @functools.cached_property
     def _lengths(self) -> range:
         return allowed_lengths(self.sweep, self.steps)
 
     @property
+    def is_done(self) -> bool:
+        return hasattr(self, "winner")
+
+    @property
     def fraction_done(self) -> float:
         """Roughly, by the runs that have been raced."""
-        if hasattr(self, "winner"):
+        if self.is_done:
             return 1.0
         raced = sum(len(trial.scores) for trial in self.search.trials if trial.stage == "race")
         return min(raced, self.budget) / (self.budget + len(self.job.seeds))
@@ -131,7 +135,7 @@ class Tuner:
         )
         confirm = self._confirm_schedule if self.fits_schedule else self._confirm_target
         for point in points:
-            if self.goal.target is None:
+            if self.scorer.target is None:
                 attempts.append((yield from self._confirm(point, self.steps)))
             else:
                 expected, patience = best.steps if best else 1, math.inf
@@ -150,12 +154,12 @@ class Tuner:
         kept = best_of([attempt.trial for attempt in attempts])
         self.winner = next(attempt for attempt in attempts if attempt.trial is kept)
         self.rejected += [attempt.trial for attempt in attempts if attempt.trial is not kept]
-        self.goal.require_direction([*self.search.trials, kept])
+        self.scorer.require_direction([*self.search.trials, kept])
 
     def _race(self, points: list[Point], terms: Round) -> Pending[list[Trial]]:
         """The `Race` of the search."""
         if terms.stage == "race":
-            self.goal.require_direction(self.search.trials)
+            self.scorer.require_direction(self.search.trials)
         has_target, metrics = self.search.has_target, self._search_metrics
         enough = _FIRST_SEED + np.arange(terms.seeds.stop + len(self.job.seeds))
         job = dataclasses.replace(
@@ -165,8 +169,8 @@ class Tuner:
             template=self._template,
         )
         is_staged = has_target or self.sweep.is_metered
-        key = self._store_key(repr(terms), terms.steps)
-        results = self.store.runs(job, metrics, key, keep_carry=is_staged)
+        fitted = self._fitted_identity(terms.steps)
+        results = self.files.runs(job, metrics, repr(terms), keep_carry=is_staged, fitted=fitted)
         limit = self._work_limit(self.steps if has_target else terms.steps)
 
         def is_over(curves: Records) -> bool:
@@ -176,12 +180,12 @@ class Tuner:
             is_going = (work < limit) & (loss < np.inf)
             # Past its length, a race only waits to see whether those at the target stay there.
             recent = curves.scores[..., curves.steps * _HOLD > curves.steps[-1]]
-            is_held = (recent.mean(0) <= self.goal.threshold).any()
+            is_held = (recent.mean(0) <= self.scorer.threshold).any()
             return not is_going.any() or (curves.steps[-1] >= terms.steps and not is_held)
 
         first = 0.8 * terms.expected if has_target else 1 if is_staged else terms.steps
         curves = yield from self._advance(results, metrics, first, is_over)
-        self.store.finish(results)
+        self.files.finish(results)
         return [
             self._trial(point, terms.stage, job, curves, index, limit)
             for index, point in enumerate(points)
@@ -203,22 +207,17 @@ class Tuner:
     def _confirm(self, point: Point, steps: int) -> Pending[Confirmed]:
         """The runs that a sweep would make at `point`."""
         sweep, job = self.sweep, self._confirming_job(point, steps)
-        key = self._store_key(None, steps)
-        results = self.store.runs(job, self.metrics, key, sweep.keeps_params, sweep.keeps_carry)
-        while True:
-            if sweep.is_metered:
-                results.end[:] = next_ends(results, sweep.horizon.length * sweep.problem.n)
-            if (results.end == results.step).all():
-                break
-            yield RunRequest(results, self.metrics)
-        self.store.finish(results)
+        kept = sweep.keeps_params, sweep.keeps_carry
+        results = self.files.runs(job, self.metrics, None, *kept, self._fitted_identity(steps))
+        yield from to_the_end(sweep, results, self.metrics)
+        self.files.finish(results, self._returns_model_state)
         # Metered runs each have their own end.
         records = job.stops.searchsorted(results.step)[..., None] * np.arange(3) // 2
-        _, *arrays = self.goal.curves(results, self.metrics, len(job.stops))
+        _, *arrays = self.scorer.curves(results, self.metrics, len(job.stops))
         curves = Records(
             job.stops[records[0, 0]], *(np.take_along_axis(x, records, -1) for x in arrays)
         )
-        self.goal.require_unmet(curves.scores[..., 0].mean())
+        self.scorer.require_unmet(curves.scores[..., 0].mean())
         trial = self._trial(point, "confirm", job, curves, 0)
         ends = np.stack([results.step[:, 0], results.work[:, 0]])
         return Confirmed(trial, results, np.where(trial.has_reached, ends, np.inf))
@@ -233,18 +232,21 @@ class Tuner:
             return attempt.trial
 
         lengths = range(self._lengths[0], int(min(patience, self.steps)) + 1)
-        kept = yield from shortest_run(confirm, expected, lengths, self.goal.threshold, RESOLUTION)
+        kept = yield from shortest_run(
+            confirm, expected, lengths, self.scorer.threshold, RESOLUTION
+        )
         self.rejected += [trial for trial in attempts if trial is not kept]
         return attempts[kept]
 
     def _confirm_target(self, point: Point, expected: int, patience: float) -> Pending[Confirmed]:
         """Runs until the mean is at the target, or for at most `patience` steps."""
-        job, threshold = self._confirming_job(point, expected), self.goal.threshold
+        job, threshold = self._confirming_job(point, expected), self.scorer.threshold
         stops = geometric_steps(1, self.steps, RESOLUTION)
-        # Any template keeps the job out of a stack, whose shape would change as its jobs end.
+        # A job with a template is never batched with other jobs. Those would end at other
+        # times, and each new shape of the batch would compile again.
         job = dataclasses.replace(job, stops=stops, template=job.template or job)
         terms = expected, patience
-        results = self.store.runs(
+        results = self.files.runs(
             job, self.metrics, terms, self.sweep.keeps_params, keep_carry=True
         )
 
@@ -259,32 +261,43 @@ class Tuner:
             return bool(have_all or now * RESOLUTION > horizon)
 
         curves = yield from self._advance(results, self.metrics, 0.7 * expected, is_over)
-        self.store.finish(results)
         trial = self._trial(point, "confirm", job, curves, 0)
-        crossings, extra = yield from self._crossings(results, trial)
-        return Confirmed(dataclasses.replace(trial, work=trial.work + extra), results, crossings)
+        crossings = self._first_crossings(results)
+        is_late = np.isinf(crossings[0])
+        if trial.has_reached and is_late.any():
+            horizon = min(_STRAGGLER_HORIZON * trial.steps, stops[-1])
+            late = yield from self._run_late_seeds(results, is_late, horizon, terms)
+            crossings[:, is_late] = self._first_crossings(late)
+            extra = np.maximum(late.work - results.work[is_late], 0).sum()
+            trial = dataclasses.replace(trial, work=trial.work + extra)
+        self.files.finish(results, self._returns_model_state)
+        return Confirmed(trial, results, crossings)
 
-    def _crossings(self, results: JobResults, trial: Trial) -> Pending[tuple[np.ndarray, float]]:
-        """Each seed's step and work to the target, and the work spent on seeds that were late."""
-        stops, before = results.job.stops, results.work.sum()
-        arrays = ("step", "end", "values", "work", "params", "carry")
-        late = dataclasses.replace(
-            results, **{x: copy.deepcopy(getattr(results, x)) for x in arrays}
-        )
-        horizon = min(_STRAGGLER_HORIZON * trial.steps, stops[-1]) if trial.has_reached else 0
-        last = stops.searchsorted(horizon)
-        record = stops.searchsorted(results.step.max())
-        while True:
-            curves = self.goal.curves(late, self.metrics, len(stops))
-            is_there = (curves.scores[:, 0] <= self.goal.threshold) & (stops <= late.step)
-            if record >= last or is_there.any(-1).all():
-                break
+    def _run_late_seeds(
+        self, results: JobResults, is_late: np.ndarray, horizon: float, terms: Any
+    ) -> Pending[JobResults]:
+        """Takes a copy of the late seeds on, each until the target or the step `horizon`."""
+        job = dataclasses.replace(results.job, seeds=results.job.seeds[is_late])
+        late = self.files.runs(job, self.metrics, ("late", terms), bool(results.params), True)
+        if self.files.has_carry(results):
+            StoredRuns.of(results, points_of(job)).hand_over(late, points_of(job), math.inf)
+        record, last = job.stops.searchsorted([results.step.max(), horizon])
+        while record < last and (is_going := np.isinf(self._first_crossings(late)[0])).any():
             record = min(record + 4, last)
-            late.end[~is_there.any(-1)] = stops[record]
+            late.end[:] = np.where(is_going[:, None], job.stops[record], late.step)
+            self.files.rewind(late)
             yield RunRequest(late, self.metrics)
+        self.files.finish(late)
+        return late
+
+    def _first_crossings(self, results: JobResults) -> np.ndarray:
+        """Each seed's step and its work when first at the target, or `inf` if it has not been."""
+        stops = results.job.stops
+        curves = self.scorer.curves(results, self.metrics, len(stops))
+        is_there = (curves.scores[:, 0] <= self.scorer.threshold) & (stops <= results.step)
         first = is_there.argmax(-1)
         found = np.stack([stops[first], curves.work[np.arange(len(first)), 0, first]])
-        return np.where(is_there.any(-1), found, np.inf), late.work.sum() - before
+        return np.where(is_there.any(-1), found, np.inf)
 
     def _advance(
         self,
@@ -298,9 +311,10 @@ class Tuner:
         record = min(max(int(stops.searchsorted(first)), 1), len(stops) - 1)
         while True:
             results.end[:] = stops[record]
+            self.files.rewind(results)
             yield RunRequest(results, metrics)
-            curves = self.goal.curves(results, metrics, record + 1)
-            self.goal.require_unmet(curves.scores[..., 0].mean())
+            curves = self.scorer.curves(results, metrics, record + 1)
+            self.scorer.require_unmet(curves.scores[..., 0].mean())
             if record == len(stops) - 1 or is_over(curves):
                 return curves
             record += 1
@@ -309,10 +323,10 @@ class Tuner:
         """The first record from which a point's mean is at the target to stay, or 0."""
         steps, mean = curves.steps, curves.scores[:, index].mean(0)
         if self.fits_schedule:
-            return len(steps) - 1 if mean[-1] <= self.goal.threshold else 0
-        for record in np.flatnonzero(mean <= self.goal.threshold):
+            return len(steps) - 1 if mean[-1] <= self.scorer.threshold else 0
+        for record in np.flatnonzero(mean <= self.scorer.threshold):
             last = steps.searchsorted(min(steps[record] * hold, self.steps))
-            if last < len(steps) and mean[record : last + 1].mean() <= self.goal.threshold:
+            if last < len(steps) and mean[record : last + 1].mean() <= self.scorer.threshold:
                 return int(record)
         return 0
 
@@ -345,7 +359,7 @@ class Tuner:
                 np.inf if has_diverged else losses[tail].mean(),
             ),
             crossing=work[crossed] if crossed and not has_diverged else math.inf,
-            epsilon=self.goal.epsilon,
+            epsilon=self.scorer.epsilon,
             first_score=float(curves.scores[:, index, 0].mean()),
             first_seed=int(job.seeds[0]),
         )
@@ -370,11 +384,16 @@ class Tuner:
             self._fitted[steps] = with_length(self.sweep, batch_size, steps)
         return self._fitted[steps]
 
-    def _store_key(self, terms: Any, steps: int) -> Any:
-        """The store knows the schedule only at the cap, so one fitted to `steps` is added."""
-        if self.fits_schedule and self.store.folder is not None:
-            return terms, provenance.identities(self._fitted_sweep(steps))
-        return terms
+    def _fitted_identity(self, steps: int) -> provenance.Identity | None:
+        """The files know the schedule only at the cap, so this tells them one fitted to `steps`."""
+        if self.fits_schedule and self.files.store:
+            return provenance.identities(self._fitted_sweep(steps))[0]
+        return None
+
+    @property
+    def _returns_model_state(self) -> bool:
+        """Whether the result needs the confirming runs' carry, which holds that state."""
+        return self.sweep.given.keep_params and self.sweep.has_model_state
 
     def _confirming_job(self, point: Point, steps: int) -> Job:
         """If the runs are brief, they pad the races' tiles, which is quicker than compiling."""
@@ -396,7 +415,7 @@ class Tuner:
     @functools.cached_property
     def _search_metrics(self) -> Metrics:
         """The training loss and the tuned metric alone."""
-        wanted = "loss", self.goal.engine_name
+        wanted = "loss", self.scorer.engine_name
         return dataclasses.replace(
             self.metrics,
             names=tuple(name for name in self.metrics.names if name in wanted),

@@ -5,7 +5,11 @@ Every round is a race of a few candidates along a line, on seeds that they share
 1. Short runs on one seed find the scale of the step size, and longer ones follow its drift.
 2. Each other setting is moved through its whole range, with the step size tuned at each value.
 3. Races on more and more seeds close in on the best.
-4. The winner's step size is lowered if it is close to one at which runs blew up.
+4. The winner's step size is lowered if it is close to one at which runs blew up. Just below that,
+   rare runs do so too, and spoil the mean of thousands though a few dozen seeds look fine.
+
+If an outermost candidate wins, more are added on that side, until it is beaten or the range ends.
+With a target, a noisy winner's time may be luck, so the smallest step size about as fast wins.
 
 The methods are generators, which pass on whatever a race yields. So a caller can hold many
 searches, and run their races side by side.
@@ -13,15 +17,14 @@ searches, and run their races side by side.
 
 import dataclasses
 import math
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from sgdjax.sweeping.study import Pending
 from sgdjax.tuning.ranges import ANY_STEP_SIZE, Range
 
-_Result = TypeVar("_Result")
-Pending: TypeAlias = Generator[Any, None, _Result]
 Point: TypeAlias = tuple[float, ...]
 
 #: Candidates in a race. All races have about this many, so that one compiled loop serves them.
@@ -106,9 +109,9 @@ class Trial:
     @property
     def gain(self) -> int:
         """1 if the loss fell by more than rounding, -1 if it rose, and 0 if it did neither."""
-        start, _, end = self.losses
+        start, _, end = map(float, self.losses)  # NumPy would warn of inf - inf.
         rounding = self.epsilon * abs(start)
-        return int(end < start - rounding) - int(not end <= start + rounding)
+        return int(end + rounding < start) - int(not end <= start + rounding)
 
 
 #: Runs each point on the terms of a round, and returns a trial for each.
@@ -218,6 +221,7 @@ class RacingSearch:
         positions = np.linspace(low, high, max(round(high - low) + 1, _FEWEST_VALUES))
         seeds = self._new_seeds(1)
         winners: list[Trial] = []
+        # From the best value outwards, so that each guess can follow the winners nearest to it.
         for position in sorted(positions, key=lambda x: abs(x - self._position(best)[index])):
             centre, _ = self._ridge_at(position, index, winners or [best])
             terms = self._round(best, seeds, _COARSE / 2)

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from tabulate import tabulate
 
 from sgdjax._text import in_words, printable, shown
+from sgdjax.results.goals import is_share
+from sgdjax.results.judging import Contest, Entry
 from sgdjax.results.numbers import column_format, formatted, setting, settings_column
-from sgdjax.tuning.contests import Contest, Entry
 
 WIDTH = 100
 _TEXT_COLUMNS = ("method", "other settings", "verdict")
@@ -17,7 +18,7 @@ _TEXT_COLUMNS = ("method", "other settings", "verdict")
 def table(contests: Mapping[str, Contest]) -> str:
     """A table for each data set, under its name."""
     return "\n\n".join(
-        f"{printable(data)}\n" * bool(data) + _laid_out(_rows(contest))
+        (f"{printable(data)}\n" if data else "") + _laid_out(_rows(contest))
         for data, contest in contests.items()
     )
 
@@ -27,7 +28,7 @@ def number(name: str, value: float, column: Iterable[float] | None = None) -> st
 
     Given all the values of its `column`, it has the format that they share.
     """
-    if name in ("accuracy", "test_accuracy"):
+    if is_share(name):
         # Rounding must not make a model look perfect.
         return f"{min(value, 0.999) if value < 1 else value:.1%}"
     digits = 3 if name in ("suboptimality", "squared_distance") else 4
@@ -47,7 +48,8 @@ def _rows(contest: Contest) -> list[dict[str, str]]:
         {"method": entry.method, "batch size": shown(entry.batch_size)}
         | cells.get(entry, {})
         | {"verdict": _word(contest, entry)}
-        for entry in contest.entries
+        for method in contest.methods
+        for entry in contest.of(method)
     ]
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from sgdjax._text import counted, in_words, printable, shown
 from sgdjax.optim.export import source, training_step
 from sgdjax.results.comparisons import HELD_OUT, Results
+from sgdjax.results.goals import Goal, Target, is_share
+from sgdjax.results.judging import Contest, Entry, judge_batch_sizes
 from sgdjax.results.numbers import setting
-from sgdjax.results.targets import Crossing, Target
-from sgdjax.tuning.contests import Contest, Entry, contests
 from sgdjax.tuning.knees import on_batch_sizes
 from sgdjax.tuning.verdict_table import number, table
 
@@ -84,7 +84,7 @@ def verdict(
         >>> sj.verdict(result).split(". ")[0]
         'Use sgd with batch size 2 and step size 0.1'
     """
-    judged = contests(results, metric, target, maximize)
+    judged = judge_batch_sizes(results, Goal.of(results, metric, maximize, target))
     by_data = {data: _verdict_on(contest) for data, contest in judged.items()}
     if len(by_data) == 1:
         return next(iter(by_data.values()))
@@ -111,6 +111,8 @@ def _verdict_on(contest: Contest) -> Verdict:
             *_on_edges(contest, winner),
             *on_batch_sizes(contest, winner.method),
         ]
+    if any(entry.curve.sweep.result.attrs.get("finished") == 0 for entry in contest.entries):
+        sentences.insert(0, "These runs have not finished, so all of this may change.")
     result = Verdict(printable(" ".join(sentences)))
     result.table = table({"": contest})
     if winner:
@@ -125,12 +127,12 @@ def _recommendation(contest: Contest, winner: Entry) -> list[str]:
     what = f"{winner.method} with {_settings(winner)}"
     work = f"{counted(winner.steps, 'step')} ({_passes(winner)} over the data)"
     final = _value(curve.metric, number(curve.metric, curve.final))
-    floor = ["That is as close as this precision can show."] * curve.at_floor
+    floor = ["That is as close as this precision can show."] if curve.at_floor else []
     if contest.target is None:
         return [f"Use {what}.", f"After {work} it has {final}.", *floor]
     goal = _value(curve.metric, _in_full(curve.metric, contest.target))
-    if contest.is_race:
-        at_most = "at most " if Crossing(curve, curve.end).is_upper_bound else ""
+    if winner.crossing:
+        at_most = "at most " if winner.crossing.is_upper_bound else ""
         return [f"Use {what}.", f"It reaches the target, {goal}, in {at_most}{work}."]
     is_average = len(curve.seeds) > 1
     return [
@@ -156,14 +158,14 @@ def _on_held_out(contest: Contest, winner: Entry) -> list[str]:
 def _rivals(contest: Contest, winner: Entry) -> list[Entry]:
     """The other methods that did not fail, each at its best, in order of rank."""
     others = (contest.best(method) for method in contest.methods if method != winner.method)
-    return sorted(filter(None, others), key=lambda entry: entry.standing.rank)
+    return sorted(filter(None, others), key=lambda entry: entry.order)
 
 
 def _tied(contest: Contest, winner: Entry) -> list[Entry]:
     """The other methods that tie, each at the batch size to use."""
     tied = {e.method: e for e in contest.tied if e.method != winner.method and not e.failure}
     choices = {method: contest.choice(method) for method in tied}
-    return [one if one and one in contest.tied else tied[name] for name, one in choices.items()]
+    return [one if one in contest.tied else tied[name] for name, one in choices.items()]
 
 
 def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
@@ -201,7 +203,7 @@ def _failures(contest: Contest) -> list[str]:
     failed: dict[str, list[str]] = {}
     for method in contest.methods:
         if contest.best(method) is None:
-            close = ", but came close enough to tie" * (method in contest.leaders)
+            close = ", but came close enough to tie" if method in contest.leaders else ""
             failed.setdefault(_failure(contest.of(method)) + close, []).append(method)
     return [
         f"{'The method' if len(names) == 1 else 'Each of'} {_listed(names)} {what}."
@@ -233,7 +235,7 @@ def _on_settings(contest: Contest, winner: Entry) -> list[str]:
     sentences = []
     alike = (e for e in contest.of(winner.method) if e in contest.tied and not e.failure)
     if sizes := [entry.batch_size for entry in alike if entry is not winner]:
-        noun = "batch size" + "s" * (len(sizes) > 1)
+        noun = "batch sizes" if len(sizes) > 1 else "batch size"
         start = "No" if contest.unequal_work else "For the same work, no"
         sentences.append(
             f"{start} clear difference shows at {noun} {_listed([*map(shown, sizes)])}."
@@ -241,11 +243,12 @@ def _on_settings(contest: Contest, winner: Entry) -> list[str]:
     if winner.outcome == "flat":
         return [*sentences, "The exact settings matter little: those near them did as well."]
     fixed = {**winner.curve.settings, "learning_rate": None}
-    line = [[c] for c in winner.group if {**c.settings, "learning_rate": None} == fixed]
-    tied = (one.curve for one in contest.standings(line) if one.is_tied)
+    line = [c for c in winner.group if {**c.settings, "learning_rate": None} == fixed]
+    alone = (contest.entry([curve]) for curve in line)
+    tied = (one.curve for one in alone if not one.failure and one.ties_with(winner))
     others = [curve.settings for curve in tied if curve.settings != winner.curve.settings]
     if rates := sorted(settings["learning_rate"] for settings in others):
-        noun = "step size" + "s" * (len(rates) > 1)
+        noun = "step sizes" if len(rates) > 1 else "step size"
         sentences.append(
             f"The best step size is uncertain: no clear difference shows at {noun} "
             f"{_listed([shown(rate, 3) for rate in rates])}."
@@ -332,8 +335,7 @@ def _value(metric: str, text: str) -> str:
 
 
 def _in_full(metric: str, target: float) -> str:
-    is_share = metric in ("accuracy", "test_accuracy")
-    return f"{100 * target:.10g}%" if is_share else f"{target:.10g}"
+    return f"{100 * target:.10g}%" if is_share(metric) else f"{target:.10g}"
 
 
 def _listed(words: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ import xarray as xr
 
 import sgdjax as sj
 from sgdjax.cli import terminal
-from sgdjax.sweeping import checkpoints
+from sgdjax.sweeping import store
 
 pytestmark = pytest.mark.usefixtures("without_plots")
 
@@ -171,7 +171,7 @@ def test_a_result_without_its_checkpoint_is_kept(sgdjax):
 
 @pytest.mark.parametrize("more", ["", "--overwrite"])
 def test_a_folder_serves_one_sweep_at_a_time(sgdjax, more):
-    with checkpoints.opened("out/checkpoint/sweep-1"):
+    with store.locked("out/checkpoint/sweep-1"):
         assert "Another sweep is running" in sgdjax(sweep(more)).err
 
 
@@ -235,3 +235,12 @@ def test_a_folder_of_version_0_1_0_reports_resumes_and_extends(sgdjax, out):
         assert after.sizes["seed"] == 3 and int(after["epoch"].max()) == (25 if longer else 2)
         kept = after["loss"].isel(seed=slice(2), record=slice(5))
         np.testing.assert_array_equal(kept, before["loss"])
+
+
+@pytest.mark.parametrize("command", ["sweep", "tune --optimizer sgd"])
+def test_each_penalty_has_its_own_folder(sgdjax, command):
+    runs = "--batch-size 4 --learning-rate 0.1 --seeds 2 --epochs 2"
+    for penalty in ("--l1", "--nonconvex"):
+        assert sgdjax(f"{command} tiny {runs} {penalty} 0.01").status == 0
+    first, second = (sj.results.load(folder) for folder in Path("sgdjax-out").iterdir())
+    assert not first.equals(second)

@@ -4,6 +4,7 @@ import pytest
 
 import sgdjax as sj
 from sgdjax.results.curves import curves
+from sgdjax.results.goals import Goal
 from sgdjax.results.intervals import final_value
 from tests.support.replay import L2, N, arrays, objective, small_problem
 
@@ -73,7 +74,7 @@ def test_svrgs_intervals_cover_the_mean_over_all_refresh_steps():
     result = sj.sweep(small_problem("ridge"), estimator=estimator, seeds=seeds * groups, **settings)
     mean = objective("ridge", w).mean()
     parts = (result.isel(seed=slice(first, None, groups)) for first in range(groups))
-    intervals = [final_value(curves(part, "loss", None)[0]) for part in parts]
+    intervals = [final_value(curves(part, Goal.on("loss"))[0]) for part in parts]
     assert np.mean([each.low <= mean <= each.high for each in intervals]) >= 0.9
 
 

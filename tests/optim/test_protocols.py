@@ -404,6 +404,16 @@ def test_a_schedule_ends_with_the_run_though_the_rule_skips_steps(factory, perio
     np.testing.assert_allclose(rates, 1 - np.arange(40 // period) / 40, rtol=1e-4)
 
 
+def test_a_schedule_scales_a_rule_that_multiplies_by_its_rate():
+    def by_hand(learning_rate):
+        return optax.stateless(lambda gradient, _: -learning_rate * gradient)
+
+    slope = sj.problems.from_function(lambda w: -w[0], [0.0])
+    runs = dict(learning_rate=2.0, schedule=falling, seeds=1, steps=40)
+    result = sj.sweep(slope, optimizer=by_hand, **runs)
+    np.testing.assert_allclose(result["params"], 2 * np.sum(1 - np.arange(40) / 40), rtol=1e-5)
+
+
 def test_a_pair_of_counters_is_not_taken_for_a_random_key():
     def update(gradient, counts, params):
         return -gradient / (counts + 1), counts + 1

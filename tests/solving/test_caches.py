@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import sgdjax as sj
 from sgdjax.problems import from_function, from_loss, ridge
-from sgdjax.solving import jit_as_of_now
+from sgdjax.solving import bound_to
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(40, 3)), RANDOM.normal(size=40)
@@ -110,7 +110,7 @@ def test_compiled_programs_keep_only_recent_losses_alive():
         def loss(w):
             return jnp.sum((w - target) ** 2)
 
-        program = jit_as_of_now(sj.problems.Problem.loss, from_function(loss, 0.0), 0.0)
+        program = bound_to(from_function(loss, 0.0), sj.problems.Problem.loss)
         assert program(0.0) == target**2
         return weakref.ref(loss)
 

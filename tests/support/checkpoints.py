@@ -10,7 +10,7 @@ import pytest
 
 import sgdjax as sj
 from sgdjax.engine import dispatch, task
-from sgdjax.sweeping import checkpoints
+from sgdjax.sweeping import store
 from tests.support.replay import small_problem
 
 USUAL = dict(batch_size=[4, 40], learning_rate=[0.1, 0.3], seeds=3, epochs=4, records=4)
@@ -56,9 +56,7 @@ def short_segments():
     with (
         mock.patch.multiple(task, SECONDS_BETWEEN_SAVES=0, **lengths),
         mock.patch.multiple(dispatch, _SECONDS_BETWEEN_REPORTS=0.002),
-        mock.patch.multiple(
-            checkpoints, _SECONDS_BETWEEN_WRITES=0, _MOST_TIME_SPENT_WRITING=np.inf
-        ),
+        mock.patch.multiple(store, _SECONDS_BETWEEN_WRITES=0, _MOST_TIME_SPENT_WRITING=np.inf),
     ):
         yield
 

@@ -18,7 +18,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.sweeping import running
+from sgdjax.sweeping import precision
 from tests.support.checkpoints import USUAL, refused, steps_taken, sweep
 
 X, Y = np.arange(40 * 5).reshape(40, 5) % 7 / 4, np.arange(40) % 3 == 0
@@ -146,7 +146,7 @@ def test_a_migration_that_is_killed_at_any_point_loses_nothing(old):
 
 def test_a_sweep_keeps_its_float(old):
     for _ in ("format 1", "format 2"):
-        with mock.patch.object(running, "needs_float64", return_value=True):
+        with mock.patch.object(precision, "needs_float64", return_value=True):
             result = sweep(old / "finished/SGD", **SETTINGS)
         assert result.attrs["dtype"] == "float32"
         assert "continues in float32" in result.attrs["notes"]

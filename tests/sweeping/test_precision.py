@@ -148,9 +148,18 @@ def test_scales_that_float32_cannot_hold_give_the_answer_of_float64(features, ta
     np.testing.assert_allclose(result["params"], targets / features, rtol=1e-6)
 
 
-@pytest.mark.parametrize("scale", [1e-24, 1e20])
-def test_tuning_converges_at_such_scales(scale):
+def test_a_gradient_norm_alone_shows_such_a_scale():
     X = np.random.default_rng(0).normal(size=(40, 3))
-    result = sj.tune(sj.problems.ridge(X, scale * X.sum(axis=1), l2=0), batch_size=8, seeds=2)
+    problem = sj.problems.ridge(X, 1e20 * X.sum(axis=1), l2=0)
+    runs = dict(batch_size=8, learning_rate=0.1, seeds=2, steps=3, metrics=["gradient_norm"])
+    start = sj.sweep(problem, **runs)["gradient_norm"].isel(record=0)
+    np.testing.assert_allclose(start, 1e20 * np.linalg.norm(X.T @ X.sum(axis=1) / 40))
+
+
+@pytest.mark.parametrize(("features", "targets"), [(1, 1e-24), (1, 1e20), (1e20, 1)])
+def test_tuning_converges_at_such_scales(features, targets):
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    problem = sj.problems.ridge(features * X, targets * X.sum(axis=1), l2=0)
+    result = sj.tune(problem, batch_size=8, seeds=2)
     assert result["outcome"] == "tuned"
-    np.testing.assert_allclose(result["params"], scale, rtol=1e-6)
+    np.testing.assert_allclose(result["params"], targets / features, rtol=1e-6)

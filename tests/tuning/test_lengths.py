@@ -63,7 +63,7 @@ def test_the_runs_are_a_sweep_whose_schedule_ends_at_the_target(arguments):
     result = tune(**arguments)
     steps = int(result["step"][-1])
     swept = sweep(**arguments | {"learning_rate": float(result["learning_rate"]), "steps": steps})
-    xr.testing.assert_allclose(result[list(swept)], swept, atol=1e-5)
+    xr.testing.assert_allclose(result[list(swept)].drop_vars("outcome"), swept, atol=1e-5)
     assert 0.7 * TARGET < final(result) <= TARGET
     assert (result["steps_to_target"] == steps).all()
     assert (result["gradients_to_target"] == 4 * steps).all()

@@ -61,7 +61,7 @@ def test_it_matches_a_dense_grid_at_a_tenth_of_its_work():
 def test_the_result_is_the_sweep_of_the_winner():
     winner = tuned().sel(batch_size=16)
     swept = sj.sweep(PROBLEM, learning_rate=float(winner["learning_rate"]), seeds=32, **ONE_SIZE)
-    xr.testing.assert_allclose(winner[list(swept)], swept, atol=1e-6)
+    xr.testing.assert_allclose(winner[list(swept)].drop_vars("outcome"), swept, atol=1e-6)
 
 
 def test_the_search_keeps_off_the_users_seeds(monkeypatch):
@@ -107,9 +107,9 @@ def test_each_seeds_crossing_is_known_to_five_percent():
     result = tuned_to_target().sel(batch_size=2)
     steps, rate = np.unique(result["step"]), float(result["learning_rate"])
     assert (np.diff(steps) <= np.maximum(0.05 * steps[:-1], 1)).all()
-    last = int(result["steps_to_target"].max())
+    last = int(result["steps_to_first_crossing"].max())
     again = sj.sweep(PROBLEM, batch_size=2, learning_rate=rate, seeds=32, steps=last, records=last)
-    crossings = result["steps_to_target"].astype(int)
+    crossings = result["steps_to_first_crossing"].astype(int)
     assert (again["suboptimality"].isel(record=crossings) <= 1.001 * TARGET).all()
     before = again["suboptimality"].isel(record=steps[steps < last])
     assert (before.where(before["record"] < crossings, np.inf) > 0.999 * TARGET).all()
@@ -345,6 +345,18 @@ def test_a_checkpoint_serves_only_the_runs_that_it_holds(tmp_path):
         sj.tune(PROBLEM, checkpoint=tmp_path, **ONE_SIZE)
 
 
+def test_the_steps_to_the_target_are_those_of_the_summary():
+    result = tuned_to_target()
+    for name in ("steps_to_target", "gradients_to_target"):
+        np.testing.assert_array_equal(result[name], sj.summary(result)[name])
+    assert sj.best(result)["batch_size"] == sj.verdict(result).winner["batch_size"]
+
+
+def test_a_result_at_one_batch_size_has_a_mean_over_seeds():
+    result = tuned().sel(batch_size=16)
+    np.testing.assert_allclose(result.mean("seed")["loss"], result["loss"].values.mean(0))
+
+
 def test_progress_rises_and_reaches_one_once():
     fractions = []
     sj.tune(PROBLEM, progress=fractions.append, **ONE_SIZE)
@@ -369,7 +381,8 @@ def test_progress_rises_and_reaches_one_once():
         ({"metric": "test_loss"}, "needs held-out data"),
         ({"methods": {"a": {"target": 0.1}}}, "Method 'a': All methods share their target"),
         ({"methods": {}}, "must be a dict"),
-        ({"epoch": 3}, "not the arguments"),
+        ({"batchsize": 8}, "sj.tune has no argument 'batchsize'. Did you mean batch_size"),
+        ({"methods": {"a": {"epoch": 3}}}, "Method 'a': sj.tune has no argument 'epoch'"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):

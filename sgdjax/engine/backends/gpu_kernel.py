@@ -157,7 +157,10 @@ class GpuKernel(Backend):
 
 
 def _shared_capacity(capacity: int) -> int:
-    """The next of 1, 4, 32, 256 and so on. Drawing a row costs far less than working through it."""
+    """The next of 1, 4, 32, 256 and so on. Drawing a row costs far less than working through it.
+
+    So the twelve powers of two up to 2,048 compile five loops.
+    """
     return 1 if capacity == 1 else 4 * 8 ** ((capacity - 1).bit_length() // 3)
 
 

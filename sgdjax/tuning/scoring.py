@@ -1,4 +1,4 @@
-"""What is tuned for, and how the engine's records of a candidate become its scores."""
+"""How the engine's records of a candidate become its scores, in which less is always better."""
 
 import dataclasses
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from sgdjax._text import in_words, printable
 from sgdjax.engine.jobs import JobResults
 from sgdjax.engine.metrics import Metrics
+from sgdjax.results.goals import Goal
 from sgdjax.sweeping.labelling import FLOOR_IN_ULPS
 from sgdjax.tuning.search import Trial
 
@@ -37,28 +38,28 @@ class Records(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Goal:
-    """What candidates are judged by.
+class Scorer:
+    """Scores runs for a goal.
 
     Attributes:
-        metric: Its name in a result.
-        sign: 1 if less of it is better, and -1 if more is.
-        target: The value to reach, or None.
+        goal: What is tuned for. Its target is one number, or None.
         offset: What the metric is measured from: the optimal loss for suboptimality, and else 0.
         dtype: The float of the runs.
         is_sign_assumed: Whether the metric is the user's own, and came without `maximize`.
     """
 
-    metric: str
-    sign: int
-    target: float | None
+    goal: Goal
     offset: float
     dtype: str
     is_sign_assumed: bool = False
 
     @property
+    def target(self) -> float | None:
+        return self.goal.target_on("")
+
+    @property
     def engine_name(self) -> str:
-        return "loss" if self.metric == "suboptimality" else self.metric
+        return "loss" if self.goal.metric == "suboptimality" else self.goal.metric
 
     @property
     def epsilon(self) -> float:
@@ -68,14 +69,14 @@ class Goal:
     @property
     def floor(self) -> float:
         """The least value that the metric can show."""
-        return self.epsilon * abs(self.offset) if self.metric == "suboptimality" else -math.inf
+        return self.epsilon * abs(self.offset) if self.goal.metric == "suboptimality" else -math.inf
 
     @property
     def threshold(self) -> float:
         """The target as a score. One below the floor could be met by rounding alone."""
         if self.target is None or self.target < self.floor:
             return -math.inf
-        return self.sign * (self.target + self.offset)
+        return self.goal.sign * (self.target + self.offset)
 
     @property
     def needs_float64(self) -> bool:
@@ -85,15 +86,15 @@ class Goal:
 
     def value(self, score: float) -> float:
         """A score as a value of the metric."""
-        return max(self.sign * score - self.offset, self.floor)
+        return max(self.goal.sign * score - self.offset, self.floor)
 
     def require_unmet(self, start: float) -> None:
         """Refuses a target that the score at the start already meets."""
         if start <= self.threshold:
             advice = f" {_ASK_FOR_DIRECTION}" if self.is_sign_assumed else ""
             raise ValueError(
-                f"The runs start at {in_words(self.metric)} {self.value(start):.4g}, which already "
-                f"meets the target of {self.target:g}. Choose a harder one.{advice}"
+                f"The runs start at {in_words(self.goal.metric)} {self.value(start):.4g}, which "
+                f"already meets the target of {self.target:g}. Choose a harder one.{advice}"
             )
 
     def require_direction(self, trials: Sequence[Trial]) -> None:
@@ -101,8 +102,9 @@ class Goal:
         telling = [x for x in trials if x.gain > 0 and x.first_score != x.score < math.inf]
         are_worse = [x.score > x.first_score for x in telling[:_TRIALS_FOR_DIRECTION]]
         if self.is_sign_assumed and sum(are_worse) > 2 / 3 * len(are_worse):
+            moves = "rises" if self.goal.sign > 0 else "falls"
             raise ValueError(
-                f"The metric {printable(self.metric)} {'rises' if self.sign > 0 else 'falls'} as "
+                f"The metric {printable(self.goal.metric)} {moves} as "
                 f"the training loss falls. {_ASK_FOR_DIRECTION}"
             )
 
@@ -111,6 +113,6 @@ class Goal:
         values = np.moveaxis(results.values[:, :, :count], -1, 0)
         losses, scores = (values[metrics.all_names.index(x)] for x in ("loss", self.engine_name))
         is_lost = np.logical_or.accumulate((values[0] == 0) | ~np.isfinite(losses), axis=-1)
-        scores = np.where(is_lost | ~np.isfinite(scores), np.inf, self.sign * scores)
+        scores = np.where(is_lost | ~np.isfinite(scores), np.inf, self.goal.sign * scores)
         steps = results.job.stops[:count]
         return Records(steps, scores, np.where(is_lost, np.inf, losses), values[-1])
