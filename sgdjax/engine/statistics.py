@@ -16,7 +16,7 @@ from sgdjax._traces.jaxprs import depends_on
 from sgdjax.optim import protocols
 from sgdjax.problems import Problem
 from sgdjax.problems.inputs import GROUPABLE_SIZE
-from sgdjax.problems.parts import is_float
+from sgdjax.problems.parts import is_random_state
 
 if TYPE_CHECKING:
     from sgdjax.engine.step import State
@@ -35,19 +35,27 @@ def with_second_set(problem: Problem, state: "State") -> "State":
     def scored(optimizer_state: PyTree) -> PyTree:
         return protocols.eval_params(optimizer_state, state.params)
 
-    def updated(params: PyTree) -> PyTree:
+    def updated(varying: tuple[PyTree, PyTree]) -> PyTree:
+        params, own = varying
         examples = problem.take(jnp.zeros(GROUPABLE_SIZE, jnp.int32))
-        return problem.losses(params, state.model_state, examples, state.key, True)[1]
+        return problem.losses(params, _merged(own, state.model_state), examples, state.key, True)[1]
 
     leaves, structure = jax.tree.flatten(state.model_state)
-    if not any(map(is_float, leaves)) or not any(depends_on(scored, state.optimizer_state)):
+    if all(map(is_random_state, leaves)) or not any(depends_on(scored, state.optimizer_state)):
         return state
-    varying = zip(leaves, depends_on(updated, state.params), strict=True)
-    own = [leaf if varies and is_float(leaf) else None for leaf, varies in varying]
-    if not jax.tree.leaves(own):
+    # A leaf may depend on the parameters only through another, and so some steps later.
+    places: set[int] = set()
+    while True:
+        chosen = [x if at in places else None for at, x in enumerate(leaves)]
+        own = jax.tree.unflatten(structure, chosen)
+        varies = depends_on(updated, (state.params, own))
+        reached = {at for at, x in enumerate(leaves) if varies[at] and not is_random_state(x)}
+        if reached <= places:
+            break
+        places |= reached
+    if not places:
         return state
-    second = _SecondSet(state.estimator_state, jax.tree.unflatten(structure, own))
-    return state._replace(estimator_state=second)
+    return state._replace(estimator_state=_SecondSet(state.estimator_state, own))
 
 
 def in_training(state: "State") -> "State":
@@ -55,7 +63,7 @@ def in_training(state: "State") -> "State":
     if not isinstance(state.estimator_state, _SecondSet):
         return state
     estimator_state, own = state.estimator_state
-    model_state = _map(lambda own, shared: shared if own is None else own, own, state.model_state)
+    model_state = _merged(own, state.model_state)
     return state._replace(model_state=model_state, estimator_state=estimator_state)
 
 
@@ -67,6 +75,10 @@ def after_step(before: "State", after: "State", gather: Callable[[], PyTree]) ->
     own = _map(lambda old, new: None if old is None else new, old, after.model_state)
     second = _SecondSet(after.estimator_state, own)
     return after._replace(model_state=gather(), estimator_state=second)
+
+
+def _merged(own: PyTree, shared: PyTree) -> PyTree:
+    return _map(lambda own, shared: shared if own is None else own, own, shared)
 
 
 def _map(function: Callable[[Any, Any], Any], own: PyTree, whole: PyTree) -> PyTree:

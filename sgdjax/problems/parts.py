@@ -223,6 +223,11 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+def is_random_state(leaf: Any) -> bool:
+    """Whether an array holds keys, typed or raw, or the counters that NNX folds into them."""
+    return is_key(leaf) or jnp.result_type(leaf) == np.uint32
+
+
 def is_float(leaf: Any) -> bool:
     """Whether `leaf` is a float, or an array of them."""
     return jax.dtypes.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)

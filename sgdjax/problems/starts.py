@@ -20,6 +20,7 @@ from sgdjax.problems.parts import (
     Parts,
     copied,
     is_nnx_module,
+    is_random_state,
     name_of,
     split,
 )
@@ -118,7 +119,7 @@ class UserProblem(Problem):
         if not self._buffers(jax.eval_shape(lambda: self.initial(jax.random.key(0))[1])):
             return None
         layout = self._layout()
-        watched = [i for i, x in enumerate(layout.buffers) if not is_key(x) and x.dtype != "uint32"]
+        watched = [i for i, x in enumerate(layout.buffers) if not is_random_state(x)]
 
         def changes(problem: UserProblem) -> list[jax.Array]:
             before = problem._parts(jax.random.key(0)).buffers

@@ -128,6 +128,18 @@ def test_averaging_leaves_the_training_as_it_was(make):
     np.testing.assert_allclose(run["loss"][0, -1], problem.loss(params, state), 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [float, int])
+def test_averaging_leaves_alone_a_state_that_follows_the_weights_a_step_later(dtype):
+    def loss(w, state, x, key, train):
+        peak, scale = state
+        new = jnp.abs(10 * x @ w).max().astype(dtype), 1 / (1 + peak / 10)
+        return (scale * x @ w - x[:, 0]) ** 2 / 10, new
+
+    problem = from_model(loss, X, (np.zeros(4), (jnp.zeros((), dtype), jnp.ones(()))))
+    trained, plain = (history(problem, rule)[0] for rule in (RULES["averaged"], optax.sgd(0.5)))
+    np.testing.assert_allclose(trained, plain, atol=1e-5)
+
+
 def test_both_sets_of_statistics_resume(tmp_path):
     problem = from_module(lambda key: Equinox(key, "ema"), X, Y)
     runs = RUNS | dict(optimizer=RULES["averaged"], records=[3])
