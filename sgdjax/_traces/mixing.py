@@ -29,6 +29,13 @@ def mixes_examples(jaxpr: Any) -> bool:
     return not all(map(_keeps_apart, equations_in(jaxpr)))
 
 
+def mixes_after_drawing(jaxpr: Any) -> bool:
+    """Like `mixes_examples`, but random numbers count as part of the example that they go to."""
+    return not all(
+        x.primitive.name == "random_bits" or _keeps_apart(x) for x in equations_in(jaxpr)
+    )
+
+
 def draws(jaxpr: Any) -> bool:
     """Whether a trace turns a random key into numbers."""
     return any(

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.problems import inference, inputs, starts
+from sgdjax.problems import inference, inputs, layers, starts
 from sgdjax.problems.inference import Source
-from sgdjax.problems.libraries import calls_linen_dropout
 from sgdjax.problems.parts import Parts, as_jax_arrays, in_inference_mode, split
 
 Regularizer = Callable[[PyTree], jax.Array]
@@ -92,10 +92,12 @@ class ModelProblem(LossProblem):
 
     Attributes:
         seeds: If the loss draws random numbers in evaluation, one for each row; or else None.
+        rows_per_key: How many rows are then scored as one batch, with the seed of the first.
         trains_alone: Whether it is known that an example's training loss needs no others.
     """
 
     seeds: Any = None
+    rows_per_key: int = static(default=1)
     trains_alone: bool = static(default=False)
     mixes_examples = True
 
@@ -124,12 +126,16 @@ class ModelProblem(LossProblem):
     ) -> tuple[jax.Array, PyTree]:
         if isinstance(examples, _WithSeeds) and not train:
 
-            def alone(example: PyTree, seed: jax.Array) -> jax.Array:
-                batch = jax.tree.map(lambda leaf: leaf[None], example)
-                losses, _ = self.losses(params, state, batch, jax.random.fold_in(key, seed), False)
-                return losses.reshape(())
+            def score(batch: _WithSeeds) -> jax.Array:
+                own_key = jax.random.fold_in(key, batch.seeds[0])
+                return self.losses(params, state, batch.data, own_key, False)[0]
 
-            return jax.vmap(alone)(*examples), state
+            # The last batch is filled up with the first rows.
+            n, size = len(examples.seeds), self.rows_per_key
+            rows = jnp.arange(n + -n % size).reshape(-1, size) % n
+            return jax.vmap(score)(jax.tree.map(lambda x: jnp.asarray(x)[rows], examples)).ravel()[
+                :n
+            ], state
         model = self._model_in_mode(params, state, train)
         returned = self.loss_fn(model, _users_part(state), _users_data(examples), key, train)
         if not isinstance(returned, tuple) or len(returned) != 2:
@@ -212,8 +218,9 @@ def from_model(
     Args:
         loss: `loss(params, state, batch, key, train)` returns a loss for each example and the new
             state. `key` is new at every step, for dropout. `train` is a Python bool, and is False
-            when metrics are recorded. Each loss must then depend on its own example alone, and
-            if it draws from `key`, each example gets a key of its own.
+            when metrics are recorded. Each loss must then depend on its own example alone. If
+            it draws from `key`, each example gets a key of its own, or each batch of 32 does if
+            the loss may need a real batch.
         data: A pytree of arrays with a row for each example. It is copied.
         init: `(params, state)`, or a function that makes that pair from a key, afresh for each
             seed. The state holds what is not trained, such as batch statistics, and may be None.
@@ -261,7 +268,8 @@ def _ready_to_score(problem: ModelProblem) -> ModelProblem:
     def hits(params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Any:
         return problem.hits(params, state, batch), state
 
-    data, scoring = problem.data, functools.partial(problem.losses, train=False)
+    data, seen = problem.data, list[layers.Layer]()
+    scoring = layers.watched(functools.partial(problem.losses, train=False), seen)
     found = inference.sources(start, scoring, data)
     if wrong := found - {Source.KEY}:
         raise ValueError(
@@ -276,14 +284,19 @@ def _ready_to_score(problem: ModelProblem) -> ModelProblem:
         )
     if not found:
         return problem
-    if calls_linen_dropout(lambda: inference.trace(start, scoring, data)):
+    if any(layer.is_dropout and layer.acts for layer in seen):
         raise ValueError(
-            "When train is False, loss still applies nn.Dropout. Pass it deterministic=not train. "
-            "To mask inputs in evaluation too, use jax.random.bernoulli on the loss's `key`."
+            "When train is False, loss still applies the dropout of a Linen layer. Pass it "
+            "deterministic=not train. To mask inputs in evaluation too, use jax.random.bernoulli "
+            "on the loss's `key`."
         )
     training = functools.partial(problem.losses, train=True)
-    in_training = inference.observed(start, training, data, inputs.GROUPABLE_SIZE)
-    return dataclasses.replace(problem, seeds=_row_seeds(data), trains_alone=in_training <= found)
+    return dataclasses.replace(
+        problem,
+        seeds=_row_seeds(data),
+        rows_per_key=1 if inference.works_alone(start, scoring, data) else inputs.SCORED_SIZE,
+        trains_alone=inference.works_alone(start, training, data),
+    )
 
 
 def _users_data(examples: PyTree) -> PyTree:

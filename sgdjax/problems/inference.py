@@ -13,10 +13,9 @@ import numpy as np
 
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree
-from sgdjax._random import is_key
 from sgdjax._traces import mixing
 from sgdjax.problems import inputs
-from sgdjax.problems.parts import as_jax_arrays
+from sgdjax.problems.parts import as_jax_arrays, is_random_state
 
 #: Gives a model's first parameters and state.
 Start = Callable[[], tuple[PyTree, PyTree]]
@@ -37,13 +36,13 @@ class Source(enum.Enum):
     OWN_KEY = "random numbers from a stored or fixed key"
 
 
-def trace(start: Start, call: Call, data: PyTree) -> tuple[Any, PyTree]:
-    """The trace of `call` on a batch of `mixing.ROWS`, and the shapes of its outputs."""
+def trace(start: Start, call: Call, data: PyTree, size: int = mixing.ROWS) -> tuple[Any, PyTree]:
+    """The trace of `call` on a batch, and the shapes of its outputs."""
 
     def outputs(params: PyTree, state: PyTree, batch: PyTree) -> PyTree:
         return call(params, state, batch, jax.random.key(0))[0]
 
-    shapes = *jax.eval_shape(lambda: start()), inputs.batch_shapes(data, mixing.ROWS)
+    shapes = *jax.eval_shape(lambda: start()), inputs.batch_shapes(data, size)
     return jax.make_jaxpr(outputs, return_shape=True)(*shapes)
 
 
@@ -54,8 +53,18 @@ def sources(start: Start, call: Call, data: PyTree, jaxpr: Any = None) -> set[So
     return observed(start, call, data) if is_in_doubt else set()
 
 
+def works_alone(start: Start, call: Call, data: PyTree) -> bool:
+    """Whether it is proven that a batch of one gives an example the loss that any batch would."""
+    if mixing.mixes_after_drawing(trace(start, call, data)[0]):
+        return False
+    try:
+        return trace(start, call, data, 1)[1].shape == (1,)
+    except Exception:  # For instance, `.squeeze()` has dropped the batch's axis.
+        return False
+
+
 @jax.core.eval_context()  # The problem may be made under `jit`.
-def observed(start: Start, call: Call, data: PyTree, size: int = 32) -> set[Source]:
+def observed(start: Start, call: Call, data: PyTree, size: int = inputs.SCORED_SIZE) -> set[Source]:
     """The sources that are seen to change the outputs of `call`, in batches of `size`."""
     params, state = jax.jit(lambda: start())()
     compiled = jax.jit(lambda *arguments: call(*as_jax_arrays(arguments)))
@@ -103,10 +112,10 @@ def _nudged(params: PyTree, scale: float, random: np.random.Generator) -> PyTree
 
 
 def _with_random_state(state: PyTree, later: PyTree) -> PyTree:
-    """`state` with the keys of a `later` one, and with the counters that NNX folds into them."""
+    """`state` with the random state of a `later` one."""
 
     def picked(old: Any, new: Any) -> Any:
-        return new if is_key(old) or old.dtype == np.uint32 else old
+        return new if is_random_state(old) else old
 
     # In inference, a loss need not return its state.
     is_whole = len(jax.tree.leaves(state)) == len(jax.tree.leaves(later))

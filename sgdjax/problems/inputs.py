@@ -15,6 +15,8 @@ MAX_ENTRIES = 2**30
 MAX_PARAMETERS = 2**27
 #: The batch that a model is tried on: unlike most layers' widths, so that mixed-up axes show.
 TRIAL_SIZE = 7
+#: The batch that a model is run on in inference, where the size might matter.
+SCORED_SIZE = 32
 #: For a model that may cut its batch into equal groups, as ghost batch normalisation does.
 GROUPABLE_SIZE = 160
 

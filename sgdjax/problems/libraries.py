@@ -1,10 +1,10 @@
 """Flax Linen, Flax NNX and Equinox modules in one form, each called as its library expects."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import reprlib
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ class Network(NamedTuple):
         takes_batches: Whether the model is handed whole batches, and so could mix their examples.
         flags: If `__call__` has no argument that is known to be its mode, those that might be:
             the name and default of each that is True or False.
+        has_mode: Whether the module is told when it is in training.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Network(NamedTuple):
     params_prefix: str = ""
     takes_batches: bool = True
     flags: tuple[tuple[str, bool], ...] = ()
+    has_mode: bool = True
 
 
 def network_of(module: Any, sample: np.ndarray, frozen: tuple[str, ...]) -> Network:
@@ -79,29 +81,14 @@ def with_state_in_layers(model: PyTree) -> PyTree:
     return jax.tree.map(lambda x: state.get(x) if _is_index(x) else x, (module,), is_leaf=_is_index)
 
 
-def calls_linen_dropout(function: Callable[[], Any]) -> bool:
-    """Whether a Linen `Dropout` layer changes its input during a call of `function`."""
-    if (nn := sys.modules.get("flax.linen")) is None:
-        return False
-    acted = []
-
-    def watched(call: Any, args: tuple[Any, ...], kwargs: Any, context: Any) -> Any:
-        output = call(*args, **kwargs)
-        if type(context.module) is nn.Dropout and context.method_name == "__call__" and args:
-            acted.append(output is not args[0])
-        return output
-
-    with nn.intercept_methods(watched):
-        function()
-    return any(acted)
-
-
 def _linen(module: Any, sample: np.ndarray, frozen: tuple[str, ...]) -> Network:
     """A Linen module, whose model is its dict of variables."""
     import flax.linen as nn
+    from flax.errors import ModifyScopeVariableError
+
+    fields = [field.name for field in dataclasses.fields(module)]
 
     def in_mode(train: bool) -> tuple[Any, dict[str, Any]]:
-        fields = [field.name for field in dataclasses.fields(module)]
         return module.clone(**_mode(fields, train)), _mode(_arguments(module), train)
 
     def init(key: jax.Array) -> PyTree:
@@ -122,17 +109,23 @@ def _linen(module: Any, sample: np.ndarray, frozen: tuple[str, ...]) -> Network:
                 return fixed.apply(layer.variables, args[0])
             return call(*args, **kwargs)
 
-        configured, mode = in_mode(train)
-        state = [collection for collection in variables if collection != "params"]
-        # `nn.jit` keeps a trace for each `mutable`, and would not notice the switching.
-        mutable = [*state, f"switched for {train, frozen}"]
-        with nn.intercept_methods(switched):
-            outputs, updated = configured.apply(
-                variables, X, rngs=key, mutable=mutable, **mode, **flags
-            )
-        return outputs, {**variables, **updated}
+        def run(collections: list[str]) -> Any:
+            configured, mode = in_mode(train)
+            # `nn.jit` keeps a trace for each `mutable`, and would not notice the switching.
+            mutable = [*collections, f"switched for {train, frozen}"]
+            with nn.intercept_methods(switched):
+                outputs, updated = configured.apply(
+                    variables, X, rngs=key, mutable=mutable, **mode, **flags
+                )
+            return outputs, {**variables, **updated}
 
-    return Network(type(module).__name__, init, apply, "params.", flags=_flags(module))
+        if not train:
+            # A layer may tell its mode from whether its state is mutable. Others always write it.
+            with contextlib.suppress(ModifyScopeVariableError):
+                return run([])
+        return run([collection for collection in variables if collection != "params"])
+
+    return _network(module, init, apply, fields, params_prefix="params.")
 
 
 def _nnx_or_equinox(module: Any, frozen: tuple[str, ...]) -> Network:
@@ -153,12 +146,28 @@ def _nnx_or_equinox(module: Any, frozen: tuple[str, ...]) -> Network:
         ) from error
     model = parts.combine(parts.params, parts.buffers)
     if is_nnx_module(model):
-        return Network(type(model).__name__, init, _Nnx(frozen), flags=_flags(model))
+        return _network(model, init, _Nnx(frozen))
     has_state = isinstance(model, tuple) and len(model) == 2
     root, prefix = (model[0], "0.") if has_state else (model, "")
     if not is_equinox_module(root):
         raise ValueError(f"{_KINDS_OF_MODULE}, but got {reprlib.repr(model)}.")
-    return Network(type(root).__name__, init, _Equinox(frozen), prefix, has_state, _flags(root))
+    return _network(root, init, _Equinox(frozen), params_prefix=prefix, takes_batches=has_state)
+
+
+def _network(
+    module: Any, init: Any, apply: Apply, fields: Iterable[str] = (), **rest: Any
+) -> Network:
+    """A network, with what the module's arguments and `fields` say of its mode."""
+    arguments = _arguments(module)
+    flags = tuple((x.name, x.default) for x in arguments.values() if isinstance(x.default, bool))
+    return Network(
+        type(module).__name__,
+        init,
+        apply,
+        flags=() if _mode(arguments, True) else flags,
+        has_mode=bool(_mode([*arguments, *fields], True)),
+        **rest,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -253,14 +262,6 @@ def _rngs(key: jax.Array) -> Any:
 def _mode(names: Collection[str], train: bool) -> dict[str, bool]:
     """The keywords that put a module with these arguments in training or inference mode."""
     return {name: value == train for name, value in _MODES.items() if name in names}
-
-
-def _flags(module: Any) -> tuple[tuple[str, bool], ...]:
-    """See `Network.flags`."""
-    arguments = _arguments(module)
-    if _mode(arguments, True):
-        return ()
-    return tuple((x.name, x.default) for x in arguments.values() if isinstance(x.default, bool))
 
 
 def _arguments(function: Any) -> Mapping[str, inspect.Parameter]:

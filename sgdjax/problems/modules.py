@@ -13,7 +13,7 @@ from sgdjax._arrays import frozen as read_only
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax._traces import mixing
-from sgdjax.problems import inference, inputs, labels, starts
+from sgdjax.problems import inference, inputs, labels, layers, starts
 from sgdjax.problems.libraries import Apply, Network, is_named, network_of, with_state_in_layers
 from sgdjax.problems.losses import Loss
 from sgdjax.problems.parts import IsFrozen, Parts, as_jax_arrays, is_float, name_of, split
@@ -22,6 +22,8 @@ _MODE_ADVICE = (
     "If __call__ has an argument for the mode, name it `train`. A module that is called in another "
     "way, or that draws random numbers in inference too, needs sj.problems.from_model."
 )
+#: Equinox's `BatchNorm(mode="ema")` holds no statistics while this part of its state is True.
+_NOT_GATHERED = ".ema_first_time_index"
 
 
 @pytree
@@ -187,7 +189,7 @@ def fitted(
         return not name.startswith(network.params_prefix) or is_named(name, patterns)
 
     init, l2 = starts.stored(network.init, is_frozen), number("l2", l2, allow_zero=True)
-    output, may_mix = _traced(network._replace(init=init), X)
+    output, may_mix = _traced(network._replace(init=init), X, patterns)
     prediction_loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
     problem = ModuleProblem(
         X,
@@ -226,7 +228,7 @@ def stored_inputs(X: Any) -> np.ndarray:
     return X
 
 
-def _traced(network: Network, X: np.ndarray) -> tuple[PyTree, bool]:
+def _traced(network: Network, X: np.ndarray, frozen: tuple[str, ...]) -> tuple[PyTree, bool]:
     """The shape of the output for one example, and whether the rest of its batch may affect it.
 
     It refuses a module whose modes cannot be set.
@@ -244,10 +246,16 @@ def _traced(network: Network, X: np.ndarray) -> tuple[PyTree, bool]:
 
         return call
 
+    def idle_layers(training: Any) -> list[str]:
+        params, parts = jax.eval_shape(start)
+        found = [*seen, *layers.held_by(parts.combine(params, parts.buffers), training)]
+        acting = {layer.name for layer in found if layer.acts}
+        return [x.name for x in found if x.name not in acting and not is_named(x.name, frozen)]
+
+    seen: list[layers.Layer] = []
     try:
-        (scoring, made), (training, _) = (
-            inference.trace(start, in_mode(train), X) for train in (False, True)
-        )
+        scoring, made = inference.trace(start, in_mode(False), X)
+        training, _ = inference.trace(start, layers.watched(in_mode(True), seen), X)
     except Exception as error:  # Each library has errors of its own for a wrong shape.
         advice = f". {_MODE_ADVICE}" if "argument" in str(error) else ""
         raise ValueError(
@@ -272,6 +280,12 @@ def _traced(network: Network, X: np.ndarray) -> tuple[PyTree, bool]:
                 f"{name}={not default} turns on. If that argument is its mode, name it "
                 f"`{'deterministic' if default else 'train'}`. If not, make it an attribute."
             )
+    if not network.has_mode and (idle := idle_layers(training)):
+        raise ValueError(
+            f"The module would be trained without the dropout or batch statistics of {idle[0]}. "
+            "Give __call__ an argument `train`, and pass the mode on to that layer. If it is "
+            "meant to stay off, take `train` and ignore it."
+        )
     output = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
     return output, mixing.mixes_examples(scoring) or mixing.mixes_examples(training)
 
@@ -286,23 +300,32 @@ def _sources(start: inference.Start, call: inference.Call, X: np.ndarray) -> set
 
 @jax.core.eval_context()  # The problem may be made under `jit`.
 def _require_frozen(problem: ModuleProblem, patterns: tuple[str, ...]) -> None:
-    """Refuses a frozen part whose statistics change in training, as a user's own layer's can."""
+    """Refuses a frozen part whose statistics were never gathered, or change in training."""
 
     def statistics(model: PyTree) -> dict[str, jax.Array]:
         parts = split(with_state_in_layers(model), lambda name: True)
         named = zip(map(name_of, parts.buffer_paths), parts.buffers, strict=True)
-        return {name: x for name, x in named if is_named(name, patterns) and is_float(x)}
+        return {name: x for name, x in named if is_named(name, patterns)}
 
-    def changes(problem: ModuleProblem) -> dict[str, jax.Array]:
+    def faults(problem: ModuleProblem) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         key, rows = jax.random.key(0), jnp.arange(inputs.TRIAL_SIZE) % problem.n
         model = problem._model(*problem.initial(key))
         before = statistics(model)
         after = statistics(problem.apply(model, as_jax_arrays(problem.take(rows)[0]), key, True)[1])
-        return {
-            name: jnp.any(x != after[name]) for name, x in before.items() if x is not after[name]
-        }
+        written = [name for name, x in before.items() if is_float(x) and x is not after[name]]
+        return (
+            {name: x.any() for name, x in before.items() if name.endswith(_NOT_GATHERED)},
+            {name: jnp.any(before[name] != after[name]) for name in written},
+        )
 
-    for name, has_changed in jax.jit(changes)(problem).items():
+    empty, changed = jax.jit(faults)(problem)
+    for name, is_empty in empty.items():
+        if is_empty:
+            raise ValueError(
+                f"{name.removesuffix(_NOT_GATHERED)} is frozen, but has never gathered its "
+                "statistics. Pass the trained (module, state), or do not freeze it."
+            )
+    for name, has_changed in changed.items():
         if has_changed:
             raise ValueError(
                 f"{name} is in a frozen part, but changes in training. Have the module call that "

@@ -110,6 +110,29 @@ class Phased(nn.Module):
         return layers(x, phase == "train")
 
 
+class ByField(nn.Module):
+    is_test: bool = True
+
+    @nn.jit
+    @nn.compact
+    def __call__(self, x):
+        return layers(x, not self.is_test)
+
+
+class ByKeywords(nn.Module):
+    @nn.compact
+    def __call__(self, x, **options):
+        return layers(x, options.get("train", False))
+
+
+class OffByDefault(eqx.Module):
+    head: eqx.nn.Linear
+    dropout: eqx.nn.Dropout
+
+    def __call__(self, x, key, mode="eval"):
+        return self.head(self.dropout(x, key=key, inference=mode == "eval"))
+
+
 def dropped(x, key, rate=0.1):
     return x * jax.random.bernoulli(key, 1 - rate, x.shape)
 
@@ -124,6 +147,12 @@ def dropped(x, key, rate=0.1):
         (lambda: nnx_module(lambda m, x: m.norm(x, use_running_average=False)), "other examples"),
         (lambda: equinox(dropped), "on random numbers"),
         (Dormant, "fitting=True turns on.*name it `train`"),
+        (ByField, "trained without .* params.BatchNorm_0"),
+        (ByField, "trained without"),  # Again, now that `nn.jit` has a trace.
+        (ByKeywords, "trained without .* params.BatchNorm_0"),
+        (lambda: linen(lambda m, x: nn.Dropout(0.5)(x, not m.has_rng("dropout"))), "Dropout_0"),
+        (lambda: OffByDefault(eqx.nn.Linear(4, 3, key=KEY), eqx.nn.Dropout()), "of dropout"),
+        (lambda: nnx_module(lambda m, x: m.dropout(m.norm(x), deterministic=True)), "of dropout"),
         (Phased, "'phase'.*name it `train`"),
     ],
 )
@@ -145,6 +174,43 @@ def test_a_module_whose_mode_cannot_be_set_is_refused(make, message):
 def test_doubt_alone_refuses_nothing(layer):
     problem = from_module(linen(layer), X, Y)
     assert problem.loss(*problem.initial(KEY)) == pytest.approx(np.log(3))
+
+
+def test_a_layer_may_stay_off_if_it_is_frozen_or_the_module_knows_its_mode():
+    class Knowing(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return layers(x, False)
+
+    pretrained = linen(lambda m, x: nn.BatchNorm(True)(x))
+    for module, frozen in (Knowing(), ()), (pretrained, "BatchNorm_0"):
+        problem = from_module(module, X, Y, frozen=frozen)
+        start = problem.initial(KEY)
+        in_training, _ = problem.losses(*start, (X, Y), KEY, True)
+        np.testing.assert_allclose(in_training.mean(), problem.loss(*start), 1e-5)
+
+
+@pytest.mark.parametrize("always_writes", [False, True])
+def test_state_is_mutable_in_inference_only_for_a_module_that_needs_it(always_writes):
+    class Centred(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            mean = self.variable("batch_stats", "mean", jnp.zeros, 4)
+            old = mean.value
+            if not self.is_initializing() and (
+                always_writes or self.is_mutable_collection("batch_stats")
+            ):
+                mean.value = x.mean(axis=0)
+            return nn.Dense(3)(x - (old if always_writes else mean.value))
+
+    problem = from_module(Centred(), X, Y)
+    params, state = problem.initial(KEY)
+    bias, kernel = jax.tree.leaves(params)
+    np.testing.assert_allclose(
+        problem.loss(params), cross_entropy(X @ kernel + bias, Y).mean(), 1e-5
+    )
+    (mean,) = problem.losses(params, state, (X, Y), KEY, True)[1]
+    np.testing.assert_allclose(mean, X.mean(axis=0), 1e-5)
 
 
 def test_an_ordinary_model_is_cleared_by_its_trace_alone(monkeypatch):
@@ -194,6 +260,12 @@ def from_stored_key(w, key, x, *_):
     return (w - x[:, 0] + jax.random.normal(now)) ** 2, key
 
 
+def with_attention_dropout(w, state, x, key, train):
+    attention = nn.MultiHeadAttention(1, dropout_rate=0.5)
+    outputs, _ = attention.init_with_output(key, x[..., None], deterministic=False)
+    return w * outputs[:, 0, 0], state
+
+
 def with_linen_dropout(w, state, x, key, train):
     return nn.Dropout(0.5, deterministic=False).apply({}, w * x[:, 0], rngs=key), state
 
@@ -207,6 +279,7 @@ def with_linen_dropout(w, state, x, key, train):
             "other examples",
         ),
         (with_linen_dropout, None, "deterministic=not train"),
+        (with_attention_dropout, None, "deterministic=not train"),
         (from_stored_key, None, "stored or fixed key.*from its `key`"),
         (lambda w, s, x, *_: (w * x[:, 0], s), lambda w, s, x: x[:, 0] > x.mean(), "accuracy dep"),
     ],
@@ -231,6 +304,34 @@ def test_each_row_has_its_own_draw_though_the_loss_takes_one_for_its_batch():
     assert sj.diagnostics.noise_scale(problem).value == pytest.approx(4, rel=0.03)
     # The draws belong to the rows, however those are cut into chunks.
     np.testing.assert_allclose(problem.loss(0.5), run["loss"], 1e-5)
+
+
+def over_the_batchs_mask(w, state, x, key, train):
+    mask = jax.random.bernoulli(key, 0.15, x.shape)
+    return (mask * (w - x) ** 2).sum(axis=1) / mask.sum(axis=1).mean(), state
+
+
+def squeezed(w, state, x, key, train):
+    noisy = (x[:, :1] + jax.random.normal(key, (len(x), 1))).squeeze()
+    return optax.l2_loss(w + noisy, x[:, 0]), state
+
+
+@pytest.mark.parametrize("loss", [over_the_batchs_mask, squeezed])
+def test_a_loss_that_draws_and_needs_a_real_batch_gets_one(loss):
+    # At w = 1 either has a mean of 1, with a standard error of 0.009 at most.
+    problem = from_model(loss, np.zeros((20_001, 6)), (1.0, None))
+    run = sj.sweep(problem, metrics=["loss", "noise_scale"], **AT_START | {"batch_size": 32})
+    np.testing.assert_allclose([run["loss"][0, 0], problem.loss(1.0)], 1, atol=0.03)
+    assert np.isfinite(run["noise_scale"]).all()
+
+
+def test_real_batches_do_not_share_their_draws():
+    def loss(w, state, x, key, train):
+        return w * jnp.sort(x) + jax.random.normal(key), state
+
+    problem = from_model(loss, np.zeros(3200), (1.0, None))
+    losses, _ = problem.losses(1.0, None, problem.examples, KEY, False)
+    assert len(np.unique(losses)) == 100
 
 
 def test_the_noise_of_a_loss_that_draws_and_takes_batch_statistics_is_measured_in_batches():

@@ -172,6 +172,15 @@ def test_statistics_outside_the_frozen_part_still_move():
     assert variables["batch_stats"]["backbone"]["BatchNorm_0"]["mean"].all()
 
 
+def test_statistics_that_were_never_gathered_cannot_be_frozen():
+    module, state = eqx.nn.make_with_state(Equinox)(KEY, "ema")
+    with pytest.raises(ValueError, match=r"backbone\.layers\.1 is frozen, but has never gathered"):
+        from_module((module, state), X, Y, frozen="backbone")
+    losses, state = equinox_loss(module, state, (X, Y), KEY, True)
+    problem = from_module((module, state), X, Y, frozen="backbone")
+    np.testing.assert_allclose(problem.loss(*problem.initial(KEY)), losses.mean(), 1e-5)
+
+
 class Centred(nn.Module):
     @nn.compact
     def __call__(self, x, train):
