@@ -15,13 +15,12 @@ from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.problems import inference, inputs, layers, starts
 from sgdjax.problems.inference import Source
-from sgdjax.problems.parts import Parts, as_jax_arrays, in_inference_mode, split
-
-Regularizer = Callable[[PyTree], jax.Array]
+from sgdjax.problems.models import Regularizer, UserProblem, users_state
+from sgdjax.problems.parts import Parts, as_jax_arrays, split
 
 
 @pytree
-class LossProblem(starts.UserProblem):
+class LossProblem(UserProblem):
     """The mean of the user's loss over the examples. See `from_loss`."""
 
     data: PyTree
@@ -44,11 +43,6 @@ class LossProblem(starts.UserProblem):
     ) -> tuple[jax.Array, PyTree]:
         return self._scores(self.loss_fn, params, state, examples), state
 
-    def regularizer(self, params: PyTree) -> jax.Array:
-        if self.penalty is None:
-            return super().regularizer(params)
-        return self.penalty(self._model_without_buffers(params))
-
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         if self.accuracy_fn is None:
             raise ValueError(
@@ -69,14 +63,7 @@ class LossProblem(starts.UserProblem):
 
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         """The user's `fn` on each example."""
-        return jax.vmap(lambda example: fn(self._model(params, state), example))(examples)
-
-
-class _WithBuffers(NamedTuple):
-    """The state of a `ModelProblem` whose model holds arrays that are not trained."""
-
-    state: PyTree
-    buffers: list[Any]
+        return jax.vmap(lambda example: fn(self._merge(params, state), example))(examples)
 
 
 class _WithSeeds(NamedTuple):
@@ -99,7 +86,7 @@ class ModelProblem(LossProblem):
     seeds: Any = None
     rows_per_key: int = static(default=1)
     trains_alone: bool = static(default=False)
-    mixes_examples = True
+    mixes_examples = has_modes = True
 
     @property
     def needs_batches(self) -> bool:
@@ -112,14 +99,6 @@ class ModelProblem(LossProblem):
     @property
     def name(self) -> str:
         return "custom model"
-
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        def start(key: jax.Array) -> tuple[PyTree, PyTree]:
-            model, state = self._pair(key)
-            parts, state = split(model).on_device(), as_jax_arrays(state)
-            return parts.params, _WithBuffers(state, parts.buffers) if parts.buffers else state
-
-        return starts.with_own_keys(start, key)
 
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
@@ -136,15 +115,13 @@ class ModelProblem(LossProblem):
             return jax.vmap(score)(jax.tree.map(lambda x: jnp.asarray(x)[rows], examples)).ravel()[
                 :n
             ], state
-        model = self._model_in_mode(params, state, train)
-        returned = self.loss_fn(model, _users_part(state), _users_data(examples), key, train)
+        model = self._in_mode(params, state, train)
+        returned = self.loss_fn(model, users_state(state), _users_data(examples), key, train)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise ValueError(
                 f"loss must return (losses, state), but returns {inputs.shapes(returned)}."
             )
-        if isinstance(state, _WithBuffers):
-            return returned[0], _WithBuffers(returned[1], self._layout().buffers_in(model))
-        return returned
+        return returned[0], self._state_after(state, model, returned[1])
 
     def held_out(self, data: PyTree) -> Self:
         """The problem on other data of the same form: a sweep's `test`."""
@@ -153,22 +130,12 @@ class ModelProblem(LossProblem):
             other, seeds=None if self.seeds is None else _row_seeds(other.data)
         )
 
+    def _start(self, key: jax.Array) -> tuple[Parts, PyTree]:
+        model, state = _require_pair(self.init(key) if starts.is_function(self.init) else self.init)
+        return split(model).on_device(), as_jax_arrays(state)
+
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
-        model = self._model_in_mode(params, state, False)
-        return fn(model, _users_part(state), _users_data(examples))
-
-    def _model_in_mode(self, params: PyTree, state: PyTree, train: bool) -> PyTree:
-        model = self._model(params, self._buffers(state))
-        return model if train else in_inference_mode(model)
-
-    def _pair(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        return _require_pair(self.init(key) if starts.is_function(self.init) else self.init)
-
-    def _parts(self, key: jax.Array) -> Parts:
-        return split(self._pair(key)[0]).on_device()
-
-    def _buffers(self, state: PyTree) -> list[Any] | None:
-        return state.buffers if isinstance(state, _WithBuffers) else None
+        return fn(self._in_mode(params, state, False), users_state(state), _users_data(examples))
 
 
 def from_loss(
@@ -199,7 +166,6 @@ def from_loss(
     problem = problem._inspected()
     example = inputs.batch_shapes(problem.data)
     problem._require_scalar("loss", loss, example)
-    problem._check_regularizer(regularizer)
     if accuracy is not None:
         problem._require_scalar("accuracy", accuracy, example)
     return problem
@@ -246,12 +212,11 @@ def from_model(
 
     losses, new_state = jax.eval_shape(in_training, params, state, batch)
     _require_one_each("loss", losses, size)
-    before, after = inputs.shapes(_users_part(state)), inputs.shapes(_users_part(new_state))
+    before, after = inputs.shapes(users_state(state)), inputs.shapes(users_state(new_state))
     if after != before:
         raise ValueError(
             f"loss must return a state like the one it got, of {before}, but returns {after}."
         )
-    problem._check_regularizer(regularizer)
     if accuracy is not None:
         inputs.require_function("accuracy", accuracy)
         hits = jax.eval_shape(lambda *at: problem._scores(accuracy, *at), params, state, batch)
@@ -301,11 +266,6 @@ def _ready_to_score(problem: ModelProblem) -> ModelProblem:
 
 def _users_data(examples: PyTree) -> PyTree:
     return examples.data if isinstance(examples, _WithSeeds) else examples
-
-
-def _users_part(state: PyTree) -> PyTree:
-    """The user's own state, in new containers, since a call uses up an Equinox `State`."""
-    return jax.tree.map(lambda x: x, state.state if isinstance(state, _WithBuffers) else state)
 
 
 def _require_one_each(name: str, returned: Any, size: int) -> None:

@@ -13,10 +13,11 @@ from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax.problems import inputs, starts
 from sgdjax.problems.base import Problem
+from sgdjax.problems.models import UserProblem
 
 
 @pytree
-class FunctionProblem(starts.UserProblem):
+class FunctionProblem(UserProblem):
     """`fn(params)`, as a problem with one example. See `from_function`."""
 
     init: Any
@@ -35,7 +36,7 @@ class FunctionProblem(starts.UserProblem):
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        value = self.fn(self._model(params, state))
+        value = self.fn(self._merge(params, state))
         if train:
             flat, _ = ravel_pytree(params)
             # Drawn in float32, so that a seed gives the same noise with x64 on or off.

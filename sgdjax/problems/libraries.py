@@ -15,7 +15,6 @@ from sgdjax._pytree import PyTree
 from sgdjax.problems import starts
 from sgdjax.problems.parts import (
     as_jax_arrays,
-    in_inference_mode,
     is_equinox_module,
     is_instance,
     is_nnx_module,
@@ -24,7 +23,7 @@ from sgdjax.problems.parts import (
 )
 
 #: `apply(model, X, key, train)` gives the outputs for a batch, and the model with its new state.
-#: Any keywords go to the module's `__call__`.
+#: NNX and Equinox modules arrive in their mode. Any keywords go to the module's `__call__`.
 Apply = Callable[..., tuple[Any, PyTree]]
 
 #: The usual names for a module's mode, each with its value in training.
@@ -179,8 +178,6 @@ class _Nnx:
     def __call__(self, model: Any, X: Any, key: jax.Array, train: bool, **flags: bool) -> Any:
         from flax import nnx
 
-        if not train:
-            model.eval()
         for path, layer in nnx.iter_graph(model) if self.frozen else ():
             if isinstance(layer, nnx.BatchNorm) and is_named(".".join(map(str, path)), self.frozen):
                 _pin(layer, "use_running_average")
@@ -206,11 +203,11 @@ class _Equinox:
         for path, layer in leaves:
             if is_norm(layer) and is_named(name_of(path), self.frozen):
                 _pin(layer, "inference")
-        running, arguments = module if train else in_inference_mode(module), _arguments(module)
+        arguments = _arguments(module)
 
         def on_example(x: jax.Array, key: jax.Array) -> Any:
             keys = {"key": key} if "key" in arguments else {}
-            return running(x, *state, **_mode(arguments, train), **keys, **flags)
+            return module(x, *state, **_mode(arguments, train), **keys, **flags)
 
         keys = jax.random.split(key, len(X))
         if not state:

@@ -16,7 +16,8 @@ from sgdjax._traces import mixing
 from sgdjax.problems import inference, inputs, labels, layers, starts
 from sgdjax.problems.libraries import Apply, Network, is_named, network_of, with_state_in_layers
 from sgdjax.problems.losses import Loss
-from sgdjax.problems.parts import IsFrozen, Parts, as_jax_arrays, is_float, name_of, split
+from sgdjax.problems.models import Regularizer, UserProblem
+from sgdjax.problems.parts import IsFrozen, as_jax_arrays, is_float, name_of, split
 
 _MODE_ADVICE = (
     "If __call__ has an argument for the mode, name it `train`. A module that is called in another "
@@ -27,7 +28,7 @@ _NOT_GATHERED = ".ema_first_time_index"
 
 
 @pytree
-class ModuleProblem(starts.UserProblem):
+class ModuleProblem(UserProblem):
     """`mean_i loss(model(X[i]), y[i]) + l2/2 |params|^2`. See `from_module`.
 
     Attributes:
@@ -38,8 +39,6 @@ class ModuleProblem(starts.UserProblem):
         apply: Runs the model on a batch.
         prediction_loss: The loss of one output.
         classes: The user's labels, in the order of the outputs, or None for regression.
-        penalty: The user's regulariser, or None.
-        is_frozen: Says from its name whether a float array is held fixed; None if none is.
     """
 
     X: Any
@@ -49,11 +48,12 @@ class ModuleProblem(starts.UserProblem):
     apply: Apply = static()
     prediction_loss: Loss = static()
     classes: labels.Classes | None = static(default=None)
-    penalty: Callable[[PyTree], jax.Array] | None = static(default=None)
+    penalty: Regularizer | None = static(default=None)
     is_frozen: IsFrozen = static(default=None)
     model_name: str = static(default="module")
     mixes_examples: bool = static(default=True)
-    has_fixed_parts: bool = static(default=False)
+    has_fixed_parts: bool = static(default=True)
+    has_modes = True
 
     @property
     def name(self) -> str:
@@ -63,19 +63,10 @@ class ModuleProblem(starts.UserProblem):
     def examples(self) -> PyTree:
         return self.X, self.y
 
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        def start(key: jax.Array) -> tuple[PyTree, PyTree]:
-            parts = self._parts(key)
-            return parts.params, parts.buffers or None
-
-        return starts.with_own_keys(start, key)
-
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        outputs, model = self._outputs(params, state, examples[0], key, train)
-        if train and state is not None:
-            state = self._layout().buffers_in(model)
+        outputs, state = self._outputs(params, state, examples[0], key, train)
         return self.prediction_loss.value(outputs, examples[1]), state
 
     def regularizer(self, params: PyTree) -> jax.Array:
@@ -83,8 +74,6 @@ class ModuleProblem(starts.UserProblem):
         if self.l2 is not None:
             trained = self._layout().params_in(params) if self.has_fixed_parts else params
             total += self.l2 / 2 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained))
-        if self.penalty is not None:
-            total += self.penalty(self._model_without_buffers(params))
         return total
 
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
@@ -114,13 +103,12 @@ class ModuleProblem(starts.UserProblem):
         y = labels.like_training_targets(y, len(X), self.y, self.classes, self.prediction_loss)
         return dataclasses.replace(self, X=X, y=y)
 
-    def _parts(self, key: jax.Array) -> Parts:
-        return starts.drawn_parts(self.init, key, self.is_frozen)
-
     def _outputs(
-        self, params: PyTree, state: PyTree, X: Any, key: jax.Array, train: bool
+        self, params: PyTree, state: PyTree, X: Any, key: jax.Array, train: bool, **flags: bool
     ) -> tuple[Any, PyTree]:
-        return self.apply(self._model(params, state), as_jax_arrays(X), key, train)
+        model = self._in_mode(params, state, train)
+        outputs, model = self.apply(model, as_jax_arrays(X), key, train, **flags)
+        return outputs, self._state_after(state, model)
 
     def _scores(self, outputs: jax.Array) -> jax.Array:
         return outputs if self.prediction_loss.multiclass else outputs.reshape(len(outputs))
@@ -142,7 +130,7 @@ def from_module(
     *,
     loss: str | Callable[[Any, Any], jax.Array] | None = None,
     l2: float = 0,
-    regularizer: Callable[[PyTree], jax.Array] | None = None,
+    regularizer: Regularizer | None = None,
     frozen: str | Sequence[str] = (),
 ) -> ModuleProblem:
     """The problem of fitting a Flax Linen, Flax NNX or Equinox module to the labels `y`.
@@ -189,20 +177,23 @@ def fitted(
         return not name.startswith(network.params_prefix) or is_named(name, patterns)
 
     init, l2 = starts.stored(network.init, is_frozen), number("l2", l2, allow_zero=True)
-    output, may_mix = _traced(network._replace(init=init), X, patterns)
-    prediction_loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
     problem = ModuleProblem(
         X,
         y,
         l2 or None,
         init,
         network.apply,
-        prediction_loss,
-        classes,
+        loss,
         penalty=regularizer,
         is_frozen=is_frozen if patterns or network.params_prefix else None,
         model_name=network.name,
-        mixes_examples=network.takes_batches and may_mix,
+    )
+    # What `y` and `loss` mean is known only from the module's output.
+    output, may_mix = _traced(problem, network, patterns)
+    loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
+    mixes = network.takes_batches and may_mix
+    problem = dataclasses.replace(
+        problem, y=y, prediction_loss=loss, classes=classes, mixes_examples=mixes
     )._inspected()
     layout = problem._layout()
     for pattern in patterns:
@@ -214,7 +205,6 @@ def fitted(
             )
     if patterns:
         _require_frozen(problem, patterns)
-    problem._check_regularizer(regularizer)
     return problem
 
 
@@ -228,27 +218,20 @@ def stored_inputs(X: Any) -> np.ndarray:
     return X
 
 
-def _traced(network: Network, X: np.ndarray, frozen: tuple[str, ...]) -> tuple[PyTree, bool]:
+def _traced(
+    problem: ModuleProblem, network: Network, frozen: tuple[str, ...]
+) -> tuple[PyTree, bool]:
     """The shape of the output for one example, and whether the rest of its batch may affect it.
 
     It refuses a module whose modes cannot be set.
     """
-
-    def start() -> tuple[PyTree, Parts]:
-        parts = starts.drawn_parts(network.init, jax.random.key(0))
-        return parts.params, parts
+    X, start = problem.X, lambda: problem.initial(jax.random.key(0))
 
     def in_mode(train: bool, **flags: bool) -> inference.Call:
-        def call(params: PyTree, parts: Parts, batch: jax.Array, key: jax.Array) -> Any:
-            model = parts.combine(params, parts.buffers)
-            outputs, model = network.apply(model, as_jax_arrays(batch), key, train, **flags)
-            return outputs, dataclasses.replace(parts, buffers=parts.buffers_in(model))
-
-        return call
+        return lambda params, state, X, key: problem._outputs(params, state, X, key, train, **flags)
 
     def idle_layers(training: Any) -> list[str]:
-        params, parts = jax.eval_shape(start)
-        found = [*seen, *layers.held_by(parts.combine(params, parts.buffers), training)]
+        found = [*seen, *layers.held_by(problem._merge(*jax.eval_shape(start)), training)]
         acting = {layer.name for layer in found if layer.acts}
         return [x.name for x in found if x.name not in acting and not is_named(x.name, frozen)]
 
@@ -309,7 +292,7 @@ def _require_frozen(problem: ModuleProblem, patterns: tuple[str, ...]) -> None:
 
     def faults(problem: ModuleProblem) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         key, rows = jax.random.key(0), jnp.arange(inputs.TRIAL_SIZE) % problem.n
-        model = problem._model(*problem.initial(key))
+        model = problem._merge(*problem.initial(key))
         before = statistics(model)
         after = statistics(problem.apply(model, as_jax_arrays(problem.take(rows)[0]), key, True)[1])
         written = [name for name, x in before.items() if is_float(x) and x is not after[name]]

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,124 +14,7 @@ from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree
 from sgdjax._random import is_key, is_raw_key, reseeded
 from sgdjax.problems import inputs
-from sgdjax.problems.base import Problem
-from sgdjax.problems.parts import (
-    IsFrozen,
-    Parts,
-    copied,
-    is_nnx_module,
-    is_random_state,
-    name_of,
-    split,
-)
-
-
-class UserProblem(Problem):
-    """A problem around the user's own model.
-
-    The model's buffers, its arrays that are not trained, travel in the state if runs can differ in
-    them.
-
-    Attributes:
-        init: What `stored` returns.
-        has_fixed_parts: Whether the model holds anything but parameters.
-    """
-
-    init: Any
-    has_fixed_parts: bool
-
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        start = self._parts(key)
-        return start.params, start.buffers if start.buffers and is_function(self.init) else None
-
-    def combine(self, params: PyTree, state: PyTree = None) -> PyTree:
-        if state is None and self.has_fixed_parts and (name := self._buffer_that_varies()):
-            raise ValueError(
-                f"The model's {name} is not a parameter, and differs between runs. Pass the whole "
-                "run, as in sj.restore_params(problem, result.sel(seed=0, ...))."
-            )
-        return self._model(params, self._buffers(state))
-
-    def _parts(self, key: jax.Array) -> Parts:
-        """The model that a run starts from."""
-        return drawn_parts(self.init, key)
-
-    def _buffers(self, state: PyTree) -> list[Any] | None:
-        """The buffers that `state` holds, if any."""
-        return state
-
-    def _layout(self) -> Parts:
-        """`_parts` with shapes in place of arrays."""
-        return jax.eval_shape(lambda: self._parts(jax.random.key(0)))
-
-    def _inspected(self) -> Self:
-        """The problem with `has_fixed_parts` found out."""
-        layout = self._layout()
-        require_parameters(layout.params)
-        return dataclasses.replace(self, has_fixed_parts=not layout.is_all_trained)  # type: ignore[type-var]
-
-    def _model(self, params: PyTree, buffers: list[Any] | None) -> PyTree:
-        """The model as the user's functions take it. `params` may be a whole model already."""
-        if not self.has_fixed_parts:
-            return params
-        layout = self._layout()
-        if layout.is_whole(params):
-            return copied(params)
-        if buffers is None and layout.buffers:
-            buffers = self._parts(jax.random.key(0)).buffers
-        return layout.combine(params, buffers or [])
-
-    def _model_without_buffers(self, params: PyTree) -> PyTree:
-        """The model for a regulariser, which sees no state: its buffers are None."""
-        if not self.has_fixed_parts:
-            return params
-        layout = self._layout()
-        return layout.combine(layout.params_in(params), [None] * len(layout.buffers))
-
-    def _require_scalar(self, name: str, fn: Any, *arguments: Any) -> None:
-        """Requires that `fn(model, *arguments)` gives one number, and leaves the model as it is."""
-        layout = self._layout()
-
-        def call(params: PyTree, buffers: list[Any], *arguments: Any) -> Any:
-            model = layout.combine(params, buffers)
-            value = fn(model, *arguments)
-            after = layout.buffers_in(model)
-            for path, old, new in zip(layout.buffer_paths, buffers, after, strict=True):
-                if new is not old:
-                    raise ValueError(
-                        f"{name} updates the model's {name_of(path)}, but this problem keeps no "
-                        "state between steps. For dropout or batch statistics, use "
-                        "sj.problems.from_module or from_model. To turn them off, call .eval() "
-                        "on the module."
-                    )
-            return value
-
-        inputs.require_function(name, fn)
-        inputs.require_scalar(name, call, layout.params, layout.buffers, *arguments)
-
-    def _check_regularizer(self, regularizer: Any) -> None:
-        if regularizer is not None:
-            inputs.require_function("regularizer", regularizer)
-            inputs.require_scalar("regularizer", self.regularizer, self._layout().params)
-
-    def _buffer_that_varies(self) -> str | None:
-        """The name of a buffer that changes with the seed or in training. Random state aside."""
-        if not self._buffers(jax.eval_shape(lambda: self.initial(jax.random.key(0))[1])):
-            return None
-        layout = self._layout()
-        watched = [i for i, x in enumerate(layout.buffers) if not is_random_state(x)]
-
-        def changes(problem: UserProblem) -> list[jax.Array]:
-            before = problem._parts(jax.random.key(0)).buffers
-            key, rows = jax.random.key(1), jnp.arange(min(problem.n, 2))
-            _, state = problem.losses(*problem.initial(key), problem.take(rows), key, True)
-            after = problem._buffers(state) or []
-            return [jnp.any(before[i] != after[i]) for i in watched]
-
-        for index, changed in zip(watched, jax.jit(changes)(self) if watched else (), strict=True):
-            if changed:
-                return name_of(layout.buffer_paths[index])
-        return None
+from sgdjax.problems.parts import IsFrozen, Parts, is_nnx_module, split
 
 
 def is_function(init: Any) -> bool:

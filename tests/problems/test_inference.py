@@ -61,7 +61,7 @@ def test_linen_layers_are_switched_however_they_were_set(module):
         problem.losses(params, state, (X, Y), key, True) for key in jax.random.split(KEY)
     )
     assert not np.allclose(first, second)
-    np.testing.assert_allclose(after[0], 0.01 * X.mean(axis=0), 1e-4)
+    np.testing.assert_allclose(jax.tree.leaves(after)[0], 0.01 * X.mean(axis=0), 1e-4)
 
 
 def linen(layer):
@@ -209,7 +209,7 @@ def test_state_is_mutable_in_inference_only_for_a_module_that_needs_it(always_wr
     np.testing.assert_allclose(
         problem.loss(params), cross_entropy(X @ kernel + bias, Y).mean(), 1e-5
     )
-    (mean,) = problem.losses(params, state, (X, Y), KEY, True)[1]
+    (mean,) = jax.tree.leaves(problem.losses(params, state, (X, Y), KEY, True)[1])
     np.testing.assert_allclose(mean, X.mean(axis=0), 1e-5)
 
 

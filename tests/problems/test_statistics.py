@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
+from jax.flatten_util import ravel_pytree
 
 import sgdjax as sj
 from sgdjax.problems import from_model, from_module
@@ -162,7 +163,7 @@ def test_a_frozen_part_stays_as_it_was_and_trains_the_rest_as_it_is_scored(make)
     in_training, _ = problem.losses(params, state, (X, Y), KEY, True)
     np.testing.assert_allclose(in_training.mean(), problem.loss(params, state), 1e-5)
     run = sj.sweep(problem, learning_rate=0.1, **RUNS).sel(seed=0)
-    np.testing.assert_allclose(run["model_state"], np.hstack([*map(np.ravel, state)]), atol=1e-6)
+    np.testing.assert_allclose(run["model_state"], ravel_pytree(state)[0], atol=1e-6)
     assert run["loss"][-1] < run["loss"][0]
 
 
