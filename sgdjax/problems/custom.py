@@ -112,9 +112,8 @@ class ModelProblem(LossProblem):
             # The last batch is filled up with the first rows.
             n, size = len(examples.seeds), self.rows_per_key
             rows = jnp.arange(n + -n % size).reshape(-1, size) % n
-            return jax.vmap(score)(jax.tree.map(lambda x: jnp.asarray(x)[rows], examples)).ravel()[
-                :n
-            ], state
+            batches = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], examples)
+            return jax.vmap(score)(batches).ravel()[:n], state
         model = self._in_mode(params, state, train)
         returned = self.loss_fn(model, users_state(state), _users_data(examples), key, train)
         if not isinstance(returned, tuple) or len(returned) != 2:

@@ -40,7 +40,8 @@ def watched(function: Callable[..., Any], seen: list[Layer]) -> Callable[..., An
 
     def note(call: Any, args: tuple[Any, ...], kwargs: Any, context: Any) -> Any:
         layer = context.module
-        if context.method_name == "__call__" and (switch := _switch(layer)):
+        is_applied = context.method_name == "__call__" and not layer.is_initializing()
+        if is_applied and (switch := _switch(layer)):
             flag, is_dropout = switch
             given = inspect.signature(context.orig_method).bind(*args, **kwargs).arguments.get(flag)
             if (is_off := getattr(layer, flag) if given is None else given) is not None:

@@ -262,7 +262,8 @@ def from_stored_key(w, key, x, *_):
 
 def with_attention_dropout(w, state, x, key, train):
     attention = nn.MultiHeadAttention(1, dropout_rate=0.5)
-    outputs, _ = attention.init_with_output(key, x[..., None], deterministic=False)
+    variables = attention.init(key, x[..., None], deterministic=True)
+    outputs = attention.apply(variables, x[..., None], deterministic=False, rngs=key)
     return w * outputs[:, 0, 0], state
 
 
@@ -304,6 +305,16 @@ def test_each_row_has_its_own_draw_though_the_loss_takes_one_for_its_batch():
     assert sj.diagnostics.noise_scale(problem).value == pytest.approx(4, rel=0.03)
     # The draws belong to the rows, however those are cut into chunks.
     np.testing.assert_allclose(problem.loss(0.5), run["loss"], 1e-5)
+
+
+def test_dropout_that_acts_only_while_a_model_is_made_is_no_fault():
+    def init(key):
+        return {"w": 1.0, "name": "constant", **IsTrain().init(key, X, True)}, None
+
+    problem = from_model(
+        lambda m, s, x, key, _: (m["w"] * dropped(x, key, 0.5), s), np.ones(9_000), init
+    )
+    assert problem.loss(*problem.initial(KEY)) == pytest.approx(0.5, abs=0.02)
 
 
 def over_the_batchs_mask(w, state, x, key, train):
