@@ -66,7 +66,8 @@ class ModuleProblem(UserProblem):
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
-        outputs, state = self._outputs(params, state, examples[0], key, train)
+        outputs, model = self._outputs(params, state, examples[0], key, train)
+        state = self._state_after(state, model) if train else state
         return self.prediction_loss.value(outputs, examples[1]), state
 
     def regularizer(self, params: PyTree) -> jax.Array:
@@ -106,9 +107,9 @@ class ModuleProblem(UserProblem):
     def _outputs(
         self, params: PyTree, state: PyTree, X: Any, key: jax.Array, train: bool, **flags: bool
     ) -> tuple[Any, PyTree]:
-        model = self._in_mode(params, state, train)
-        outputs, model = self.apply(model, as_jax_arrays(X), key, train, **flags)
-        return outputs, self._state_after(state, model)
+        return self.apply(
+            self._in_mode(params, state, train), as_jax_arrays(X), key, train, **flags
+        )
 
     def _scores(self, outputs: jax.Array) -> jax.Array:
         return outputs if self.prediction_loss.multiclass else outputs.reshape(len(outputs))
@@ -228,7 +229,11 @@ def _traced(
     X, start = problem.X, lambda: problem.initial(jax.random.key(0))
 
     def in_mode(train: bool, **flags: bool) -> inference.Call:
-        return lambda params, state, X, key: problem._outputs(params, state, X, key, train, **flags)
+        def call(params: PyTree, state: PyTree, batch: jax.Array, key: jax.Array) -> Any:
+            outputs, model = problem._outputs(params, state, batch, key, train, **flags)
+            return outputs, problem._state_after(state, model)
+
+        return call
 
     def idle_layers(training: Any) -> list[str]:
         found = [*seen, *layers.held_by(problem._merge(*jax.eval_shape(start)), training)]
