@@ -8,20 +8,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._arrays import frozen
 from sgdjax._pytree import PyTree, pytree, static
-from sgdjax.problems import inference, inputs, starts
+from sgdjax.problems import inference, inputs, layers, starts
 from sgdjax.problems.inference import Source
-from sgdjax.problems.libraries import calls_linen_dropout
-from sgdjax.problems.parts import Parts, as_jax_arrays, in_inference_mode, split
-
-Regularizer = Callable[[PyTree], jax.Array]
+from sgdjax.problems.models import Regularizer, UserProblem, users_state
+from sgdjax.problems.parts import Parts, as_jax_arrays, split
 
 
 @pytree
-class LossProblem(starts.UserProblem):
+class LossProblem(UserProblem):
     """The mean of the user's loss over the examples. See `from_loss`."""
 
     data: PyTree
@@ -44,11 +43,6 @@ class LossProblem(starts.UserProblem):
     ) -> tuple[jax.Array, PyTree]:
         return self._scores(self.loss_fn, params, state, examples), state
 
-    def regularizer(self, params: PyTree) -> jax.Array:
-        if self.penalty is None:
-            return super().regularizer(params)
-        return self.penalty(self._model_without_buffers(params))
-
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         if self.accuracy_fn is None:
             raise ValueError(
@@ -69,14 +63,7 @@ class LossProblem(starts.UserProblem):
 
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
         """The user's `fn` on each example."""
-        return jax.vmap(lambda example: fn(self._model(params, state), example))(examples)
-
-
-class _WithBuffers(NamedTuple):
-    """The state of a `ModelProblem` whose model holds arrays that are not trained."""
-
-    state: PyTree
-    buffers: list[Any]
+        return jax.vmap(lambda example: fn(self._merge(params, state), example))(examples)
 
 
 class _WithSeeds(NamedTuple):
@@ -92,12 +79,14 @@ class ModelProblem(LossProblem):
 
     Attributes:
         seeds: If the loss draws random numbers in evaluation, one for each row; or else None.
+        rows_per_key: How many rows are then scored as one batch, with the seed of the first.
         trains_alone: Whether it is known that an example's training loss needs no others.
     """
 
     seeds: Any = None
+    rows_per_key: int = static(default=1)
     trains_alone: bool = static(default=False)
-    mixes_examples = True
+    mixes_examples = has_modes = True
 
     @property
     def needs_batches(self) -> bool:
@@ -111,34 +100,27 @@ class ModelProblem(LossProblem):
     def name(self) -> str:
         return "custom model"
 
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        def start(key: jax.Array) -> tuple[PyTree, PyTree]:
-            model, state = self._pair(key)
-            parts, state = split(model).on_device(), as_jax_arrays(state)
-            return parts.params, _WithBuffers(state, parts.buffers) if parts.buffers else state
-
-        return starts.with_own_keys(start, key)
-
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
         if isinstance(examples, _WithSeeds) and not train:
 
-            def alone(example: PyTree, seed: jax.Array) -> jax.Array:
-                batch = jax.tree.map(lambda leaf: leaf[None], example)
-                losses, _ = self.losses(params, state, batch, jax.random.fold_in(key, seed), False)
-                return losses.reshape(())
+            def score(batch: _WithSeeds) -> jax.Array:
+                own_key = jax.random.fold_in(key, batch.seeds[0])
+                return self.losses(params, state, batch.data, own_key, False)[0]
 
-            return jax.vmap(alone)(*examples), state
-        model = self._model_in_mode(params, state, train)
-        returned = self.loss_fn(model, _users_part(state), _users_data(examples), key, train)
+            # The last batch is filled up with the first rows.
+            n, size = len(examples.seeds), self.rows_per_key
+            rows = jnp.arange(n + -n % size).reshape(-1, size) % n
+            batches = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], examples)
+            return jax.vmap(score)(batches).ravel()[:n], state
+        model = self._in_mode(params, state, train)
+        returned = self.loss_fn(model, users_state(state), _users_data(examples), key, train)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise ValueError(
                 f"loss must return (losses, state), but returns {inputs.shapes(returned)}."
             )
-        if isinstance(state, _WithBuffers):
-            return returned[0], _WithBuffers(returned[1], self._layout().buffers_in(model))
-        return returned
+        return returned[0], self._state_after(state, model, returned[1])
 
     def held_out(self, data: PyTree) -> Self:
         """The problem on other data of the same form: a sweep's `test`."""
@@ -147,22 +129,12 @@ class ModelProblem(LossProblem):
             other, seeds=None if self.seeds is None else _row_seeds(other.data)
         )
 
+    def _start(self, key: jax.Array) -> tuple[Parts, PyTree]:
+        model, state = _require_pair(self.init(key) if starts.is_function(self.init) else self.init)
+        return split(model).on_device(), as_jax_arrays(state)
+
     def _scores(self, fn: Any, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
-        model = self._model_in_mode(params, state, False)
-        return fn(model, _users_part(state), _users_data(examples))
-
-    def _model_in_mode(self, params: PyTree, state: PyTree, train: bool) -> PyTree:
-        model = self._model(params, self._buffers(state))
-        return model if train else in_inference_mode(model)
-
-    def _pair(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        return _require_pair(self.init(key) if starts.is_function(self.init) else self.init)
-
-    def _parts(self, key: jax.Array) -> Parts:
-        return split(self._pair(key)[0]).on_device()
-
-    def _buffers(self, state: PyTree) -> list[Any] | None:
-        return state.buffers if isinstance(state, _WithBuffers) else None
+        return fn(self._in_mode(params, state, False), users_state(state), _users_data(examples))
 
 
 def from_loss(
@@ -193,7 +165,6 @@ def from_loss(
     problem = problem._inspected()
     example = inputs.batch_shapes(problem.data)
     problem._require_scalar("loss", loss, example)
-    problem._check_regularizer(regularizer)
     if accuracy is not None:
         problem._require_scalar("accuracy", accuracy, example)
     return problem
@@ -212,8 +183,9 @@ def from_model(
     Args:
         loss: `loss(params, state, batch, key, train)` returns a loss for each example and the new
             state. `key` is new at every step, for dropout. `train` is a Python bool, and is False
-            when metrics are recorded. Each loss must then depend on its own example alone, and
-            if it draws from `key`, each example gets a key of its own.
+            when metrics are recorded. Each loss must then depend on its own example alone. If
+            it draws from `key`, each example gets a key of its own, or each batch of 32 does if
+            the loss may need a real batch.
         data: A pytree of arrays with a row for each example. It is copied.
         init: `(params, state)`, or a function that makes that pair from a key, afresh for each
             seed. The state holds what is not trained, such as batch statistics, and may be None.
@@ -239,12 +211,11 @@ def from_model(
 
     losses, new_state = jax.eval_shape(in_training, params, state, batch)
     _require_one_each("loss", losses, size)
-    before, after = inputs.shapes(_users_part(state)), inputs.shapes(_users_part(new_state))
+    before, after = inputs.shapes(users_state(state)), inputs.shapes(users_state(new_state))
     if after != before:
         raise ValueError(
             f"loss must return a state like the one it got, of {before}, but returns {after}."
         )
-    problem._check_regularizer(regularizer)
     if accuracy is not None:
         inputs.require_function("accuracy", accuracy)
         hits = jax.eval_shape(lambda *at: problem._scores(accuracy, *at), params, state, batch)
@@ -261,7 +232,8 @@ def _ready_to_score(problem: ModelProblem) -> ModelProblem:
     def hits(params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Any:
         return problem.hits(params, state, batch), state
 
-    data, scoring = problem.data, functools.partial(problem.losses, train=False)
+    data, seen = problem.data, list[layers.Layer]()
+    scoring = layers.watched(functools.partial(problem.losses, train=False), seen)
     found = inference.sources(start, scoring, data)
     if wrong := found - {Source.KEY}:
         raise ValueError(
@@ -276,23 +248,23 @@ def _ready_to_score(problem: ModelProblem) -> ModelProblem:
         )
     if not found:
         return problem
-    if calls_linen_dropout(lambda: inference.trace(start, scoring, data)):
+    if any(layer.is_dropout and layer.acts for layer in seen):
         raise ValueError(
-            "When train is False, loss still applies nn.Dropout. Pass it deterministic=not train. "
-            "To mask inputs in evaluation too, use jax.random.bernoulli on the loss's `key`."
+            "When train is False, loss still applies the dropout of a Linen layer. Pass it "
+            "deterministic=not train. To mask inputs in evaluation too, use jax.random.bernoulli "
+            "on the loss's `key`."
         )
     training = functools.partial(problem.losses, train=True)
-    in_training = inference.observed(start, training, data, inputs.GROUPABLE_SIZE)
-    return dataclasses.replace(problem, seeds=_row_seeds(data), trains_alone=in_training <= found)
+    return dataclasses.replace(
+        problem,
+        seeds=_row_seeds(data),
+        rows_per_key=1 if inference.works_alone(start, scoring, data) else inputs.SCORED_SIZE,
+        trains_alone=inference.works_alone(start, training, data),
+    )
 
 
 def _users_data(examples: PyTree) -> PyTree:
     return examples.data if isinstance(examples, _WithSeeds) else examples
-
-
-def _users_part(state: PyTree) -> PyTree:
-    """The user's own state, in new containers, since a call uses up an Equinox `State`."""
-    return jax.tree.map(lambda x: x, state.state if isinstance(state, _WithBuffers) else state)
 
 
 def _require_one_each(name: str, returned: Any, size: int) -> None:

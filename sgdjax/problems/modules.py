@@ -13,19 +13,22 @@ from sgdjax._arrays import frozen as read_only
 from sgdjax._precision import full_precision
 from sgdjax._pytree import PyTree, pytree, static
 from sgdjax._traces import mixing
-from sgdjax.problems import inference, inputs, labels, starts
+from sgdjax.problems import inference, inputs, labels, layers, starts
 from sgdjax.problems.libraries import Apply, Network, is_named, network_of, with_state_in_layers
 from sgdjax.problems.losses import Loss
-from sgdjax.problems.parts import IsFrozen, Parts, as_jax_arrays, is_float, name_of, split
+from sgdjax.problems.models import Regularizer, UserProblem
+from sgdjax.problems.parts import IsFrozen, as_jax_arrays, is_float, name_of, split
 
 _MODE_ADVICE = (
     "If __call__ has an argument for the mode, name it `train`. A module that is called in another "
     "way, or that draws random numbers in inference too, needs sj.problems.from_model."
 )
+#: Equinox's `BatchNorm(mode="ema")` holds no statistics while this part of its state is True.
+_NOT_GATHERED = ".ema_first_time_index"
 
 
 @pytree
-class ModuleProblem(starts.UserProblem):
+class ModuleProblem(UserProblem):
     """`mean_i loss(model(X[i]), y[i]) + l2/2 |params|^2`. See `from_module`.
 
     Attributes:
@@ -36,8 +39,6 @@ class ModuleProblem(starts.UserProblem):
         apply: Runs the model on a batch.
         prediction_loss: The loss of one output.
         classes: The user's labels, in the order of the outputs, or None for regression.
-        penalty: The user's regulariser, or None.
-        is_frozen: Says from its name whether a float array is held fixed; None if none is.
     """
 
     X: Any
@@ -47,11 +48,12 @@ class ModuleProblem(starts.UserProblem):
     apply: Apply = static()
     prediction_loss: Loss = static()
     classes: labels.Classes | None = static(default=None)
-    penalty: Callable[[PyTree], jax.Array] | None = static(default=None)
+    penalty: Regularizer | None = static(default=None)
     is_frozen: IsFrozen = static(default=None)
     model_name: str = static(default="module")
     mixes_examples: bool = static(default=True)
-    has_fixed_parts: bool = static(default=False)
+    has_fixed_parts: bool = static(default=True)
+    has_modes = True
 
     @property
     def name(self) -> str:
@@ -61,19 +63,11 @@ class ModuleProblem(starts.UserProblem):
     def examples(self) -> PyTree:
         return self.X, self.y
 
-    def initial(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        def start(key: jax.Array) -> tuple[PyTree, PyTree]:
-            parts = self._parts(key)
-            return parts.params, parts.buffers or None
-
-        return starts.with_own_keys(start, key)
-
     def losses(
         self, params: PyTree, state: PyTree, examples: PyTree, key: jax.Array, train: bool
     ) -> tuple[jax.Array, PyTree]:
         outputs, model = self._outputs(params, state, examples[0], key, train)
-        if train and state is not None:
-            state = self._layout().buffers_in(model)
+        state = self._state_after(state, model) if train else state
         return self.prediction_loss.value(outputs, examples[1]), state
 
     def regularizer(self, params: PyTree) -> jax.Array:
@@ -81,8 +75,6 @@ class ModuleProblem(starts.UserProblem):
         if self.l2 is not None:
             trained = self._layout().params_in(params) if self.has_fixed_parts else params
             total += self.l2 / 2 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained))
-        if self.penalty is not None:
-            total += self.penalty(self._model_without_buffers(params))
         return total
 
     def hits(self, params: PyTree, state: PyTree, examples: PyTree) -> jax.Array:
@@ -112,13 +104,12 @@ class ModuleProblem(starts.UserProblem):
         y = labels.like_training_targets(y, len(X), self.y, self.classes, self.prediction_loss)
         return dataclasses.replace(self, X=X, y=y)
 
-    def _parts(self, key: jax.Array) -> Parts:
-        return starts.drawn_parts(self.init, key, self.is_frozen)
-
     def _outputs(
-        self, params: PyTree, state: PyTree, X: Any, key: jax.Array, train: bool
+        self, params: PyTree, state: PyTree, X: Any, key: jax.Array, train: bool, **flags: bool
     ) -> tuple[Any, PyTree]:
-        return self.apply(self._model(params, state), as_jax_arrays(X), key, train)
+        return self.apply(
+            self._in_mode(params, state, train), as_jax_arrays(X), key, train, **flags
+        )
 
     def _scores(self, outputs: jax.Array) -> jax.Array:
         return outputs if self.prediction_loss.multiclass else outputs.reshape(len(outputs))
@@ -140,7 +131,7 @@ def from_module(
     *,
     loss: str | Callable[[Any, Any], jax.Array] | None = None,
     l2: float = 0,
-    regularizer: Callable[[PyTree], jax.Array] | None = None,
+    regularizer: Regularizer | None = None,
     frozen: str | Sequence[str] = (),
 ) -> ModuleProblem:
     """The problem of fitting a Flax Linen, Flax NNX or Equinox module to the labels `y`.
@@ -187,20 +178,23 @@ def fitted(
         return not name.startswith(network.params_prefix) or is_named(name, patterns)
 
     init, l2 = starts.stored(network.init, is_frozen), number("l2", l2, allow_zero=True)
-    output, may_mix = _traced(network._replace(init=init), X)
-    prediction_loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
     problem = ModuleProblem(
         X,
         y,
         l2 or None,
         init,
         network.apply,
-        prediction_loss,
-        classes,
+        loss,
         penalty=regularizer,
         is_frozen=is_frozen if patterns or network.params_prefix else None,
         model_name=network.name,
-        mixes_examples=network.takes_batches and may_mix,
+    )
+    # What `y` and `loss` mean is known only from the module's output.
+    output, may_mix = _traced(problem, network, patterns)
+    loss, classes, y = labels.fit_to_output(y, len(X), output, loss)
+    mixes = network.takes_batches and may_mix
+    problem = dataclasses.replace(
+        problem, y=y, prediction_loss=loss, classes=classes, mixes_examples=mixes
     )._inspected()
     layout = problem._layout()
     for pattern in patterns:
@@ -212,7 +206,6 @@ def fitted(
             )
     if patterns:
         _require_frozen(problem, patterns)
-    problem._check_regularizer(regularizer)
     return problem
 
 
@@ -226,28 +219,31 @@ def stored_inputs(X: Any) -> np.ndarray:
     return X
 
 
-def _traced(network: Network, X: np.ndarray) -> tuple[PyTree, bool]:
+def _traced(
+    problem: ModuleProblem, network: Network, frozen: tuple[str, ...]
+) -> tuple[PyTree, bool]:
     """The shape of the output for one example, and whether the rest of its batch may affect it.
 
     It refuses a module whose modes cannot be set.
     """
-
-    def start() -> tuple[PyTree, Parts]:
-        parts = starts.drawn_parts(network.init, jax.random.key(0))
-        return parts.params, parts
+    X, start = problem.X, lambda: problem.initial(jax.random.key(0))
 
     def in_mode(train: bool, **flags: bool) -> inference.Call:
-        def call(params: PyTree, parts: Parts, batch: jax.Array, key: jax.Array) -> Any:
-            model = parts.combine(params, parts.buffers)
-            outputs, model = network.apply(model, as_jax_arrays(batch), key, train, **flags)
-            return outputs, dataclasses.replace(parts, buffers=parts.buffers_in(model))
+        def call(params: PyTree, state: PyTree, batch: jax.Array, key: jax.Array) -> Any:
+            outputs, model = problem._outputs(params, state, batch, key, train, **flags)
+            return outputs, problem._state_after(state, model)
 
         return call
 
+    def idle_layers(training: Any) -> list[str]:
+        found = [*seen, *layers.held_by(problem._merge(*jax.eval_shape(start)), training)]
+        acting = {layer.name for layer in found if layer.acts}
+        return [x.name for x in found if x.name not in acting and not is_named(x.name, frozen)]
+
+    seen: list[layers.Layer] = []
     try:
-        (scoring, made), (training, _) = (
-            inference.trace(start, in_mode(train), X) for train in (False, True)
-        )
+        scoring, made = inference.trace(start, in_mode(False), X)
+        training, _ = inference.trace(start, layers.watched(in_mode(True), seen), X)
     except Exception as error:  # Each library has errors of its own for a wrong shape.
         advice = f". {_MODE_ADVICE}" if "argument" in str(error) else ""
         raise ValueError(
@@ -272,6 +268,12 @@ def _traced(network: Network, X: np.ndarray) -> tuple[PyTree, bool]:
                 f"{name}={not default} turns on. If that argument is its mode, name it "
                 f"`{'deterministic' if default else 'train'}`. If not, make it an attribute."
             )
+    if not network.has_mode and (idle := idle_layers(training)):
+        raise ValueError(
+            f"The module would be trained without the dropout or batch statistics of {idle[0]}. "
+            "Give __call__ an argument `train`, and pass the mode on to that layer. If it is "
+            "meant to stay off, take `train` and ignore it."
+        )
     output = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), made)
     return output, mixing.mixes_examples(scoring) or mixing.mixes_examples(training)
 
@@ -286,23 +288,32 @@ def _sources(start: inference.Start, call: inference.Call, X: np.ndarray) -> set
 
 @jax.core.eval_context()  # The problem may be made under `jit`.
 def _require_frozen(problem: ModuleProblem, patterns: tuple[str, ...]) -> None:
-    """Refuses a frozen part whose statistics change in training, as a user's own layer's can."""
+    """Refuses a frozen part whose statistics were never gathered, or change in training."""
 
     def statistics(model: PyTree) -> dict[str, jax.Array]:
         parts = split(with_state_in_layers(model), lambda name: True)
         named = zip(map(name_of, parts.buffer_paths), parts.buffers, strict=True)
-        return {name: x for name, x in named if is_named(name, patterns) and is_float(x)}
+        return {name: x for name, x in named if is_named(name, patterns)}
 
-    def changes(problem: ModuleProblem) -> dict[str, jax.Array]:
+    def faults(problem: ModuleProblem) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         key, rows = jax.random.key(0), jnp.arange(inputs.TRIAL_SIZE) % problem.n
-        model = problem._model(*problem.initial(key))
+        model = problem._merge(*problem.initial(key))
         before = statistics(model)
         after = statistics(problem.apply(model, as_jax_arrays(problem.take(rows)[0]), key, True)[1])
-        return {
-            name: jnp.any(x != after[name]) for name, x in before.items() if x is not after[name]
-        }
+        written = [name for name, x in before.items() if is_float(x) and x is not after[name]]
+        return (
+            {name: x.any() for name, x in before.items() if name.endswith(_NOT_GATHERED)},
+            {name: jnp.any(before[name] != after[name]) for name in written},
+        )
 
-    for name, has_changed in jax.jit(changes)(problem).items():
+    empty, changed = jax.jit(faults)(problem)
+    for name, is_empty in empty.items():
+        if is_empty:
+            raise ValueError(
+                f"{name.removesuffix(_NOT_GATHERED)} is frozen, but has never gathered its "
+                "statistics. Pass the trained (module, state), or do not freeze it."
+            )
+    for name, has_changed in changed.items():
         if has_changed:
             raise ValueError(
                 f"{name} is in a frozen part, but changes in training. Have the module call that "

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
+from jax.flatten_util import ravel_pytree
 
 import sgdjax as sj
 from sgdjax.problems import from_model, from_module
@@ -128,6 +129,18 @@ def test_averaging_leaves_the_training_as_it_was(make):
     np.testing.assert_allclose(run["loss"][0, -1], problem.loss(params, state), 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [float, int])
+def test_averaging_leaves_alone_a_state_that_follows_the_weights_a_step_later(dtype):
+    def loss(w, state, x, key, train):
+        peak, scale = state
+        new = jnp.abs(10 * x @ w).max().astype(dtype), 1 / (1 + peak / 10)
+        return (scale * x @ w - x[:, 0]) ** 2 / 10, new
+
+    problem = from_model(loss, X, (np.zeros(4), (jnp.zeros((), dtype), jnp.ones(()))))
+    trained, plain = (history(problem, rule)[0] for rule in (RULES["averaged"], optax.sgd(0.5)))
+    np.testing.assert_allclose(trained, plain, atol=1e-5)
+
+
 def test_both_sets_of_statistics_resume(tmp_path):
     problem = from_module(lambda key: Equinox(key, "ema"), X, Y)
     runs = RUNS | dict(optimizer=RULES["averaged"], records=[3])
@@ -150,7 +163,7 @@ def test_a_frozen_part_stays_as_it_was_and_trains_the_rest_as_it_is_scored(make)
     in_training, _ = problem.losses(params, state, (X, Y), KEY, True)
     np.testing.assert_allclose(in_training.mean(), problem.loss(params, state), 1e-5)
     run = sj.sweep(problem, learning_rate=0.1, **RUNS).sel(seed=0)
-    np.testing.assert_allclose(run["model_state"], np.hstack([*map(np.ravel, state)]), atol=1e-6)
+    np.testing.assert_allclose(run["model_state"], ravel_pytree(state)[0], atol=1e-6)
     assert run["loss"][-1] < run["loss"][0]
 
 
@@ -158,6 +171,15 @@ def test_statistics_outside_the_frozen_part_still_move():
     problem = from_module(Linen(), X, Y, frozen="Dense_0")
     variables = sj.restore_params(problem, sj.sweep(problem, learning_rate=0.1, **RUNS).sel(seed=0))
     assert variables["batch_stats"]["backbone"]["BatchNorm_0"]["mean"].all()
+
+
+def test_statistics_that_were_never_gathered_cannot_be_frozen():
+    module, state = eqx.nn.make_with_state(Equinox)(KEY, "ema")
+    with pytest.raises(ValueError, match=r"backbone\.layers\.1 is frozen, but has never gathered"):
+        from_module((module, state), X, Y, frozen="backbone")
+    losses, state = equinox_loss(module, state, (X, Y), KEY, True)
+    problem = from_module((module, state), X, Y, frozen="backbone")
+    np.testing.assert_allclose(problem.loss(*problem.initial(KEY)), losses.mean(), 1e-5)
 
 
 class Centred(nn.Module):
