@@ -116,6 +116,8 @@ def metric_names(found: list[NamedResult]) -> list[str]:
 def checked_metric(found: list[NamedResult], metric: str | None) -> str:
     """`metric` if it was recorded. By default the one that was tuned, or the most telling."""
     names = metric_names(found)
+    if not names and found[0].result.attrs.get("finished") == 0:
+        raise ValueError("This tuning has not finished. sj.tuning.trials lists its races so far.")
     if not names:
         raise ValueError("These results share no metric along 'record'. Pass a sweep's result.")
     if metric is None:

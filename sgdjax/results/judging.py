@@ -326,7 +326,8 @@ def judge_batch_sizes(results: Results, goal: Goal) -> dict[str, Contest]:
             if "batch_size" not in curve.settings or np.isnan(curve.passes).any():
                 raise ValueError(
                     f"The result of {printable(curve.sweep.method)} has lost its batch_size, its "
-                    "gradient_evaluations or its attrs. Select from it rather than reduce over it."
+                    "gradient_evaluations or its attrs. Select from it rather than reduce over it. "
+                    "If it is an earlier version's checkpoint, repeat its call to complete it."
                 )
         contest.require_unmet()
     return contests

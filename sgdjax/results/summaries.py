@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,8 +115,20 @@ def summary(
         unused += ["passes_to_target"]
     table = table.drop(columns=unused)
     groups = [row.group for contest in finals.values() for row in contest.rows]
-    table.attrs["notes"] = _remarks(table, groups) + notes(named_results(results))
+    remarks = _remarks(table, groups) + _on_budgets(finals.values())
+    table.attrs["notes"] = remarks + notes(named_results(results))
     return table
+
+
+def _on_budgets(contests: Iterable[Contest]) -> list[str]:
+    """A note if the rows of batch sizes are at different work, so that none is the overall best."""
+    budgets = ([x.budget for x in contest.curves if x.budget > 0] for contest in contests)
+    if all(max(own, default=0) <= 2 * min(own, default=0) for own in budgets):
+        return []
+    return [
+        "Each batch size is shown after its own amount of work. sj.best and the verdict compare "
+        "them at equal work, where other settings may win: by=() shows those."
+    ]
 
 
 def _require_among(argument: str, names: list[str], known: list[str]) -> None:

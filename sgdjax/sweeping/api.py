@@ -5,6 +5,7 @@
 
 import difflib
 import inspect
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from sgdjax.sweeping.axes import takes_batch_size
 from sgdjax.sweeping.checkpoints import CheckpointError
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.running import Progress
+from sgdjax.sweeping.store import METHODS, write_if_changed
 
 _Checked = TypeVar("_Checked")
 _LONGEST_FOLDER_NAME = 255
@@ -145,9 +147,16 @@ def compare(
         ('learning_rate', 'seed', 'record')
     """
     sweeps = by_method(methods, shared, lambda _, arguments: checked_sweep(problem, **arguments))
-    _refuse_other_kind(shared.get("checkpoint"), is_comparison=True)
+    root = shared.get("checkpoint")
+    _refuse_other_kind(root, is_comparison=True)
+
+    def list_methods() -> None:
+        if root is not None and Path(root).is_dir():
+            folders = {name: _method_folder(root, name).name for name in sweeps}
+            write_if_changed(Path(root, METHODS), json.dumps(folders).encode())
+
     with running.reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
-        return running.run(sweeps, report)
+        return running.run(sweeps, report, list_methods)
 
 
 def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:

@@ -18,7 +18,6 @@ from sgdjax._pytree import PyTree
 from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.engine.devices import wait_for_other_hosts
 from sgdjax.engine.jobs import Job, JobResults
-from sgdjax.results.storage import write_atomically
 from sgdjax.sweeping import manifest, migration, provenance
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import Runs
@@ -26,7 +25,7 @@ from sgdjax.sweeping.manifest import DifferenceError, Manifest
 from sgdjax.sweeping.measuring import Optimum
 from sgdjax.sweeping.provenance import Identity
 from sgdjax.sweeping.replay import is_own_optimum, replay
-from sgdjax.sweeping.store import RunsFile, Store
+from sgdjax.sweeping.store import RunsFile, Store, write_if_changed
 from sgdjax.sweeping.stored_runs import (
     CheckpointError,
     StoredRuns,
@@ -86,8 +85,7 @@ class Checkpoint:
             for path, runs in self._migrated.items():
                 runs.write(path)
             self._manifest.write(self.folder)
-            with self.store.warning_if_unwritable():
-                _write_attributes(self.folder / ATTRIBUTES, self._sweep)
+            _write_attributes(self.folder / ATTRIBUTES, self._sweep)
             self._remove(migration.RUN_FILES)
         self._migrated.clear()
         self.store.files += self._superseded
@@ -233,8 +231,7 @@ def _write_attributes(path: Path, sweep: Sweep) -> None:
     n = None if sweep.grows else sweep.problem.n
     with sweep.in_its_float():
         content = json.dumps([provenance.attributes(sweep, []), dimensions, n]).encode()
-    if not path.exists() or path.read_bytes() != content:
-        write_atomically(path, content)
+    write_if_changed(path, content)
 
 
 def _write_optimum(path: Path, optimum: Optimum) -> None:

@@ -1,5 +1,6 @@
 """Opens a checkpoint's folder as a result, with no problem at hand and without taking its lock."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ import xarray as xr
 
 from sgdjax.engine.metrics import FINITE
 from sgdjax.results import as_tree, load
+from sgdjax.results.comparisons import named_results
 from sgdjax.results.goals import Goal
 from sgdjax.sweeping import manifest
 from sgdjax.sweeping.checkpoints import ATTRIBUTES, OPTIMUM, read_folder
 from sgdjax.sweeping.labelling import WORK, loss_floor
-from sgdjax.sweeping.store import RESULT
+from sgdjax.sweeping.store import METHODS, RESULT, UNFINISHED
 from sgdjax.sweeping.stored_runs import StoredRuns, reading
 
 _ATTEMPTS = 3
@@ -32,25 +34,44 @@ def load_folder(folder: Path) -> xr.Dataset | xr.DataTree:
 
 
 def _load(folder: Path) -> Any:
+    if (folder / UNFINISHED).exists():
+        return load(folder / UNFINISHED)
+    if methods := _methods(folder):
+        return as_tree({name: _load(path) for name, path in methods.items()})
     if manifest.has_runs(folder / "float64"):
         folder = folder / "float64"
     if (folder / RESULT).exists():
         return load(folder / RESULT)
     if manifest.has_runs(folder):
         return _records(folder)
-    if methods := [path for path in sorted(folder.iterdir()) if manifest.has_runs(path)]:
-        return as_tree({unquote(path.name): _load(path) for path in methods})
     # The command keeps its checkpoints in a subfolder, and its result beside that.
-    if (folder / "result.nc").exists():
-        return load(folder / "result.nc")
-    if checkpoints := [*folder.glob("checkpoint/*-*")]:
-        return _load(max(checkpoints, key=lambda path: path.stat().st_mtime))
+    if paths := [*folder.glob("checkpoint/*-*"), *folder.glob("result.nc")]:
+        *_, latest = paths = sorted(paths, key=lambda path: path.stat().st_mtime)
+        with contextlib.suppress(ValueError):
+            if latest.is_dir() and _is_unfinished(found := _load(latest)):
+                return found
+        return load(folder / "result.nc") if folder / "result.nc" in paths else _load(latest)
     if any(folder.glob("tune1-*.npz")):
         raise ValueError(
             f"{folder} holds races of sgdjax 0.2.0, which do not say whose they are. Call sj.tune "
             "again with this checkpoint: it takes them over, and leaves its result there."
         )
     raise ValueError(f"{folder} holds no runs yet.")
+
+
+def _methods(folder: Path) -> dict[str, Path]:
+    """The subfolder of each method of a comparison, as far as it has runs."""
+    if (folder / METHODS).exists():
+        listed = json.loads((folder / METHODS).read_bytes())
+    elif (folder / RESULT).exists() or manifest.has_runs(folder):
+        return {}
+    else:  # Earlier versions kept no list.
+        listed = {unquote(path.name): path.name for path in sorted(folder.iterdir())}
+    return {name: folder / x for name, x in listed.items() if manifest.has_runs(folder / x)}
+
+
+def _is_unfinished(result: Any) -> bool:
+    return any(one.result.attrs.get("finished") == 0 for one in named_results(result))
 
 
 def _records(folder: Path) -> xr.Dataset:
@@ -63,11 +84,16 @@ def _records(folder: Path) -> xr.Dataset:
     coordinates, values = _gridded(files, [*rate, *settings["hyperparameters"]])
 
     attrs: dict[str, Any] = {**identity["names"], "dtype": settings["dtype"]}
+    attrs["step_size_rule"] = settings["kind of step size"]
     dimensions, is_finished = [], found.lengths[-1]["is_finished"]
     if (folder / ATTRIBUTES).exists():
         # A call that had finished would have left its result.
         attrs, dimensions, n = json.loads((folder / ATTRIBUTES).read_bytes())
         is_finished = False
+        # The manifest knows a setting that JSON cannot hold only by its position.
+        for name, labels in json.loads(attrs["settings"])["hyperparameters"]:
+            if isinstance(labels[0], str) and {*coordinates[name]} <= {*range(len(labels))}:
+                coordinates[name] = [labels[position] for position in coordinates[name]]
         if n:
             sizes = np.array(coordinates["batch_size"])[:, None]
             coordinates["epoch"] = coordinates["step"][0], coordinates["step"][1] * sizes / n

@@ -35,15 +35,22 @@ Progress: TypeAlias = bool | Callable[[float], None] | None
 _SHORTEST_TIMING = 0.08
 
 
-def run(sweeps: Mapping[str, Sweep], report: Callable[[float], None]) -> Any:
-    """The `joined` results of sweeps on one problem. A lone sweep has an empty name."""
+def run(
+    sweeps: Mapping[str, Sweep],
+    report: Callable[[float], None],
+    on_start: Callable[[], None] = lambda: None,
+) -> Any:
+    """The `joined` results of sweeps on one problem. A lone sweep has an empty name.
+
+    `on_start` is called once their checkpoints have accepted them.
+    """
     sweeps = {name: precision.as_stored(sweep) for name, sweep in sweeps.items()}
     problem = next(iter(sweeps.values())).problem
     with Study(problem) as study, ThreadPoolExecutor(1) as pool:
         # Hashing large data takes as long as compiling, so they go side by side.
         pool.submit(data_fingerprint, problem)
         is_coarse = any(map(precision.has_moved_to_float64, sweeps.values()))
-        run_each = functools.partial(_run_each, study, report)
+        run_each = functools.partial(_run_each, study, report, on_start)
         finished = study.in_enough_precision(sweeps, run_each, is_coarse)
         results = {name: result_of(runs) for name, runs in finished.items()}
         for name, runs in finished.items():
@@ -111,7 +118,10 @@ def time_one_run(problem: Problem, job: Job) -> float:
 
 
 def _run_each(
-    study: Study, report: Callable[[float], None], sweeps: Mapping[str, Sweep]
+    study: Study,
+    report: Callable[[float], None],
+    on_start: Callable[[], None],
+    sweeps: Mapping[str, Sweep],
 ) -> dict[str, Runs]:
     # Whatever can refuse a sweep does so before the first one runs.
     all_runs, claimed = {}, []
@@ -125,6 +135,7 @@ def _run_each(
             _ = all_runs[name].bound
     for checkpoint in claimed:
         checkpoint.begin()
+    on_start()
     for done, runs in enumerate(all_runs.values()):
         sweep = runs.sweep
         with sweep.in_its_float():

@@ -23,6 +23,8 @@ from sgdjax.sweeping.stored_runs import StoredRuns
 
 #: What `sj.results.load` gives for the folder. A user's own file would not have this name.
 RESULT = "checkpoint-result.nc"
+#: These come before it: a tuning that is under way, and the subfolders of a comparison's methods.
+UNFINISHED, METHODS = "checkpoint-unfinished.nc", "checkpoint-methods.json"
 _SECONDS_BETWEEN_WRITES = 5.0
 _MOST_TIME_SPENT_WRITING = 0.04
 
@@ -85,15 +87,24 @@ class Store:
                         # The runs are now ahead of any earlier call's result.
                         (self.folder / RESULT).unlink(missing_ok=True)
         if self.result_so_far:
-            self.keep_result(self.result_so_far())
+            self._keep(UNFINISHED, self.result_so_far())
         pause = (time.monotonic() - began) / _MOST_TIME_SPENT_WRITING
         self._due = began + max(_SECONDS_BETWEEN_WRITES, pause)
 
     def keep_result(self, result: xr.Dataset | xr.DataTree) -> None:
-        """Leaves a file that is up to date alone, so that a full disk does not trouble a reader."""
-        if jax.process_index() == 0 and not storage.holds(self.folder / RESULT, result):
+        self._keep(RESULT, result)
+        self.forget(UNFINISHED, METHODS)
+
+    def forget(self, *names: str) -> None:
+        for name in names:
             with self.warning_if_unwritable():
-                storage.save(result, self.folder / RESULT, overwrite=True)
+                (self.folder / name).unlink(missing_ok=True)
+
+    def _keep(self, name: str, result: xr.Dataset | xr.DataTree) -> None:
+        """Leaves a file that is up to date alone, so that a full disk does not trouble a reader."""
+        if jax.process_index() == 0 and not storage.holds(self.folder / name, result):
+            with self.warning_if_unwritable():
+                storage.save(result, self.folder / name, overwrite=True)
 
     @property
     def is_due(self) -> bool:
@@ -128,5 +139,17 @@ def locked(folder: str | os.PathLike[str]) -> Iterator[Store]:
         raise ValueError(
             f"Another sweep is running in {path}. Wait for it, or choose another folder."
         ) from None
+    store = Store(path)
     with lock:
-        yield Store(path)
+        try:
+            yield store
+        except ValueError:
+            store.forget(UNFINISHED)  # A call that is refused must not hide the last result.
+            raise
+
+
+def write_if_changed(path: Path, content: bytes) -> None:
+    """Writes labels that only `sj.results.load` needs, so that a full disk stops no runs."""
+    with contextlib.suppress(OSError):
+        if not path.exists() or path.read_bytes() != content:
+            storage.write_atomically(path, content)

@@ -124,6 +124,10 @@ def reading(path: Path) -> Iterator[dict[str, np.ndarray]]:
     """The arrays in an .npz file. A wrong checksum or a missing array is reported as damage."""
     content = io.BytesIO(path.read_bytes())
     try:
+        # NumPy can stop before the end of an array's bytes, and only there is the checksum read.
+        if name := zipfile.ZipFile(content).testzip():
+            raise ValueError(f"{name} has a wrong checksum")
+        content.seek(0)
         with np.load(content, allow_pickle=False) as archive:
             yield dict(archive)
     except (

@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
+from sgdjax.sweeping import store
 from tests.support.checkpoints import USUAL, contents, interrupt, short_segments, sweep
 from tests.support.replay import small_problem
 
@@ -29,6 +30,39 @@ def test_a_finished_sweep_or_comparison_opens_as_it_was_returned(tmp_path):
     methods = {"1/k": {}, "momentum": dict(optimizer=sj.optim.momentum)}
     results = sj.compare(small_problem(), methods, checkpoint=tmp_path / "two", **USUAL)
     assert sj.results.load(tmp_path / "two").identical(results)
+
+
+def test_a_comparison_opens_with_the_methods_of_its_last_call(tmp_path):
+    for names in (["float64", "dropped"], ["x" * 300, "float64"]):
+        methods = {name: {} for name in names}
+        results = sj.compare(small_problem(), methods, checkpoint=tmp_path, **USUAL)
+        assert list(sj.results.load(tmp_path).children) == names
+    assert sj.results.load(tmp_path).identical(results)
+
+
+def test_an_unfinished_sweep_has_the_labels_of_a_finished_one(tmp_path):
+    def rule(learning_rate, decays):
+        return sj.optim.adam(learning_rate, *decays)
+
+    result = sweep(tmp_path, optimizer=rule, hyperparameters={"decays": [(0.9, 0.9), (0.5, 0.9)]})
+    (tmp_path / store.RESULT).unlink()
+    assert sj.best(sj.results.load(tmp_path)) == sj.best(result)
+
+
+def test_the_commands_folder_shows_a_later_call_that_is_unfinished(tmp_path):
+    checkpoint = tmp_path / "checkpoint" / "sweep-1"
+    sj.results.save(first := sweep(checkpoint), tmp_path / "result.nc")
+    xr.testing.assert_identical(sj.results.load(tmp_path), first)
+    interrupt(checkpoint, epochs=40, records=40)
+    assert sj.results.load(tmp_path).attrs["finished"] == 0
+
+
+def test_a_summary_says_if_its_batch_sizes_did_unequal_work():
+    at_equal_steps = sweep(epochs=None, steps=20)
+    assert "by=() shows those" in " ".join(sj.summary(at_equal_steps).attrs["notes"])
+    assert "by=()" not in " ".join(sj.summary(sweep()).attrs["notes"])
+    winner = sj.summary(at_equal_steps, by=())[["batch_size", "learning_rate"]]
+    assert winner.iloc[0].to_dict() == sj.best(at_equal_steps)
 
 
 def test_a_stopped_sweep_opens_with_the_records_so_far(tmp_path):

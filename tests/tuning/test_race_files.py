@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import sgdjax as sj
-from sgdjax.sweeping import provenance, store
+from sgdjax.sweeping import provenance, store, stored_runs
 from sgdjax.tuning import races
 from tests.support.checkpoints import short_segments, steps_taken
 
@@ -61,7 +61,7 @@ def test_the_folder_opens_as_the_trials_so_far_and_then_as_the_result(tmp_path):
     seen = []
 
     def look(_fraction):
-        if (tmp_path / store.RESULT).exists():
+        if (tmp_path / store.UNFINISHED).exists():
             seen.append(sj.results.load(tmp_path))
 
     with short_segments():
@@ -70,6 +70,23 @@ def test_the_folder_opens_as_the_trials_so_far_and_then_as_the_result(tmp_path):
     so_far = sj.tuning.trials([one for one in seen if one.attrs.get("finished") == 0][-1])
     assert len(so_far) > 4
     assert so_far["value"].tolist() == sj.tuning.trials(result)["value"].tolist()[: len(so_far)]
+
+
+def test_a_refused_call_leaves_the_last_result(tmp_path):
+    result = tune(tmp_path)
+    with pytest.raises(ValueError, match="already meets"):
+        sj.tune(PROBLEM, batch_size=4, target=100.0, checkpoint=tmp_path)
+    xr.testing.assert_identical(sj.results.load(tmp_path), result)
+
+
+def test_no_flipped_bit_in_the_header_of_an_array_is_read(tmp_path):
+    path = tmp_path / "runs.npz"
+    stored_runs.write_arrays(path, {"values": np.arange(10_000.0)})
+    content = path.read_bytes()
+    for at in range(first := content.index(b"\x93NUMPY"), first + 128):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 8]) + content[at + 1 :])
+        with pytest.raises(sj.sweeping.CheckpointError), stored_runs.reading(path):
+            pass
 
 
 def test_a_folder_takes_one_tuning_at_a_time(tmp_path):
