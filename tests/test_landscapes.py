@@ -20,6 +20,7 @@ def test_the_listed_minima_are_all_that_scipy_finds(name):
     assert np.all((low < inside) & (inside < high))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["saddle", "two_minima"])
 def test_a_listed_saddle_is_flat_and_curves_both_ways(name):
     landscape = landscapes.ALL[name]()

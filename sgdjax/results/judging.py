@@ -148,7 +148,7 @@ class Entry:
         return resampled_work(self.crossing, self._unit)
 
 
-class Row(NamedTuple):
+class Standing(NamedTuple):
     """A method at one value of each setting that gets rows of its own.
 
     Attributes:
@@ -186,10 +186,10 @@ class Contest:
         return Entry.of(group, self.target if self.is_race else None)
 
     @functools.cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Standing]:
         groups = tuning_groups(self.curves, self.by)
         own = grouped(self.entries, lambda entry: entry.curve.key(self.by)).values()
-        return [Row(self._choice(x), group) for x, group in zip(own, groups, strict=True)]
+        return [Standing(self._choice(x), group) for x, group in zip(own, groups, strict=True)]
 
     @property
     def methods(self) -> list[str]:

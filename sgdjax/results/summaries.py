@@ -14,7 +14,7 @@ from sgdjax.results.curves import Curve
 from sgdjax.results.equal_work import has_ended_early, is_off_budget, unequal_work_note
 from sgdjax.results.goals import Goal, Target
 from sgdjax.results.intervals import Interval, final_value, paired_difference
-from sgdjax.results.judging import Contest, Row, judge
+from sgdjax.results.judging import Contest, Standing, judge
 from sgdjax.results.selection import best_curve, edges, held_out_note
 from sgdjax.results.targets import with_target
 
@@ -144,13 +144,13 @@ def _leader(contest: Contest) -> str:
     return contest.ranked[0][0].method if is_open else contest.methods[0]
 
 
-def _as_in_race(contest: Contest, row: Row, fastest: Row) -> Row:
+def _as_in_race(contest: Contest, row: Standing, fastest: Standing) -> Standing:
     """A row of final values, at the batch size that is chosen for the target."""
     own = {entry.batch_size: entry for entry in contest.entries if entry.group[0] in row.group}
     return row._replace(entry=own.get(fastest.entry.batch_size, row.entry))
 
 
-def _final_columns(row: Row, curve: Curve | None) -> dict[str, Any]:
+def _final_columns(row: Standing, curve: Curve | None) -> dict[str, Any]:
     entry, group = row
     at_floor = bool(curve and curve.at_floor)
     return {
@@ -186,7 +186,7 @@ def _paired_columns(curve: Curve | None, baselines: list[Curve], by: list[str]) 
     }
 
 
-def _target_columns(row: Row, target: float | None, swept: list[str]) -> dict[str, Any]:
+def _target_columns(row: Standing, target: float | None, swept: list[str]) -> dict[str, Any]:
     crossing, group = row.entry.crossing, row.group
     settings = crossing.curve.settings if crossing else {}
     return {

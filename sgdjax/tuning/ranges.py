@@ -46,7 +46,7 @@ class Range:
 
 
 #: What is searched when no step size is given. The search starts well inside it.
-ANY_STEP_SIZE = Range(1e-30, 1e30, "log")
+ANY_STEP_SIZE = Range(1e-60, 1e30, "log")
 
 
 def between(low: float, high: float, *, scale: str | None = None) -> Range:

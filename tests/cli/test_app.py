@@ -39,6 +39,7 @@ def test_a_cache_of_the_users_own_is_used(monkeypatch):
         assert os.environ == {"JAX_COMPILATION_CACHE_DIR": "mine"}
 
 
+@pytest.mark.slow
 def test_compiled_programs_are_kept_and_a_damaged_cache_heals(tmp_path):
     script = f"""
 import pathlib, platformdirs
@@ -57,6 +58,7 @@ with compilation_cache():
         assert entry.stat().st_size > 100
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_stops_no_file_from_being_written(sgdjax):
     reader, writer = os.pipe()
     os.close(reader)
@@ -66,6 +68,7 @@ def test_a_closed_pipe_stops_no_file_from_being_written(sgdjax):
     assert {"result.nc", "summary.tex", "convergence.png", "heatmap.png"} <= {*os.listdir("out")}
 
 
+@pytest.mark.slow
 def test_the_demonstration(sgdjax):
     status, out, err = sgdjax("sweep --batch-size 64 --seeds 2")
     assert (status, err) == (0, "")
@@ -83,6 +86,7 @@ def test_the_demonstration(sgdjax):
         assert (folder / f"{plot}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_command_gives_what_python_gives(sgdjax, without_plots):
     assert sgdjax(TINY).status == 0
     data = sj.datasets.load("tiny")
@@ -91,6 +95,7 @@ def test_the_command_gives_what_python_gives(sgdjax, without_plots):
     xr.testing.assert_allclose(sj.results.load("out/result.nc"), expected)
 
 
+@pytest.mark.slow
 def test_the_theory_with_its_bound_batch_size_and_time(sgdjax):
     status, out, _ = sgdjax(
         "sweep tiny --l2 1 --batch-size optimal --tolerance 0.1 --seeds 2 --time "
@@ -109,6 +114,7 @@ def test_the_theory_with_its_bound_batch_size_and_time(sgdjax):
     assert f"predicted: {size}" in Path("o/batch_size.svg").read_text()
 
 
+@pytest.mark.slow
 def test_optimizers_side_by_side_on_a_table_with_held_out_rows(sgdjax, without_plots):
     rows = [f"{'abc'[i % 3]};{i % 3},{i};{i if i != 5 else ''}\n" for i in range(25)]
     Path("[red]t.csv").write_text("=1+1;$x$;[bold]\n" + "".join(rows))
@@ -158,6 +164,7 @@ def test_report_prints_names_as_text(sgdjax, without_plots):
     assert Path("mine-summary.csv").exists()
 
 
+@pytest.mark.slow
 def test_names_in_the_data_stay_text(sgdjax, without_plots):
     rows = [f"{row % 5},\x1b[2J{row % 3},\x1b]0;{row % 2}\x07\n" for row in range(12)]
     Path("\x1b[31m.csv").write_text("a,\x1b[1mb,\x1b[5mkind\n" + "".join(rows))
@@ -169,6 +176,7 @@ def test_names_in_the_data_stay_text(sgdjax, without_plots):
         assert "\x1b" not in text and "\x07" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "passes"),
     [
@@ -193,6 +201,7 @@ def test_unequal_epochs_are_reported_at_equal_work(sgdjax, without_plots):
     assert pd.read_csv("out/summary.csv")["mean"][1] > 2 * svrg.isel(record=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more", "rates"),
     [
@@ -295,12 +304,14 @@ def test_bad_options_get_one_message_and_leave_nothing(sgdjax, line, cause):
     assert os.listdir() == ["tiny"]
 
 
+@pytest.mark.slow
 def test_an_average_is_plotted_under_its_bound(sgdjax):
     line = "sweep tiny --optimizer averaged_sgd --learning-rate theory --batch-size 4 --seeds 2"
     assert sgdjax(f"{line} --format svg --out out").status == 0
     assert all(words in Path("out/bound.svg").read_text() for words in ("bound", "suboptimality"))
 
 
+@pytest.mark.slow
 def test_l1_leaves_exact_zeros(sgdjax, without_plots):
     line = TINY.replace("0.1,1", "0.1") + " --l1 5 --optimizer sgd,subgradient"
     assert sgdjax(f"{line} --metrics loss,nonzeros,gradient_norm").status == 0

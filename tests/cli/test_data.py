@@ -97,6 +97,7 @@ def write_houses(name, shift=0.0):
     return X, y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["houses.csv", "houses.svm"])
 def test_a_shifted_target_changes_no_loss(sgdjax, without_plots, name):
     line = f"sweep {name} --test 0.25 --batch-size 4 --learning-rate 0.01,0.1 --seeds 2 --epochs 3"

@@ -42,6 +42,7 @@ def contents():
     return {path: path.read_bytes() for path in Path("out").rglob("[!.]*.*")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [sweep(rates="0.2,1"), sweep("--l2 0.5"), sweep("--optimizer sgd,adam"), sweep(seeds=1)],
@@ -55,6 +56,7 @@ def test_another_sweep_is_refused(sgdjax, other):
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_another_schedule_is_another_sweep(sgdjax):
     assert sgdjax(sweep("--schedule cosine")).status == 0
     assert "different sweep" in sgdjax(sweep("--schedule linear")).err
@@ -122,6 +124,7 @@ def test_a_stopped_overwrite_resumes_and_leaves_the_old_sweep_whole(sgdjax, stop
     assert list(Path("out/checkpoint").iterdir()) == [pending]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("methods", ["", "--optimizer sgd,adam"])
 def test_a_mistaken_length_blocks_neither_the_old_one_nor_another(sgdjax, monkeypatch, methods):
     def press_ctrl_c(fraction):
@@ -152,6 +155,7 @@ def test_overwrite_replaces_a_damaged_file(sgdjax, pattern):
     assert sgdjax(sweep(seeds=3)).status == 0
 
 
+@pytest.mark.slow
 def test_a_comparison_gains_methods_and_loses_none(sgdjax):
     sgdjax(sweep("--optimizer sgd,adam"))
     for fewer in ("--optimizer sgd,momentum", "--optimizer sgd"):
@@ -208,6 +212,7 @@ RELEASED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", RELEASED)
 def test_a_folder_of_version_0_1_0_reports_resumes_and_extends(sgdjax, out):
     with tarfile.open(Path(__file__).with_name("folders-0.1.0.tar.xz")) as archive:
@@ -237,6 +242,7 @@ def test_a_folder_of_version_0_1_0_reports_resumes_and_extends(sgdjax, out):
         np.testing.assert_array_equal(kept, before["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["sweep", "tune --optimizer sgd"])
 def test_each_penalty_has_its_own_folder(sgdjax, command):
     runs = "--batch-size 4 --learning-rate 0.1 --seeds 2 --epochs 2"

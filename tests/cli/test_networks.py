@@ -57,6 +57,7 @@ def test_a_sweep_of_a_network_gives_what_python_gives(sgdjax, without_plots):
     assert "different sweep" in sgdjax(f"sweep tiny --model mlp:2,3 {LINE}").err
 
 
+@pytest.mark.slow
 def test_a_cnn_is_tuned_on_images(sgdjax, without_plots):
     X, y = stripes()
     np.savez("images.npz", X=X, y=np.array(["row", "column"])[y])

@@ -12,6 +12,7 @@ def _numbers(text, method):
     return [[word.replace(",", "") for word in row.split()] for row in rows]
 
 
+@pytest.mark.slow
 def test_verify_measures_every_method_within_its_prediction(sgdjax, tmp_path, monkeypatch):
     monkeypatch.setattr(planning.Measurer, "seconds_per_step", lambda runs, most: 1e-4)
     status, out, _ = sgdjax("plan tiny --loss ridge --tolerance 0.01 --verify --out plots")

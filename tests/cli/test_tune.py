@@ -18,6 +18,7 @@ def contents():
     return {path: path.read_bytes() for path in Path("out").rglob("[!.]*.*")}
 
 
+@pytest.mark.slow
 def test_the_verdict_comes_first_then_a_table_then_optax(sgdjax):
     status, out, err = sgdjax("tune tiny --batch-size 2,8 --seeds 4")
     (folder,) = Path("sgdjax-out").iterdir()
@@ -38,6 +39,7 @@ def test_the_verdict_comes_first_then_a_table_then_optax(sgdjax):
     assert (folder / "steps_to_target.png").exists()
 
 
+@pytest.mark.slow
 def test_the_command_gives_what_python_gives(sgdjax, without_plots):
     options = "--test 0 --metric loss --target-value 0.6 --learning-rate 0.01..3 --budget 30"
     assert sgdjax(f"{QUICK} {options}").status == 0
@@ -52,6 +54,7 @@ def test_the_command_gives_what_python_gives(sgdjax, without_plots):
     xr.testing.assert_allclose(sj.results.load("out/result.nc")["sgd"].to_dataset(), expected)
 
 
+@pytest.mark.slow
 def test_a_range_is_searched_and_a_value_is_fixed(sgdjax, without_plots):
     options = "--optimizer momentum --hyperparameter rho=0.1..0.9 --learning-rate 0.25"
     assert sgdjax(QUICK.replace("--optimizer sgd", options)).status == 0
@@ -60,6 +63,7 @@ def test_a_range_is_searched_and_a_value_is_fixed(sgdjax, without_plots):
     assert result["learning_rate"].item() == 0.25 and 0.1 <= result["rho"].item() <= 0.9
 
 
+@pytest.mark.slow
 def test_a_regression_is_told_its_rmse(sgdjax, without_plots):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"size": random.normal(size=50)})
@@ -69,6 +73,7 @@ def test_a_regression_is_told_its_rmse(sgdjax, without_plots):
     assert "RMSE" in out and 0.5 < np.sqrt(2 * loss).mean() < 2
 
 
+@pytest.mark.slow
 def test_it_resumes_and_reports_without_running(sgdjax, without_plots, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sj.results, "save", Mock(side_effect=KeyboardInterrupt))
@@ -79,6 +84,7 @@ def test_it_resumes_and_reports_without_running(sgdjax, without_plots, monkeypat
     assert sgdjax(QUICK).out == sgdjax("report out").out == first
 
 
+@pytest.mark.slow
 def test_another_request_is_refused_unless_it_overwrites(sgdjax, without_plots):
     sweep = "sweep tiny --batch-size 4 --learning-rate 1 --seeds 2 --epochs 1 --out out"
     sgdjax(QUICK)
@@ -99,6 +105,7 @@ def test_overwrite_replaces_a_damaged_checkpoint(sgdjax, without_plots):
     assert sgdjax(f"{QUICK} --overwrite").out == first
 
 
+@pytest.mark.slow
 def test_several_files_are_ranked(sgdjax):
     Path("other").mkdir()
     Path("other/tiny").write_text(Path("tiny").read_text().replace("2:0.", "2:0.0"))

@@ -57,6 +57,7 @@ def test_from_samples_its_parts_are_unbiased_and_its_interval_covers():
     assert "95% interval" in str(runs[0])
 
 
+@pytest.mark.slow
 def test_a_model_is_probed_as_it_trains():
     def loss(params, state, batch, key, train):
         scaled = batch / (jnp.abs(batch).mean() if train else state)

@@ -15,7 +15,7 @@ import scipy.special
 
 import sgdjax as sj
 from sgdjax.problems import storage
-from tests.support.random_methods import cases, pick, random_rule, random_schedule
+from tests.support.random_methods import pick, random_rule, random_schedule
 
 ROWS = 60
 
@@ -144,7 +144,8 @@ def plain_loop(model, rule, rate, sampler, estimator, seed, steps):
     return rule.scored(np.array(path))
 
 
-@pytest.mark.parametrize("seed", cases(quick=4, total=150))
+@pytest.mark.quick_cases(3)
+@pytest.mark.parametrize("seed", range(150))
 def test_a_sweep_takes_the_steps_of_a_plain_loop(seed, monkeypatch):
     random = np.random.default_rng(seed)
     form = pick(random, ["dense", "int8", "sparse", "sparse"])

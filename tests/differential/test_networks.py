@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import sgdjax as sj
-from tests.support.random_methods import cases, is_largest, pick, random_rule, random_schedule
+from tests.support.random_methods import is_largest, pick, random_rule, random_schedule
 
 ROWS, LENGTH, CHANNELS, STEPS = 48, 12, 40, 8
 
@@ -83,7 +83,8 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("seed", cases(quick=2, total=2 * len(LAYERS)))
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("seed", range(2 * len(LAYERS)))
 def test_a_sweep_takes_the_steps_of_a_plain_loop(seed):
     random = np.random.default_rng(seed)
     names = [list(LAYERS)[-1 - seed % len(LAYERS)], pick(random, LAYERS)]

@@ -32,6 +32,7 @@ def chosen(problem, optimizer=sj.optim.sgd, **parts):
     return DenseCpu.choose(problem, job, Workload.of(problem, job, 2), Devices.current("cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss, classes", [("logistic", 2), ("softmax", 4)])
 @pytest.mark.parametrize(
     "shape",
@@ -80,6 +81,7 @@ def test_it_declines_what_it_would_not_speed_up(parts):
     assert chosen(problem_of("ridge"), **parts) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rates", [[0.01], [0.01, 0.02]])
 def test_whole_numbers_stored_as_bytes_take_the_same_steps(monkeypatch, rates):
     seen = prefer(monkeypatch, DenseCpu)
@@ -98,6 +100,7 @@ def test_a_diverging_run_leaves_its_neighbours_alone(monkeypatch, by_matrices):
     assert not np.isfinite(result["params"].sel(learning_rate=1e30)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunking", [Chunking(4, False, True), Chunking(16, True)])
 @pytest.mark.parametrize(
     "backend, estimator",

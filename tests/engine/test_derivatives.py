@@ -30,6 +30,7 @@ def at_start(problem, name, **options):
     return sj.sweep(problem, metrics=name, **settings)[name].item(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"layout": "accelerator"}], ids=["cpu", "accelerator"])
 def test_each_run_has_its_own_values(options):
     runs = dict(batch_size=4, learning_rate=[0.01, 0.1, 1e30], seeds=3, steps=9, records=2)
@@ -45,6 +46,7 @@ def test_each_run_has_its_own_values(options):
     assert (final[1, :2] == WIDTH - 3).all() and np.isinf(final[:, 2]).all()
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_agrees_with_its_dense_derivatives():
     problem = sj.problems.cnn(X[:50, 4:].reshape(-1, 6, 6), SIGNS[:50], 2, activation=jnp.tanh)
     runs = dict(batch_size=5, learning_rate=0.1, seeds=1, steps=3, records=1)
@@ -81,6 +83,7 @@ def test_the_top_of_awkward_spectra(spectrum):
     assert top == pytest.approx(spectrum.max(), rel=3e-3, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_dropout_counts_as_noise_and_batch_statistics_see_shuffled_rows():
     def loss(params, state, batch, key, train):
         centred = batch - (batch.mean() if train else state)
@@ -93,11 +96,13 @@ def test_dropout_counts_as_noise_and_batch_statistics_see_shuffled_rows():
     assert at_start(problem, "top_curvature") == pytest.approx(1, abs=0.06)
 
 
+@pytest.mark.slow
 def test_the_noise_scale_is_infinite_at_a_minimum():
     problem = sj.problems.from_loss(lambda w, x: (w - x) ** 2, np.array([-2.0, 4.0]), 1.0)
     assert at_start(problem, "noise_scale") == np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, "float32"])
 def test_the_gradient_norm_goes_as_low_as_its_float_allows(dtype):
     runs = dict(batch_size=N, learning_rate=0.5, seeds=1, steps=1000, records=4, dtype=dtype)
@@ -119,6 +124,7 @@ def test_with_l1_the_gradient_norm_is_that_of_the_gradient_mapping():
     assert 0 < result["nonzeros"][1] == np.count_nonzero(params[1]) < WIDTH / 2
 
 
+@pytest.mark.slow
 def test_they_keep_within_the_memory_or_refuse():
     problem = sj.problems.mlp(np.tile(X, (20, 1)), np.tile(SIGNS, 20), hidden=[128, 128])
     runs = dict(batch_size=1, learning_rate=[0.01, 0.1], seeds=8, steps=50, metrics=NAMES)

@@ -58,6 +58,7 @@ def test_four_devices_run_and_extend_a_sweep_whose_seeds_they_do_not_divide(tmp_
     assert_as_on_one_device(tmp_path / "0.nc", "4 x cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_hosts_share_the_seeds_and_each_gets_the_whole_result(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:

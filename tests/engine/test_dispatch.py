@@ -38,6 +38,7 @@ def assert_same(result, expected):
     xr.testing.assert_equal(result["gradient_evaluations"], expected["gradient_evaluations"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [sj.samplers.nice, sj.samplers.independent])
 def test_the_accelerator_path_joins_batch_sizes_and_agrees(sampler, tasks, monkeypatch):
     monkeypatch.setattr(dispatch, "BACKENDS", [General])
@@ -46,6 +47,7 @@ def test_the_accelerator_path_joins_batch_sizes_and_agrees(sampler, tasks, monke
     assert_same(result, on_cpu_path(sampler))
 
 
+@pytest.mark.slow
 def test_a_small_memory_budget_splits_seeds_and_points(tasks, monkeypatch):
     monkeypatch.setattr(devices, "core_count", lambda: 2)
     result = sj.sweep(small_problem(), layout="cpu", memory=4000, **{**SETTINGS, "batch_size": [8]})
@@ -154,6 +156,7 @@ def test_an_option_that_xla_rejects_is_left_out(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_mixes_examples_is_measured_without_padding():
     def loss(params, state, batch, key, train):
         return (params * (batch - batch.mean())) ** 2, state
@@ -182,6 +185,7 @@ def test_jobs_with_other_settings_do_not_share_a_loop():
         assert len(dispatch.stacks_for(problem, metrics, results, card, [General])) == count
 
 
+@pytest.mark.slow
 def test_the_cores_share_the_step_sizes_of_a_lone_seed(tasks, monkeypatch):
     expected = on_cpu_path().sel(batch_size=[8], seed=[0])
     monkeypatch.setattr(devices, "core_count", lambda: 2)

@@ -48,6 +48,7 @@ def test_the_reference_takes_over_from_a_backend_that_breaks(backend, stage, mon
         xr.testing.assert_allclose(sj.sweep(**sweep, **RUNS), expected)
 
 
+@pytest.mark.slow
 def test_the_reference_rewrites_nothing_in_its_steps_or_its_metrics(monkeypatch):
     sweep = dict(problem=sj.problems.cnn(X, X[:, 0] > 0, channels=[3]), **RUNS)
     monkeypatch.setattr("sgdjax._traces.substitution._replaced", moved)

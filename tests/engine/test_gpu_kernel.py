@@ -158,6 +158,7 @@ def test_the_kernel_agrees_with_the_cpu(loss, width, points, settings, monkeypat
     xr.testing.assert_allclose(result["loss"], expected["loss"], rtol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8, 9, 20, 32, 33])
 def test_the_kernel_is_handed_each_steps_rows_without_their_padding(size, as_if_hopper):
     problem, steps, seeds = small_problem().on_device(), 5, 3

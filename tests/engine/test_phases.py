@@ -34,6 +34,7 @@ def test_phases_take_the_public_steps(capacities, estimator):
     assert capacities == [2, 6, 18]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_from_the_middle_of_a_phase(capacities, tmp_path):
     settings = dict(sampler=GROWING, batch_size=2, learning_rate=0.1, seeds=2, metrics=["loss"])
     sweep = functools.partial(sj.sweep, problem_of("ridge"), records=1, **settings)

@@ -66,6 +66,7 @@ def test_batch_sizes_share_the_kernel(lowered, monkeypatch, study, loops, measur
     assert collections.Counter(lowered) == {"start": 1, "advance": loops, "measure": measures}
 
 
+@pytest.mark.slow
 def test_small_batches_of_a_network_share_a_stack(lowered):
     sweep_twelve(NETWORK, seeds=2)
     assert collections.Counter(lowered) == {"start": 3, "advance": 4, "measure": 3}

@@ -18,6 +18,7 @@ from tests.support.replay import compilations, small_problem
 BRIEFLY = dict(learning_rate=0.1, seeds=1, steps=1, records=1)
 
 
+@pytest.mark.slow
 def test_a_variable_changed_between_sweeps_reaches_every_function_that_reads_it():
     factor = 1.0
     problem = sj.problems.from_function(lambda w: factor * w @ w / 2, [1.0])
@@ -33,6 +34,7 @@ def test_a_variable_changed_between_sweeps_reaches_every_function_that_reads_it(
         np.testing.assert_allclose(result["loss"][0, -1], factor * w**2 / 2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_so_does_one_that_a_problem_sampler_or_estimator_class_reads():
     from sklearn.preprocessing import StandardScaler
 
@@ -71,6 +73,7 @@ def test_so_does_one_that_a_problem_sampler_or_estimator_class_reads():
         np.testing.assert_allclose(result["loss"][0, 0], (mean**2 + (mean + 4) ** 2) / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -86,6 +89,7 @@ def test_a_rebuilt_but_equal_function_compiles_nothing(settings):
     assert not compiled
 
 
+@pytest.mark.slow
 def test_what_old_sweeps_closed_over_is_let_go(monkeypatch):
     monkeypatch.setattr(programs, "CACHE_BYTES", 10 * 2**20)
     arrays = []
@@ -129,6 +133,7 @@ def test_only_programs_that_could_deadlock_a_cpu_run_alone(function, runs_alone)
         assert program.compile(jnp.ones((2, 3, 3))).runs_alone == runs_alone
 
 
+@pytest.mark.slow
 def test_so_does_one_that_only_a_long_batch_reads():
     def loss(params, state, batch, key, train):
         groups = batch.reshape(-1, 4) if train else batch
@@ -171,6 +176,7 @@ scaled_under_vmap = jax.custom_batching.custom_vmap(in_each_row)
 scaled_under_vmap.def_vmap(lambda size, is_mapped, rows: (scaled(rows), True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner",
     [
@@ -196,6 +202,7 @@ def test_so_does_one_that_is_read_where_jax_keeps_its_own_traces(inner, monkeypa
         sj.sweep(problem, checkpoint=tmp_path, **settings)
 
 
+@pytest.mark.slow
 def test_a_rule_for_vmap_that_has_changed_is_never_run_again(monkeypatch):
     def loss(w, x):
         return w * scaled_under_vmap(x)
@@ -207,6 +214,7 @@ def test_a_rule_for_vmap_that_has_changed_is_never_run_again(monkeypatch):
         np.testing.assert_allclose(result["params"], -0.1 * factor, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_tuning_never_reuses_what_a_callback_measured(monkeypatch, tmp_path):
     def metric(w):
         return jax.pure_callback(scaled_in_numpy, w[0], w[0] ** 2, vmap_method="expand_dims")

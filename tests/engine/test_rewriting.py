@@ -77,6 +77,7 @@ def test_convolutions_inside_calls_are_unfolded_and_wide_ones_are_left(
     assert_same(model, X, kernel, convolutions_left, unfolds=True)
 
 
+@pytest.mark.slow
 def test_a_network_too_large_for_the_memory_runs_in_parts_with_the_same_results(monkeypatch):
     X = np.random.default_rng(0).normal(size=(90, 12))
     problem = sj.problems.cnn(X, X[:, 0] > 0, channels=[4], hidden=[64])

@@ -47,6 +47,7 @@ def assert_same_iterates(monkeypatch, problem, tolerance=1e-9, **settings):
     return lazy["params"].values, general["params"].values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_averaged", [False, True])
 @pytest.mark.parametrize("l1", [0, 0.002])
 @pytest.mark.parametrize("estimator", [sj.estimators.minibatch, sj.estimators.saga])
@@ -63,6 +64,7 @@ def test_each_way_to_fall_behind(monkeypatch, estimator, l1, is_averaged):
         assert np.array_equal(lazy == 0, general == 0) and (lazy == 0).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_problems_and_samplers(monkeypatch, seed):
     random = np.random.default_rng(seed)
@@ -84,6 +86,7 @@ def test_random_problems_and_samplers(monkeypatch, seed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [sj.estimators.minibatch, sj.estimators.saga])
 def test_step_sizes_that_shrink_the_scale_to_nothing_or_flip_it(monkeypatch, estimator):
     problem = problem_of(l2=10.0, l1=0.002, intercept=True)
@@ -92,6 +95,7 @@ def test_step_sizes_that_shrink_the_scale_to_nothing_or_flip_it(monkeypatch, est
         assert_same_iterates(monkeypatch, problem, learning_rate=rates, **settings)
 
 
+@pytest.mark.slow
 def test_a_million_steps_in_float32(monkeypatch):
     problem, settings = problem_of(l2=1e-3, l1=1e-4), dict(seeds=1, steps=10**6, learning_rate=0.05)
     optimizer = sj.optim.averaged(sj.optim.sgd, decay=0.999)
@@ -108,6 +112,7 @@ def test_a_diverging_run_leaves_its_neighbour_alone(monkeypatch):
     np.testing.assert_allclose(both.sel(learning_rate=[0.1]), alone, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_under_the_other_backend(monkeypatch, tmp_path):
     settings = dict(optimizer=sj.optim.averaged(sj.optim.sgd), estimator=sj.estimators.saga)
     settings |= dict(
@@ -128,6 +133,7 @@ def by_last_norm(learning_rate):
     return optax.GradientTransformation(lambda _: jnp.zeros(()), update)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes, settings",
     [
@@ -146,6 +152,7 @@ def test_other_rules_and_regularisers_keep_the_general_step(monkeypatch, changes
     assert not seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size, classes", [(1, 2), (4, 3)])
 @pytest.mark.parametrize("estimator", [sj.estimators.minibatch, sj.estimators.saga])
 def test_no_step_copies_an_array_of_all_features_or_rows(estimator, batch_size, classes):

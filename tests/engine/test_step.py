@@ -18,6 +18,7 @@ def runs(method, seeds):
     return jax.vmap(one)(seeds)
 
 
+@pytest.mark.slow
 def test_jitted_scanned_and_vmapped_steps_equal_numpy():
     sampler = sj.samplers.nice(N, 4)
     with jax.numpy_dtype_promotion("strict"):
@@ -47,6 +48,7 @@ def test_updates_get_exactly_the_batchs_value_gradient_and_objective():
     assert state.optimizer_state[0] < 1e-6
 
 
+@pytest.mark.slow
 def test_the_start_the_model_and_the_optimizer_each_have_their_own_randomness():
     def noise(key):
         return jax.random.normal(key, (3,))
@@ -75,6 +77,7 @@ def test_parts_that_do_not_fit_are_refused(optimizer, sampler, message):
         sj.method(small_problem(), optimizer, sampler)
 
 
+@pytest.mark.slow
 def test_the_full_batch_goes_through_a_problems_own_take():
     @sj.pytree
     class Doubled(sj.problems.LinearProblem):

@@ -11,6 +11,7 @@ from tests.support.replay import L2, N, arrays, objective, small_problem
 ESTIMATORS = [sj.estimators.saga, sj.estimators.svrg]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_the_defaults_meet_their_tolerance_with_the_predicted_work(estimator, tmp_path):
     problem, tolerance, factory = small_problem(), 1e-20, sj.samplers.replacement
@@ -35,6 +36,7 @@ def test_the_defaults_meet_their_tolerance_with_the_predicted_work(estimator, tm
         np.testing.assert_array_equal(resumed[name][:, -1], short[name][:, -1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [sj.estimators.svrg, sj.estimators.sarah])
 def test_each_seed_has_its_own_refreshes_whatever_runs_beside_it(estimator):
     settings = {"estimator": estimator, "batch_size": 4, "steps": 60, "records": 60}
@@ -47,6 +49,7 @@ def test_each_seed_has_its_own_refreshes_whatever_runs_beside_it(estimator):
     np.testing.assert_allclose(among, alone["params"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_svrg_with_a_seed_keeps_the_refresh_steps_of_stored_checkpoints():
     settings = {"batch_size": 4, "learning_rate": 0.1, "seeds": 2, "steps": 60, "records": 60}
     result = sj.sweep(small_problem(), estimator=sj.estimators.svrg(seed=0), **settings)
@@ -54,6 +57,7 @@ def test_svrg_with_a_seed_keeps_the_refresh_steps_of_stored_checkpoints():
         assert np.flatnonzero(np.diff(work) > 8).tolist() == [0, 6, 7, 11, 13, 19, 20, 23, 29, 56]
 
 
+@pytest.mark.slow
 def test_svrgs_intervals_cover_the_mean_over_all_refresh_steps():
     """The mean comes from NumPy runs."""
     seeds, groups, steps, rate, probability = 32, 100, 12, 0.1, 0.2

@@ -121,6 +121,7 @@ def test_svrg_matches_its_formula_and_counts_every_gradient(case):
         w = w - RATE * expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [logistic, sparse_softmax, custom_loss])
 def test_sarah_matches_its_formula_and_counts_every_gradient(case):
     (problem, gradients, l2), batches = case(), awkward_batches(6)
@@ -155,6 +156,7 @@ def test_svrg_refreshes_at_its_rate_even_if_the_runs_stand_at_different_steps():
     assert np.mean(costs > 2) == pytest.approx(1 / N, abs=0.008)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds_outside", [True, False])
 def test_under_vmap_only_the_runs_that_refresh_make_a_pass(seeds_outside):
     passes = []
@@ -191,6 +193,7 @@ def test_under_vmap_only_the_runs_that_refresh_make_a_pass(seeds_outside):
     assert len(passes) == refreshes < costs.size / 4
 
 
+@pytest.mark.slow
 def test_svrg_runs_can_be_differentiated():
     problem, sampler = logistic()[0], sj.samplers.nice(N, 3)
 

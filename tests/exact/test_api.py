@@ -120,6 +120,7 @@ def test_one_dimension_with_curvatures_of_both_signs():
     assert curve[-1] == np.inf and not np.isnan(curve).any()
 
 
+@pytest.mark.slow
 def test_sweeps_average_to_the_curves_and_converge_just_under_the_limit():
     problem, sampler = _regression(40, 4, l2=0.1), sj.samplers.nice(40, 30)
     limit = sj.exact.stability_limit(problem, sampler)

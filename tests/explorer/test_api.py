@@ -34,6 +34,7 @@ def built(*arguments, **options):
     return data, data["scenes"][0]
 
 
+@pytest.mark.slow
 def test_tuning_finds_the_step_size_that_suits_the_functions_scale():
     """On `k |p|^2 / 2`, gradient descent is at its fastest at 1 / k and diverges past 2 / k."""
     page = sj.playground(lambda p: 7 + 500 * p @ p, {"SGD": optax.sgd}, grid=4, steps=10)
@@ -42,11 +43,13 @@ def test_tuning_finds_the_step_size_that_suits_the_functions_scale():
     assert scene["baseline"] == 7
 
 
+@pytest.mark.slow
 def test_tuning_does_not_leap_out_of_a_well_to_where_the_function_keeps_falling():
     _, scene = built(lambda p: p @ p + 0.3 * p[0] ** 3, {"Lion": optax.lion}, grid=4)
     assert scene["races"][0]["learningRate"] <= 1
 
 
+@pytest.mark.slow
 def test_a_page_is_one_file_and_shows_in_a_notebook(tmp_path):
     page = sj.playground("saddle", {"SGD": optax.sgd(0.1)}, grid=2, steps=3)
     page.save(tmp_path / "new" / "page.html")
@@ -65,6 +68,7 @@ def test_packing_loses_nothing(grid):
         np.testing.assert_array_equal(unpacked(packed(values, grid)), values.ravel())
 
 
+@pytest.mark.slow
 def test_losses_are_measured_from_the_minimum_and_not_from_the_maps_samples():
     def ripples(p, sin=jnp.sin):
         return p[0] ** 2 + p[1] ** 2 + sin(4 * p[0])
@@ -108,6 +112,7 @@ def test_a_deeper_well_that_only_a_run_finds_becomes_the_baseline():
     assert scene["baseline"] == pytest.approx(-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -136,6 +141,7 @@ def test_a_run_that_goes_far_astray_and_comes_back_has_not_diverged():
     assert np.abs(run.points[1]).min() > 90 and run.losses[-1] < 1e-3
 
 
+@pytest.mark.slow
 def test_optimizers_have_colours_that_are_easy_to_tell_apart():
     names = ["Lion", "AdamW", "Muon", "SGD", "sgd", "Momentum", "mine", "method 1", "method 2"]
     data, _ = built(lambda p: p @ p, dict.fromkeys(names, SGD["SGD"]), grid=1, steps=1)
@@ -165,6 +171,7 @@ def test_the_loss_scale_ends_above_rounding():
     assert scene["resolution"] == -2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "landscape",
     [
@@ -179,6 +186,7 @@ def test_the_page_opens_where_the_function_is_defined(landscape):
     assert np.all(np.diff(losses) <= 0) and losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_a_schedule_free_run_is_drawn_and_scored_at_its_average():
     def bowl(p):
         return p @ p

@@ -139,6 +139,7 @@ def centres(page, selector):
     return np.array([[box["x"] + box["width"] / 2, box["y"] + box["height"] / 2] for box in boxes])
 
 
+@pytest.mark.slow
 def test_a_click_draws_the_paths_and_losses_that_python_computes(visit, usual):
     page, landscape = visit(usual), sj.landscapes.two_minima()
     click(page, 0.8, 0.9)
@@ -198,6 +199,7 @@ def test_only_newton_reaches_the_end_of_rosenbrocks_valley(visit, usual):
     assert np.linalg.norm(paths["SGD"][-1] - paths["SGD"][0]) < 0.3
 
 
+@pytest.mark.slow
 def test_a_sentence_shows_only_beside_its_own_race(visit, usual):
     page = visit(usual)
     choose(page, landscape="saddle")
@@ -212,6 +214,7 @@ def test_a_sentence_shows_only_beside_its_own_race(visit, usual):
         assert "stalls" in page.inner_text("main")
 
 
+@pytest.mark.slow
 def test_each_choice_of_step_sizes_is_explained(visit, usual):
     page = visit(usual)
     for choice, rate, words in [
@@ -224,6 +227,7 @@ def test_each_choice_of_step_sizes_is_explained(visit, usual):
         assert column(page, "rate")[0] == rate and words in page.inner_text("#choice-meaning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fn", "least_shown"),
     [
@@ -244,6 +248,7 @@ def test_a_run_that_falls_off_the_map_shows_its_own_loss(visit, own, name, fn, l
     assert page.inner_text("#loss-heading") == "Loss" and column(page, "where")[0] == "off the map"
 
 
+@pytest.mark.slow
 def test_the_axis_follows_the_runs_on_show(visit, own):
     page = visit(own)
     choose(page, landscape="fit")
@@ -291,6 +296,7 @@ def test_a_touch_elsewhere_ends_the_fading_as_a_mouse_does(visit, usual):
     assert 30 < len(drawn(page, 0)) < 50 and page.locator(".faded").count() == 0
 
 
+@pytest.mark.slow
 def test_everything_works_by_keyboard_at_phone_width(visit, usual):
     page, window = visit(usual, width=320), sj.landscapes.valley().window
     for key in "Tab", "ArrowDown":
@@ -339,6 +345,7 @@ def test_the_table_follows_the_slider_and_dims_what_is_off(visit, usual):
     assert column(page, "rate")[-1].endswith("*") and "curvature" in page.inner_text("#footnote")
 
 
+@pytest.mark.slow
 def test_leaving_the_map_and_diverging_are_marked_when_they_happen(visit, usual):
     """At step size 0.1, y is multiplied by -4 at each step: 0.6, -2.4, 9.6, -38."""
     page = visit(usual)
@@ -356,6 +363,7 @@ def test_leaving_the_map_and_diverging_are_marked_when_they_happen(visit, usual)
     assert np.all((inside > 0) & (inside < box["width"]))
 
 
+@pytest.mark.slow
 def test_runs_that_coincide_can_each_be_found(visit, usual):
     page = visit(usual)
     choose(page)
@@ -369,6 +377,7 @@ def test_runs_that_coincide_can_each_be_found(visit, usual):
     assert page.locator(".faded").count() == 0
 
 
+@pytest.mark.slow
 def test_the_noise_floor_follows_the_batch_size(visit, usual):
     page = visit(usual)
     choose(page, landscape="gradient noise")
@@ -384,6 +393,7 @@ def test_the_noise_floor_follows_the_batch_size(visit, usual):
         assert ticks(page).tolist() == axis and page.is_visible("#watch")
 
 
+@pytest.mark.slow
 def test_back_returns_to_the_same_menus_map_and_numbers(visit, usual):
     page = visit(usual)
     choose(page, landscape="valley", choice="large")
@@ -406,6 +416,7 @@ def test_back_returns_to_the_same_menus_map_and_numbers(visit, usual):
     assert page.input_value("#choice") == "lesson"
 
 
+@pytest.mark.slow
 def test_on_a_phone_the_slider_and_names_are_in_view_with_the_map_or_the_chart(visit, usual):
     page = visit(usual, width=390)
     page.set_viewport_size({"width": 390, "height": 664})
@@ -418,6 +429,7 @@ def test_on_a_phone_the_slider_and_names_are_in_view_with_the_map_or_the_chart(v
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forced", ["none", "active"])
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_newtons_line_stands_out_in_every_theme(visit, usual, scheme, forced):
@@ -435,6 +447,7 @@ def test_newtons_line_stands_out_in_every_theme(visit, usual, scheme, forced):
         assert np.sum(np.abs(before - after) > 0.6) > 150
 
 
+@pytest.mark.slow
 def test_a_users_function_optimizers_and_names_in_a_notebook(visit, tmp_path):
     def bowl(p):
         return jnp.log(p[0]) ** 2 + p[1] ** 2 - 3

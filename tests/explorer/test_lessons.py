@@ -15,6 +15,7 @@ def data(usual_page):
     return data_of(usual_page)
 
 
+@pytest.mark.slow
 def test_the_usual_page_is_small(usual_page):
     assert len(usual_page.html.encode()) < 5e6
 
@@ -38,6 +39,7 @@ def test_small_and_large_lie_on_either_side_of_the_opening_step_size(data):
             assert 1.99 < own / small < 5.01 and 1.99 < large / own < 5.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "steps", "is_true"),
     [

@@ -25,6 +25,7 @@ def means(path, start=0, decay=1.0):
     )
 
 
+@pytest.mark.slow
 def test_uniform_tail_and_exponential_means_are_numpys_at_every_step(monkeypatch):
     seen, grid = prefer(monkeypatch, DenseCpu), {"average_start": [0.0, 5.0]}
     grid["average_decay"] = [0.7, 1.0]

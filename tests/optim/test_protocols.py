@@ -199,6 +199,7 @@ def test_every_optimizer_that_optax_exports_has_a_case():
     assert found | {"MultiSteps"} == {name.split(",")[0] for name in CASES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factory", "protocol"), CASES.values(), ids=CASES)
 def test_it_takes_the_steps_of_a_plain_loop_and_counts_its_passes(factory, protocol):
     scored, passes, start = run(method_of(factory(RATE)))
@@ -233,6 +234,7 @@ def swept(**settings):
     return params, result["gradient_evaluations"].squeeze()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -252,6 +254,7 @@ def test_a_sweep_scores_and_returns_the_plain_loops_parameters(name):
     assert work == SIZE * sum(passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "protocol"), [(optax.adadelta, ""), (optax.polyak_sgd, "value")]
 )
@@ -356,6 +359,7 @@ def test_what_no_loop_could_run_is_refused(optimizer, options, message):
         jax.eval_shape(lambda: method.step(method.init(KEY)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_key", [jax.random.PRNGKey, jax.random.key])
 def test_a_rules_key_differs_by_seed(make_key):
     def update(grad, key, params=None):
@@ -389,6 +393,7 @@ def falling(steps):
     return optax.linear_schedule(1.0, 0.0, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "period"), [(accumulating, 4), (sj.optim.by_name("optax.contrib.sam"), 2)]
 )

@@ -62,6 +62,7 @@ def assert_follows(result, path):
     np.testing.assert_allclose(result["params"], path[-1], atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["minibatch", "saga", "svrg", "sarah"])
 def test_every_estimator_takes_numpys_proximal_steps(name):
     result = swept(estimator=getattr(sj.estimators, name), learning_rate=0.05)
@@ -163,6 +164,7 @@ def test_plain_sgd_is_known_by_what_it_does(optimizer, expected):
     assert can_take_proximal_steps(optimizer, lambda: params) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["ridge", "logistic"])
 def test_saga_at_its_default_step_size_finds_scikit_learns_support_exactly(loss):
     random, l1 = np.random.default_rng(0), 0.04

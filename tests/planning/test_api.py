@@ -29,6 +29,7 @@ def ridge_plan():
     return sj.plan(RIDGE, 1e-2)
 
 
+@pytest.mark.slow
 def test_an_exact_plan_ends_at_its_first_crossing_and_beats_the_recipe(ridge_plan):
     errors = _exact_errors(RIDGE, ridge_plan)
     assert ridge_plan.status == "exact" and errors[-1] <= 1e-2 < errors[:-1].min()
@@ -39,6 +40,7 @@ def test_an_exact_plan_ends_at_its_first_crossing_and_beats_the_recipe(ridge_pla
     assert 3 * ridge_plan.work < needed <= recipe.work and recipe.error <= 1e-2
 
 
+@pytest.mark.slow
 def test_the_printed_code_repeats_the_sweeps_run(ridge_plan):
     assert ridge_plan.sampling.by and callable(ridge_plan.learning_rate)
     namespace = {"problem": RIDGE}
@@ -71,6 +73,7 @@ def test_plans_hold_on_random_quadratics_with_indefinite_terms(seed):
     assert plan.work <= sj.planning.recipe(problem, tolerance).work
 
 
+@pytest.mark.slow
 def test_a_measured_plan_holds_on_fresh_seeds_and_reports_its_progress():
     problem, fractions = sj.problems.logistic(X, Y > 0, intercept=True), []
     plan = sj.plan(problem, 3e-2, importance=False, progress=fractions.append)
@@ -79,6 +82,7 @@ def test_a_measured_plan_holds_on_fresh_seeds_and_reports_its_progress():
     assert fractions == sorted(fractions) and fractions.count(1) == 1 and len(fractions) > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tolerance", [1e-1, 1e-3])
 def test_an_unconfirmed_plan_holds_on_nearly_separable_classes(tolerance):
     problem = sj.problems.logistic(X, X.sum(axis=1) > 0, l2=1e-4)
@@ -90,6 +94,7 @@ def test_an_unconfirmed_plan_holds_on_nearly_separable_classes(tolerance):
     assert plan.work < sj.planning.recipe(problem, tolerance).work / 5
 
 
+@pytest.mark.slow
 def test_a_custom_loss_gets_a_measured_plan_near_that_of_the_same_ridge():
     problem = sj.problems.from_loss(
         lambda params, row: (row[0] @ params["w"] - row[1]) ** 2 / 2,
@@ -127,6 +132,7 @@ def test_seconds_come_from_a_line_through_two_timings(monkeypatch):
     assert plan.seconds == pytest.approx(plan.steps * 1e-3 + plan.work * 1e-6)
 
 
+@pytest.mark.slow
 def test_a_plan_takes_float64_where_float32_steps_would_round_away():
     rows, optimum = X[:, :2] * [1, 0.05], np.array([1200.0, 2000.0])
     problem = sj.problems.ridge(rows, rows @ optimum, l2=0, init=optimum + 0.5)
@@ -153,6 +159,7 @@ def test_shifting_the_target_with_the_start_changes_no_plan(effort):
     assert (far.status, far.sampling, far.work) == (near.status, near.sampling, near.work)
 
 
+@pytest.mark.slow
 def test_a_measured_plan_is_checked_in_the_float_that_it_needs():
     def loss(w, row):
         return (row[0] @ w[:-1] + w[-1] - row[1]) ** 2 / 2
@@ -169,6 +176,7 @@ def test_a_plan_that_is_mostly_about_the_intercept_says_so():
         sj.plan(sj.problems.ridge(X, Y + 1e5, intercept=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["saga", "svrg"])
 def test_the_recipe_of_a_variance_reduced_method_reaches_its_tolerance(name):
     plan = sj.planning.recipe(RIDGE, 1e-2, estimator=getattr(sj.estimators, name)())

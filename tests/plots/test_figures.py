@@ -93,6 +93,7 @@ def test_given_axes_take_one_data_set_each_or_all_of_them(plot):
     assert sum(text.startswith("mine on set 1") for text in texts(figure)) >= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_legend_goes_where_it_is_asked(count):
     results = data_sets(count)

@@ -8,6 +8,7 @@ X = np.random.default_rng(0).normal(size=(30, 3))
 PROBLEM = sj.problems.ridge(X, X[:, 0] + np.arange(30) % 2, l2=0.1)
 
 
+@pytest.mark.slow
 def test_the_bound_the_exact_curve_and_the_runs_share_a_plot():
     ax = sj.plots.prediction(PROBLEM, batch_size=3, epochs=4, records=8, seeds=512)
     labels = [text.get_text() for text in ax.get_legend().get_texts()]

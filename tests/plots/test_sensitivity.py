@@ -34,6 +34,7 @@ def has_one_minimum(values):
     return (falls <= 1e-12).all() and (rises >= -1e-12).all()
 
 
+@pytest.mark.slow
 def test_the_line_follows_a_sweep_and_is_lowest_at_the_choice():
     _, [(rates, values)] = drawn(tuned())
     assert has_one_minimum(values)
@@ -51,6 +52,7 @@ def test_trials_stored_without_their_seeds_get_a_line_too():
     assert has_one_minimum(values)
 
 
+@pytest.mark.slow
 def test_only_trials_at_the_chosen_momentum_are_drawn():
     searched = {"optimizer": sj.optim.momentum, "hyperparameters": {"rho": sj.between(0, 0.99)}}
     result = sj.tune(PROBLEM, **searched, **RUNS)

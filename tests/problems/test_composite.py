@@ -27,6 +27,7 @@ def shrink(w, t):
     return w - jnp.clip(w, -0.1 * t, 0.1 * t)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [False, True])
 def test_a_box_that_excludes_the_start_has_scipys_optimum_and_saga_finds_it(intercept):
     problem = constrained(small_problem("ridge", l2=0, intercept=intercept), BOX)
@@ -47,6 +48,7 @@ def test_a_box_that_excludes_the_start_has_scipys_optimum_and_saga_finds_it(inte
     assert problem.predict(peer.x, X).shape == (N,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["averaged_adam", "optax.lookahead"])
 def test_every_rule_is_scored_within_the_constraint(name):
     def loss(params, example):
@@ -67,6 +69,7 @@ def test_every_rule_is_scored_within_the_constraint(name):
     assert sj.solve(problem).loss <= result["loss"].min() + 1e-6 < result["loss"][0, 0]
 
 
+@pytest.mark.slow
 def test_a_constraint_inside_a_proximal_map_holds_under_subgradient_steps_too():
     problem = penalized(FREE, lambda w: 0.1 * w.sum(), lambda w, t: jnp.maximum(w - 0.1 * t, 0))
     settings = dict(batch_size=8, learning_rate=0.05, seeds=4, steps=50)
@@ -74,6 +77,7 @@ def test_a_constraint_inside_a_proximal_map_holds_under_subgradient_steps_too():
     assert result["params"].min() == 0 and "suboptimality" not in result
 
 
+@pytest.mark.slow
 def test_subgradient_steps_leave_the_kink_of_a_norm():
     def group_shrink(w, t):
         return w * jnp.maximum(1 - 0.1 * t / jnp.linalg.norm(w), 0)
@@ -127,6 +131,7 @@ def test_an_optimum_that_is_not_found_is_withheld(free):
         )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_and_the_solve_notice_another_constraint(tmp_path):
     radius = [0.1]
     problem = constrained(FREE, lambda w: projections.projection_l2_ball(w, radius[0]))

@@ -39,6 +39,7 @@ def model_loss(params, state, batch, key, train):
 START = {"w": np.zeros(5), "b": 0}
 
 
+@pytest.mark.slow
 def test_a_users_loss_sweeps_like_the_built_in_model():
     ours = from_loss(loss, (X[:40], Y[:40]), START, regularizer=penalty, accuracy=is_right)
     built_in = sj.problems.logistic(X[:40], Y[:40], l2=0.1, intercept=True)

@@ -48,6 +48,7 @@ SEQUENTIAL = nn.Sequential(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [IsTrain(), Fitting(), Compiled(), SEQUENTIAL])
 def test_linen_layers_are_switched_however_they_were_set(module):
     problem = from_module(module, X, Y)
@@ -161,6 +162,7 @@ def test_a_module_whose_mode_cannot_be_set_is_refused(make, message):
         from_module(make(), X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -227,6 +229,7 @@ def test_an_ordinary_model_is_cleared_by_its_trace_alone(monkeypatch):
     from_model(loss, (X, Y), ({"params": variables.pop("params")}, variables))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["nnx", "equinox"])
 def test_from_model_gets_its_modules_in_inference_mode(library):
     if library == "nnx":
@@ -290,6 +293,7 @@ def test_a_loss_or_accuracy_that_stays_in_training_mode_is_refused(loss, accurac
         from_model(loss, X, (1.0, KEY), accuracy=accuracy)
 
 
+@pytest.mark.slow
 def test_each_row_has_its_own_draw_though_the_loss_takes_one_for_its_batch():
     def loss(w, state, x, key, train):
         return (w - x - jax.random.normal(key)) ** 2, state
@@ -307,6 +311,7 @@ def test_each_row_has_its_own_draw_though_the_loss_takes_one_for_its_batch():
     np.testing.assert_allclose(problem.loss(0.5), run["loss"], 1e-5)
 
 
+@pytest.mark.slow
 def test_dropout_that_acts_only_while_a_model_is_made_is_no_fault():
     def init(key):
         return {"w": 1.0, "name": "constant", **IsTrain().init(key, X, True)}, None
@@ -327,6 +332,7 @@ def squeezed(w, state, x, key, train):
     return optax.l2_loss(w + noisy, x[:, 0]), state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [over_the_batchs_mask, squeezed])
 def test_a_loss_that_draws_and_needs_a_real_batch_gets_one(loss):
     # At w = 1 either has a mean of 1, with a standard error of 0.009 at most.
@@ -336,6 +342,7 @@ def test_a_loss_that_draws_and_needs_a_real_batch_gets_one(loss):
     assert np.isfinite(run["noise_scale"]).all()
 
 
+@pytest.mark.slow
 def test_real_batches_do_not_share_their_draws():
     def loss(w, state, x, key, train):
         return w * jnp.sort(x) + jax.random.normal(key), state

@@ -73,6 +73,7 @@ def test_dependence_is_followed_through_calls(wrap):
     assert depends_on(function, 1.0) == [True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "part",
     [{"estimator": sj.estimators.saga}, {"sampler": sj.samplers.independent}],

@@ -67,6 +67,7 @@ class Linen(nn.Module):
         return nn.Dense(self.widths[1])(nn.Dropout(0.3, deterministic=not train)(x))
 
 
+@pytest.mark.slow
 def test_linen():
     module, (key, keys) = Linen([5, 3]), keys_of_run(SEED, STEPS)
 
@@ -98,6 +99,7 @@ def test_linen():
         sj.restore_params(problem, np.zeros(53))
 
 
+@pytest.mark.slow
 def test_nnx():
     nnx = flax_nnx()
 
@@ -126,6 +128,7 @@ def test_nnx():
     np.testing.assert_allclose(trained(X), history[-1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_built_nnx_module_is_left_alone_and_each_seed_has_its_own_dropout():
     nnx = flax_nnx()
     model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(4, 3, rngs=nnx.Rngs(0)))
@@ -154,6 +157,7 @@ class Equinox(eqx.Module):
         return self.last(self.dropout(jax.nn.relu(x), key=key)), state
 
 
+@pytest.mark.slow
 def test_equinox():
     def batched(model, x, state, key):
         mapped = jax.vmap(model, (0, None, 0), (0, None), axis_name="rows")
@@ -183,6 +187,7 @@ def test_equinox():
     np.testing.assert_allclose(logits, history[-1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_frozen_part_keeps_its_start_and_is_not_penalised():
     module = eqx.nn.MLP(4, 3, 5, 1, key=jax.random.key(0))
     problem = from_module(module, X, Y, frozen="layers.0", l2=0.5)
@@ -276,6 +281,7 @@ def test_a_module_that_does_not_fit_gets_one_clear_message(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_flax_and_equinox_are_optional():
     program = (
         "import sys; sys.modules.update(flax=None, equinox=None); import sgdjax as sj; "

@@ -58,6 +58,7 @@ def test_mlp_against_numpy(y, loss, expected):
     assert problem.loss(params) == pytest.approx(expected(dense(X, params)) + penalty, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "kernel_size", "with_channels"),
     [
@@ -76,6 +77,7 @@ def test_cnn_against_numpy(shape, kernel_size, with_channels):
     assert problem.loss(params) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_mlp_learns_what_no_line_separates_with_any_sampler():
     points = np.random.default_rng(1).uniform(-1, 1, size=(300, 2))
     labels = np.where(points.prod(axis=1) > 0, "same", "opposite")

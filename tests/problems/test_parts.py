@@ -58,6 +58,7 @@ def equinox_step(model, batch):
     return eqx.apply_updates(model, OPTIMIZER.update(gradient, OPTIMIZER.init(params), params)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "is_fixed", "is_model"),
     [(stock, True, False), (stock, False, True), (leaky, False, False), (leaky, True, True)],
@@ -84,6 +85,7 @@ def test_an_equinox_module_matches_a_plain_loop(make, is_fixed, is_model):
     np.testing.assert_allclose([run["first"][-1], restored(X[0])], model(X[0]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_parameters_alone_restore_a_model_unless_its_buffers_differ_by_run():
     shared = from_loss(squared, (X, Y), lambda key: Leaky(stock(key), jnp.array([2, 0, 1])))
     assert sj.restore_params(shared, np.zeros(21)).order.tolist() == [2, 0, 1]
@@ -151,6 +153,7 @@ def nnx_loss(model, state, batch, key, train):
     return (model(batch[0]) - batch[1]) ** 2, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_fixed", [False, True])
 @pytest.mark.parametrize("train", [False, True])
 def test_an_nnx_module_matches_a_plain_loop(train, is_fixed):
@@ -190,6 +193,7 @@ def test_a_loss_of_one_example_may_not_update_the_model():
         from_loss(squared, (X, Y), nnx_network(jax.random.key(0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 @pytest.mark.parametrize("is_fixed", [False, True])
 def test_keys_in_a_models_state_differ_by_seed(make_key, is_fixed):

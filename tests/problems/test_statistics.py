@@ -86,6 +86,7 @@ def history(problem, optimizer):
     return jax.lax.scan(step, method.init(KEY), length=STEPS)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_the_statistics_are_those_of_the_scored_weights(rule):
     problem = from_module(Linen(), X, Y)
@@ -104,6 +105,7 @@ def test_the_statistics_are_those_of_the_scored_weights(rule):
     np.testing.assert_allclose(run["loss"][-1], expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -129,6 +131,7 @@ def test_averaging_leaves_the_training_as_it_was(make):
     np.testing.assert_allclose(run["loss"][0, -1], problem.loss(params, state), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [float, int])
 def test_averaging_leaves_alone_a_state_that_follows_the_weights_a_step_later(dtype):
     def loss(w, state, x, key, train):
@@ -141,6 +144,7 @@ def test_averaging_leaves_alone_a_state_that_follows_the_weights_a_step_later(dt
     np.testing.assert_allclose(trained, plain, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_both_sets_of_statistics_resume(tmp_path):
     problem = from_module(lambda key: Equinox(key, "ema"), X, Y)
     runs = RUNS | dict(optimizer=RULES["averaged"], records=[3])
@@ -156,6 +160,7 @@ def test_frozen_arrays_are_not_held_twice():
     assert jax.eval_shape(method.init, KEY).estimator_state is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Linen, nnx_module, lambda: Equinox], ids=["linen", "nnx", "eqx"])
 def test_a_frozen_part_stays_as_it_was_and_trains_the_rest_as_it_is_scored(make):
     problem = from_module(make(), X, Y, frozen="backbone")
@@ -167,6 +172,7 @@ def test_a_frozen_part_stays_as_it_was_and_trains_the_rest_as_it_is_scored(make)
     assert run["loss"][-1] < run["loss"][0]
 
 
+@pytest.mark.slow
 def test_statistics_outside_the_frozen_part_still_move():
     problem = from_module(Linen(), X, Y, frozen="Dense_0")
     variables = sj.restore_params(problem, sj.sweep(problem, learning_rate=0.1, **RUNS).sel(seed=0))

@@ -22,6 +22,7 @@ class Table(eqx.Module):
         return self.scores[tokens]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("y", "labels"),
     [(Y, Y), (Y % 2, Y % 2), (np.eye(4)[Y], Y), (LETTERS[Y], LETTERS[Y])],

@@ -27,6 +27,7 @@ def by_group(values):
     return from_values(values, group=list(range(GROUPS)))
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_exact_mean_where_students_do_not(runs):
     for rate, (values, exact) in runs.items():
         table = sj.summary(by_group(values), by="group")
@@ -80,6 +81,7 @@ def test_normal_seeds_nearly_always_get_students_interval(seeds):
     assert np.isclose(intervals(values, metric="loss"), student).all(axis=0).mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_a_gap_is_found_as_often_as_by_students_test():
     a, b = np.random.default_rng(0).normal(2.35, 0.04, (2, 100, 5, 2))
     b += 0.12
@@ -104,6 +106,7 @@ def test_a_few_skewed_seeds_are_covered(seeds, least, records, attrs):
     assert np.mean(stats.ttest_1samp(values[..., -1], exact, axis=1).pvalue > 0.05) < 0.87
 
 
+@pytest.mark.slow
 def test_svrg_is_covered_when_no_seed_still_waits_for_a_refresh():
     data = sj.datasets.standardize(sj.datasets.builtin("breast_cancer"))
     problem = sj.problems.logistic(data.X, data.y, l2=0.1)

@@ -92,6 +92,7 @@ def test_sweeps_equal_numpy_at_every_step(monkeypatch, factory, loss, nonconvex,
     np.testing.assert_allclose(result["epoch"], np.divide(work, N))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"epochs": 3.5}, {"passes": 3.5}])
 def test_a_growing_run_is_recorded_as_soon_as_each_share_of_its_rows_is_drawn(length):
     settings = dict(batch_size=[1, 4], learning_rate=0.1, seeds=1, records=7, metrics=["loss"])
@@ -104,6 +105,7 @@ def test_a_growing_run_is_recorded_as_soon_as_each_share_of_its_rows_is_drawn(le
         np.testing.assert_allclose(own["epoch"] * N, own["gradient_evaluations"])
 
 
+@pytest.mark.slow
 def test_a_budget_holds_for_growing_batches_that_cost_more_than_their_rows():
     settings = dict(batch_size=1, learning_rate=0.1, seeds=3, passes=40, metrics=["loss"])
     result = sj.sweep(RIDGE, sampler=growing, estimator=sj.estimators.svrg, **settings)

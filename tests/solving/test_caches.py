@@ -62,6 +62,7 @@ BUILDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
 def test_the_optimum_and_its_gradients_follow_a_global(build):
     problem = build()
@@ -73,6 +74,7 @@ def test_the_optimum_and_its_gradients_follow_a_global(build):
         np.testing.assert_allclose(gradients, value * X * (X @ LEAST_SQUARES - Y)[:, None])
 
 
+@pytest.mark.slow
 def test_a_sweep_measures_the_distance_to_the_present_optimum():
     problem = from_function(lambda w: (w - SETTING["value"]) ** 2 / 2, 0.0)
     for SETTING["value"] in (1.0, 3.0):
@@ -89,6 +91,7 @@ def test_the_optimum_follows_a_refitted_scaler():
         np.testing.assert_allclose(sj.solve(problem).params, X.mean(0) / seen.std(0))
 
 
+@pytest.mark.slow
 def test_a_plan_follows_a_global_that_changes_only_the_curvature():
     problem = from_loss(
         lambda w, row: SETTING["value"] * (row[0] @ w - row[1]) ** 2, (X, Y), [0, 0, 0]
@@ -105,6 +108,7 @@ def test_exact_curves_refuse_what_only_looks_like_ridge(name):
         sj.exact.stability_limit(BUILDERS[name](), sj.samplers.single(40))
 
 
+@pytest.mark.slow
 def test_compiled_programs_keep_only_recent_losses_alive():
     def compiled(target):
         def loss(w):
@@ -119,6 +123,7 @@ def test_compiled_programs_keep_only_recent_losses_alive():
     assert [loss() for loss in losses[:4]] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_solve_leaves_no_float64_copy_for_a_sweep_to_meet():
     centre = np.ones(3)
     problem = sj.problems.from_loss(
@@ -129,6 +134,7 @@ def test_a_solve_leaves_no_float64_copy_for_a_sweep_to_meet():
     np.testing.assert_allclose(result["params"][0], solution.params, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_problem_that_a_jit_closed_over_still_runs_in_float64():
     X, y = np.array([[1.0], [2.0], [-1.0]]), np.array([1, 0, 0])
     problem, twin = (sj.problems.logistic(X, y) for _ in range(2))

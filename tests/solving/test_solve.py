@@ -21,6 +21,7 @@ from tests.support.linear_models import data
 X, Y = data("logistic")
 
 
+@pytest.mark.slow
 def test_a_solve_is_done_once_in_float64_and_keeps_nothing_alive():
     problem = logistic(X, Y)
     solution = sj.solve(problem)

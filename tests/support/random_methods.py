@@ -6,14 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 
 import sgdjax as sj
-
-
-def cases(quick, total):
-    """Seeds to parametrise a test with. All but the first few run only with --all."""
-    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(total)]
 
 
 def pick(random, choices):

@@ -39,6 +39,7 @@ def test_svrg_spends_the_budget_on_average():
     np.testing.assert_allclose(spent, [0, 10, 30], rtol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "dearest_step"),
     [
@@ -80,6 +81,7 @@ def test_a_comparison_shares_the_budget_unless_a_method_has_its_own_length():
     assert spent == [4 * N, 4 * N, 8]
 
 
+@pytest.mark.slow
 def test_a_schedule_ends_with_the_budget_or_is_refused():
     lengths = []
 

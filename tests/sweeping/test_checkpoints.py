@@ -34,6 +34,7 @@ def noisy_momentum(learning_rate):
     return optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.sgd(learning_rate, momentum=0.5))
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):
     settings = dict(optimizer=noisy_momentum, batch_size=4)
 
@@ -52,6 +53,7 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):
         assert 0 < sum(taken) < 6 * 40
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_stored(tmp_path):
     first = sweep(tmp_path)
     before = contents(tmp_path)
@@ -91,6 +93,7 @@ def test_more_seeds_and_epochs_extend_a_sweep_without_redoing_any(tmp_path):
     assert len(list(tmp_path.glob("runs-*"))) == 2
 
 
+@pytest.mark.slow
 def test_every_axis_extends_without_redoing_any_run(tmp_path):
     def grid(sizes, rates, momentum, nesterov):
         own = {"momentum": momentum, "nesterov": nesterov}
@@ -116,6 +119,7 @@ def test_a_batch_size_with_no_step_to_add_repeats_its_last_record(tmp_path):
     xr.testing.assert_equal(longer, sweep(epochs=1, records=[0.5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", [dict(epochs=20_000_000), dict(seeds=20_000)])
 @pytest.mark.parametrize("lengths", [[20, 200], [200]])
 def test_a_mistaken_call_blocks_nothing_and_loses_nothing(tmp_path, mistake, lengths):
@@ -156,6 +160,7 @@ def test_a_stopped_sweep_goes_on_after_a_shorter_one(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_comparison_finishes_as_a_whole(tmp_path):
     def compare(seeds, **more):
         methods = {"SGD": {}, "Momentum": dict(optimizer=sj.optim.momentum)}
@@ -191,6 +196,7 @@ def test_a_call_that_would_drop_finished_runs_is_refused(tmp_path, change, messa
         sweep(tmp_path, **change)
 
 
+@pytest.mark.slow
 def test_a_schedule_shaped_to_the_length_cannot_be_lengthened(tmp_path):
     settings = dict(batch_size=4, schedule=lambda steps: optax.cosine_decay_schedule(1.0, steps))
     xr.testing.assert_identical(sweep(tmp_path, **settings), sweep(tmp_path, **settings))
@@ -250,6 +256,7 @@ def test_what_a_killed_write_left_is_cleared_away(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.glob(".*.partial")] == [".mine.partial"]
 
 
+@pytest.mark.slow
 def test_hyperparameters_that_share_a_name_are_told_apart(tmp_path):
     def rule(learning_rate, shapes):
         return optax.chain(optax.scale_by_schedule(shapes), optax.sgd(learning_rate))
@@ -264,6 +271,7 @@ def test_hyperparameters_that_share_a_name_are_told_apart(tmp_path):
         sweep(tmp_path, **settings(1, 3))
 
 
+@pytest.mark.slow
 def test_a_state_of_keys_counters_and_bfloat16_resumes(tmp_path):
     def loss(params, state, batch, key, train):
         key, count = state
@@ -282,6 +290,7 @@ def test_a_state_of_keys_counters_and_bfloat16_resumes(tmp_path):
     np.testing.assert_allclose(longer["params"], 0.4, atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_budget_of_work_extends_and_survives_a_mistaken_one(tmp_path):
     metered = dict(optimizer=optax.lbfgs, learning_rate=None, batch_size=20, epochs=None)
     first = sweep(tmp_path, passes=4, **metered)
@@ -290,6 +299,7 @@ def test_a_budget_of_work_extends_and_survives_a_mistaken_one(tmp_path):
     xr.testing.assert_allclose(sweep(tmp_path, passes=9, **metered), sweep(passes=9, **metered))
 
 
+@pytest.mark.slow
 def test_many_large_models_keep_only_the_records_of_finished_runs(tmp_path, monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("an accelerator takes all its runs at once")

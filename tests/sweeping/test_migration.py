@@ -45,6 +45,7 @@ def assert_same_runs(result, released):
         np.testing.assert_array_equal(result[name], released[name])
 
 
+@pytest.mark.slow
 def test_a_finished_comparison_opens_whole(old):
     released = sj.results.load(old / "finished.nc")
     for is_replayed in (True, False):
@@ -73,16 +74,19 @@ def test_a_sweep_resumes_and_extends(old, name, state, step):
     assert len(list(folder.glob("runs-*"))) == 1
 
 
+@pytest.mark.slow
 def test_several_batch_sizes_are_lengthened_at_once(old):
     longer = sweep(old / "momentum", PROBLEM, epochs=8, records=8)
     xr.testing.assert_allclose(longer, sweep(None, PROBLEM, epochs=8, records=8), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_theorys_step_sizes_take_another_batch_size(old):
     settings = SETTINGS | dict(learning_rate="theory", batch_size=[2, 4, 8])
     xr.testing.assert_allclose(sweep(old / "theory", **settings), sweep(**settings), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_lengthened_grid_keeps_its_earlier_records(old):
     own = {"nesterov": [False, True], "momentum": [0.5, 0.9]}
     grid = functools.partial(sweep, problem=PROBLEM, optimizer=optax.sgd, hyperparameters=own)
@@ -121,6 +125,7 @@ def test_finished_runs_cannot_be_dropped_but_a_stopped_length_can(old):
     xr.testing.assert_allclose(shorter, sweep(**SETTINGS | dict(epochs=1)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_migration_that_is_killed_at_any_point_loses_nothing(old):
     folder, copies = old / "momentum", []
 
@@ -161,6 +166,7 @@ def test_the_optimum_of_another_problem_is_refused(old):
         sweep(path.parent, **SETTINGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SGD", "SAGA"])
 def test_a_sweep_with_l1_goes_on_with_subgradient_steps(tmp_path, name):
     """In this archive SGD has finished, and SAGA was interrupted at step 12 of 40."""

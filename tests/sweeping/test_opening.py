@@ -24,6 +24,7 @@ def assert_on_the_way(part, whole):
         np.testing.assert_allclose(part[name], whole[name].where(is_taken.values), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_or_comparison_opens_as_it_was_returned(tmp_path):
     result = sweep(tmp_path / "one")
     xr.testing.assert_identical(sj.results.load(tmp_path / "one"), result)

@@ -36,6 +36,7 @@ def test_a_schedules_constant_is_an_axis_beside_the_optimizers():
         np.testing.assert_allclose(result["params"].sel(power=power, seed=0), w, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_batch_size_shapes_a_swept_schedule_to_its_own_length():
     runs = {"batch_size": [4, 8], "epochs": 2, **RUNS}
     swept = sj.sweep(PROBLEM, schedule=decay, hyperparameters={"power": [0.5, 2.0]}, **runs)
@@ -43,6 +44,7 @@ def test_each_batch_size_shapes_a_swept_schedule_to_its_own_length():
     np.testing.assert_allclose(swept["loss"].sel(power=2.0), fixed["loss"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_estimators_constant_is_an_axis():
     runs = {"batch_size": 4, "epochs": 3, **RUNS}
     axis = {"refresh_probability": [0.1, 0.6]}
@@ -60,6 +62,7 @@ def test_passes_give_each_of_an_estimators_constants_the_same_work():
     np.testing.assert_allclose(result["gradient_evaluations"][..., -1], 30 * 40, rtol=0.06)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_takes_more_values_of_a_constant(tmp_path):
     runs = {"schedule": decay, "batch_size": 4, "epochs": 2, "checkpoint": tmp_path, **RUNS}
     first = sj.sweep(PROBLEM, hyperparameters={"power": [2.0]}, **runs)

@@ -24,6 +24,7 @@ def final(result, metric="suboptimality"):
     return result[metric].isel(record=-1).mean("seed").values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [1e4, 1e5, -1e9])
 def test_a_shifted_target_leaves_the_error_that_the_noise_causes(offset):
     longer = RUNS | {"epochs": 2000}
@@ -57,6 +58,7 @@ def test_the_loss_alone_shows_the_need_for_any_method_and_scale(problem, setting
     np.testing.assert_array_equal(sj.sweep(problem, **settings)["loss"], exact["loss"])
 
 
+@pytest.mark.slow
 def test_a_long_switching_run_ends_below_its_bound():
     result = sj.sweep(
         shifted(1e4), batch_size=8, learning_rate="switching", seeds=2, steps=3 * 10**5, records=2
@@ -120,6 +122,7 @@ def test_a_checkpoint_moves_to_float64_when_a_longer_run_needs_it(tmp_path):
     xr.testing.assert_equal(sweep(1000, checkpoint=tmp_path, dtype="float64"), moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "init, settings",
     [
@@ -136,6 +139,7 @@ def test_a_loss_of_ones_own_near_a_large_target_gets_float64(init, settings):
     np.testing.assert_allclose(result["loss"][:, -1], targets.var() / 2, rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "targets"), [(1, 1e-24), (1, 1e-17), (1, 1e20), (1e-20, 1), (1e20, 1)]
 )
@@ -156,6 +160,7 @@ def test_a_gradient_norm_alone_shows_such_a_scale():
     np.testing.assert_allclose(start, 1e20 * np.linalg.norm(X.T @ X.sum(axis=1) / 40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("features", "targets"), [(1, 1e-24), (1, 1e20), (1e20, 1)])
 def test_tuning_converges_at_such_scales(features, targets):
     X = np.random.default_rng(0).normal(size=(40, 3))

@@ -67,6 +67,7 @@ DIFFERENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", DIFFERENT)
 def test_another_computation_is_refused_under_any_versions(tmp_path, case):
     first, second, message = DIFFERENT[case]
@@ -88,6 +89,7 @@ def test_a_changed_global_is_refused(tmp_path, monkeypatch):
     xr.testing.assert_identical(sweep(tmp_path, problem, batch_size=1), first)
 
 
+@pytest.mark.slow
 def test_an_equal_trace_resumes_in_another_process_under_another_name(tmp_path):
     code = (
         "import sys; from tests.support.checkpoints import sweep; sweep(sys.argv[1], batch_size=4)"
@@ -100,6 +102,7 @@ def test_an_equal_trace_resumes_in_another_process_under_another_name(tmp_path):
     assert not taken
 
 
+@pytest.mark.slow
 def test_another_trace_of_the_same_method_is_replayed_once(tmp_path):
     def reworded(learning_rate):
         return optax.chain(optax.scale(3.0), optax.sgd(learning_rate / 3))
@@ -113,6 +116,7 @@ def test_another_trace_of_the_same_method_is_replayed_once(tmp_path):
         assert bool(taken) == is_replayed
 
 
+@pytest.mark.slow
 def test_a_python_callback_is_replayed(tmp_path):
     def calling(function):
         def update(grads, _params):
@@ -126,6 +130,7 @@ def test_a_python_callback_is_replayed(tmp_path):
         sweep(tmp_path, **calling(lambda grads: -0.101 * grads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("records", [100, 1])
 def test_a_replay_accepts_rounding_that_has_grown_in_a_chaotic_run(tmp_path, records):
     # At this step size, gradient descent is the logistic map w -> 3.9 w (1 - w).

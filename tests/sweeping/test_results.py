@@ -29,6 +29,7 @@ def sweep(problem=None, **settings):
     return sj.sweep(problem or small_problem(), **{**usual, **settings})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["ridge", "logistic"])
 def test_every_run_equals_a_numpy_replay_of_its_batches(loss):
     result, optimum = grid_result(loss), sj.solve(small_problem(loss))
@@ -81,6 +82,7 @@ def test_a_run_alone_equals_that_run_in_a_grid():
     xr.testing.assert_allclose(alone, in_grid, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_float64_takes_the_same_batches_to_more_digits():
     with jax.enable_x64():
         result = sweep(learning_rate=0.1, seeds=[5])
@@ -90,6 +92,7 @@ def test_float64_takes_the_same_batches_to_more_digits():
     np.testing.assert_allclose(result["params"][0], expected, atol=2e-8)
 
 
+@pytest.mark.slow
 def test_the_callers_jax_settings_reach_the_runs_but_change_no_seed():
     seen = set()
 
@@ -159,16 +162,19 @@ def test_a_bound_is_called_useless_only_if_it_ends_above_the_start(rate):
     assert ("promises nothing" not in result.attrs["notes"]) == is_useful
 
 
+@pytest.mark.slow
 def test_a_switch_that_comes_too_late_is_pointed_out():
     assert "ends before the switch" in sweep(learning_rate="switching").attrs["notes"]
 
 
+@pytest.mark.slow
 def test_a_schedule_multiplies_each_rate_and_knows_each_runs_length():
     result = sweep(schedule=lambda steps: optax.linear_schedule(1.0, 0.0, steps))
     expected = replay("logistic", sj.samplers.nice(N, 7), 1, 0.1 * (1 - np.arange(9) / 9))
     np.testing.assert_allclose(result["params"][1, 1], expected[-1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_float_and_other_hyperparameters_each_land_on_their_own_axis():
     def scaled(learning_rate, times, factor):
         assert isinstance(times, int)
@@ -182,6 +188,7 @@ def test_float_and_other_hyperparameters_each_land_on_their_own_axis():
         np.testing.assert_allclose(run["params"], expected[-1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_built_line_search_needs_no_settings_and_counts_its_work():
     result = sj.sweep(
         small_problem(), optimizer=optax.lbfgs(), sampler=sj.samplers.full(N), seeds=1, steps=12
@@ -220,6 +227,7 @@ def test_without_a_minimiser_distances_are_withheld_and_the_reason_given():
         sweep(separable, metrics=["suboptimality"])
 
 
+@pytest.mark.slow
 def test_among_many_minimisers_a_random_start_has_no_distance():
     X, y = arrays()
     X[:, 1] = X[:, 0]
@@ -230,6 +238,7 @@ def test_among_many_minimisers_a_random_start_has_no_distance():
     assert len(np.unique(result["loss"][0, :, 0])) == 3
 
 
+@pytest.mark.slow
 def test_params_of_a_pytree_model_are_restored():
     def loss(params, example):
         return jnp.sum((params["b"] - example) ** 2) + jnp.sum((params["a"] - 1) ** 2)
@@ -257,6 +266,7 @@ def test_plain_netcdf_holds_the_result(tmp_path):
     assert json.loads(stored.attrs["settings"])["learning_rate"] == [0.03, 0.1]
 
 
+@pytest.mark.slow
 def test_a_comparison_holds_each_methods_own_sweep():
     methods = {"SGD": {}, "built": dict(optimizer=optax.sgd(0.1), steps=6, records=2)}
     shared = dict(batch_size=7, learning_rate=[0.03, 0.1], seeds=3, steps=9, records=3)
@@ -294,6 +304,7 @@ def test_a_nan_in_a_users_metric_stays_a_nan():
     assert not result["diverged"].any()
 
 
+@pytest.mark.slow
 def test_runs_below_a_local_minimum_are_measured_from_the_best_point_known():
     methods = {
         "trapped": dict(learning_rate=0.05),
@@ -308,6 +319,7 @@ def test_runs_below_a_local_minimum_are_measured_from_the_best_point_known():
         assert "best point known" in results[name].attrs["notes"]
 
 
+@pytest.mark.slow
 def test_a_metric_is_checked_as_it_is_now_and_then_let_go():
     class Part:
         index = 0
@@ -349,6 +361,7 @@ def test_metrics_and_distances_take_a_module_with_fixed_parts():
     assert sj.restore_params(problem, result.sel(seed=0)).scale == 2
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_needs_no_learning_rate_gets_none():
     methods = {"polyak": dict(optimizer=optax.polyak_sgd)}
     shared = dict(batch_size=7, learning_rate=[0.03, 0.1], seeds=3, steps=9)
@@ -373,7 +386,7 @@ def test_a_method_may_have_any_name_and_a_folder_holds_one_kind_of_sweep(tmp_pat
     results = sj.compare(small_problem(), methods, **shared, checkpoint=tmp_path / "many")
     for name in names:
         np.testing.assert_array_equal(results[name]["loss"], sweep()["loss"])
-    folders = {path.name for path in (tmp_path / "many").iterdir()}
+    folders = {path.name for path in (tmp_path / "many").glob("*/")}
     assert len(folders) == len(names)
     assert "50%25 lr" in folders
     with pytest.raises(sj.sweeping.CheckpointError, match="a comparison"):

@@ -127,6 +127,7 @@ def test_the_best_batch_size_under_proximal_steps_is_that_of_a_search(factory):
         assert costs[best - 1] == pytest.approx(min(costs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "optimizer", "metric"),
     [

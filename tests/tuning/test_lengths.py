@@ -39,17 +39,20 @@ def final(result):
     return result["suboptimality"].isel(record=-1).mean("seed")
 
 
+@pytest.mark.slow
 def test_the_answer_is_the_same_under_any_cap_that_leaves_room():
     short, long = tune(epochs=100), tune(epochs=10_000)
     assert short["learning_rate"] == long["learning_rate"]
     xr.testing.assert_allclose(short["suboptimality"], long["suboptimality"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_no_step_size_ends_a_much_shorter_schedule_at_the_target():
     steps = int(0.7 * tune()["step"][-1])
     assert final(sweep(learning_rate=np.geomspace(0.03, 3, 15), steps=steps)).min() > TARGET
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -69,6 +72,7 @@ def test_the_runs_are_a_sweep_whose_schedule_ends_at_the_target(arguments):
     assert (result["gradients_to_target"] == 4 * steps).all()
 
 
+@pytest.mark.slow
 def test_each_batch_size_gets_its_own_length():
     result = tune(batch_size=[4, 64])
     assert (final(result) <= TARGET).all()
@@ -81,6 +85,7 @@ def test_a_schedule_that_misses_the_target_runs_to_the_cap():
     assert np.isinf(result["steps_to_target"]).all()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_and_tells_schedules_apart_that_agree_at_the_cap(
     tmp_path, monkeypatch
 ):

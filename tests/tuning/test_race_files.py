@@ -23,6 +23,7 @@ def tune(folder=None, goal="budget", **more):
     return sj.tune(PROBLEM, batch_size=4, seeds=8, checkpoint=folder, **GOALS[goal], **more)
 
 
+@pytest.mark.slow
 def test_late_seeds_go_on_and_are_stored_even_without_parameters(tmp_path, monkeypatch):
     monkeypatch.setattr(sj.sweeping.grid, "_SMALL_PARAMS_BYTES", 0)
     monkeypatch.setattr(races, "_ALL_SEEDS_HORIZON", 1)

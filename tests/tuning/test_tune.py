@@ -51,6 +51,7 @@ def engine_work(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_it_matches_a_dense_grid_at_a_tenth_of_its_work():
     grid = sj.sweep(PROBLEM, learning_rate=RATES, seeds=32, records=1, dtype="float32", **RUNS)
     ours, theirs = (x["suboptimality"].isel(record=-1).mean("seed") for x in (tuned(), grid))
@@ -115,6 +116,7 @@ def test_each_seeds_crossing_is_known_to_five_percent():
     assert (before.where(before["record"] < crossings, np.inf) > 0.999 * TARGET).all()
 
 
+@pytest.mark.slow
 def test_batch_sizes_go_well_past_the_critical_one_and_no_further():
     problem = sj.problems.ridge(np.tile(X, (5, 1)), np.tile(Y, 5))
     result = sj.tune(problem, target=0.2, seeds=8)
@@ -162,6 +164,7 @@ def test_a_schedules_constant_is_searched():
     assert result["suboptimality"][:, -1].mean() < steady["suboptimality"][:, -1].mean()
 
 
+@pytest.mark.slow
 def test_an_estimators_constant_is_searched_at_equal_work():
     """At equal steps, a refresh in every step would win."""
     constant = {"refresh_probability": sj.between(0.01, 1)}
@@ -171,6 +174,7 @@ def test_an_estimators_constant_is_searched_at_equal_work():
     np.testing.assert_allclose(result["gradient_evaluations"][:, -1], 12 * 200, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_an_accuracy_is_maximised():
     problem = sj.problems.logistic(X[:150] + 1, X[:150] @ np.arange(-2, 4) > -3)
     test = problem.held_out(X[150:] + 1, X[150:] @ np.arange(-2, 4) > -3)
@@ -210,6 +214,7 @@ def overfitting(data_seed):
     return problem, {"optimizer": optax.adamw, "batch_size": 25, "epochs": 100, "test": test}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data_seed", "decay"), [(0, sj.between(1e-6, 10)), (4, sj.between(1e-8, 3)), (3, 1.0)]
 )
@@ -228,6 +233,7 @@ def test_a_network_that_overfits_gets_the_best_step_size_and_decay_of_a_grid(dat
     assert ours < theirs.min() + 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data_seed", [0, 2])
 def test_a_long_warm_up_keeps_clear_of_step_sizes_with_rare_bad_runs(data_seed):
     random = np.random.default_rng([6, data_seed])

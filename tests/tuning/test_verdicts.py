@@ -63,6 +63,7 @@ def test_a_near_miss_of_the_target_ties():
     assert "b did not reach the target before its runs ended, but came close" in answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{}, {"passes": 0.1}])
 def test_copies_with_luck_of_their_own_tie_nine_times_in_ten(length):
     def copy(random):
