@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
 import sgdjax as sj
@@ -36,3 +37,34 @@ def test_constants_can_be_traced_and_the_last_step_does_not_overflow(schedule, p
 def test_bad_constants_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         inverse_time(**settings)
+
+
+@pytest.mark.parametrize("steps", [100, 1, 5, 1001])
+def test_the_decays_are_those_of_optax_and_so_is_their_source(steps):
+    warmup, cooldown, counts = steps // 10, steps // 5, np.arange(steps + 2)
+    plateau = [0, warmup, steps - cooldown, steps], [0 if warmup else 1, 1, 1, 0]
+    expected = {
+        sj.schedules.linear: optax.linear_schedule(1.0, 0.0, steps)(counts),
+        sj.schedules.cosine: optax.cosine_decay_schedule(1.0, steps)(counts),
+        sj.schedules.warmup_cosine: optax.warmup_cosine_decay_schedule(0, 1, warmup, steps)(counts),
+        sj.schedules.warmup_stable_decay: np.interp(counts, *plateau),
+        inverse_time: 1 / (1 + 100 * counts / steps),
+        inverse_sqrt: (1 + 100 * counts / steps) ** -0.5,
+    }
+    for factory, values in expected.items():
+        schedule = factory(steps)
+        written = eval(schedule.source(0.5), {"optax": optax})
+        np.testing.assert_allclose(schedule(counts)[:steps], values[:steps], atol=1e-6)
+        np.testing.assert_allclose(written(counts)[:steps], 0.5 * values[:steps], atol=1e-6)
+
+
+def test_a_warm_up_can_be_swept_but_not_past_the_run():
+    runs = dict(batch_size=4, learning_rate=0.5, seeds=1, steps=100, records=1)
+    runs["schedule"] = sj.schedules.warmup_stable_decay
+    swept = sj.sweep(small_problem(), hyperparameters={"warmup": [0.29, 0.9]}, **runs)
+    for warmup, start in ((29, 80), (90, 90)):
+        rates = np.interp(np.arange(100), [0, warmup, start, 100], [0, 0.5, 0.5, 0])
+        expected = replay("logistic", sj.samplers.nice(N, 4), 0, rates)[-1]
+        np.testing.assert_allclose(swept["params"].sel(warmup=warmup / 100)[0], expected, atol=1e-5)
+    with pytest.raises(ValueError, match="share of the run"):
+        sj.schedules.warmup_cosine(100, warmup=10)

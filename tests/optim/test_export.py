@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import sgdjax as sj
-from sgdjax.optim.export import described, source, training_step
+from sgdjax.optim.export import described, source, usage
 
 
 def path_of(optimizer):
@@ -47,10 +47,7 @@ def test_source_builds_a_rule_with_the_same_updates(factory, settings, name):
 
 
 def test_a_factory_that_cannot_be_written_down_has_no_description():
-    def adam(learning_rate):
-        return optax.adam(2 * learning_rate)
-
-    for factory in adam, optax.adam(0.1), partial(optax.adamw, mask=len), partial(optax.sgd, 0.1):
+    for factory in optax.adam(0.1), partial(optax.adamw, mask=len), partial(optax.sgd, 0.1):
         assert described(factory) == ""
 
 
@@ -91,8 +88,46 @@ def test_the_printed_lines_repeat_the_run(name, settings):
 
 
 def test_only_a_rule_that_needs_it_gets_a_step():
-    assert training_step(described(optax.adamw), {"learning_rate": 0.1}) == ""
-    assert "obj_fn=loss" in training_step(described(optax.contrib.sophia), {"learning_rate": 0.1})
+    assert usage(described(optax.adamw), {"learning_rate": 0.1}).functions == ""
+    assert "obj_fn=loss" in usage(described(optax.contrib.sophia), {"learning_rate": 0.1}).functions
     private = {"learning_rate": 0.1, "l2_norm_clip": 1.0, "noise_multiplier": 0.0, "key": 0}
-    assert training_step(described(optax.contrib.dpsgd), private) is None
-    assert training_step('["optax.since_removed", {}]', {}) is None
+    assert usage(described(optax.contrib.dpsgd), private) is None
+    assert usage('["optax.since_removed", {}]', {}) is None
+
+
+def doubled_adam(learning_rate, b1=0.9):
+    return optax.adam(lambda step: 2 * learning_rate(step), b1)
+
+
+def halving(steps, times=1):
+    return lambda step: 0.5 ** (times * step / steps)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "schedule", "settings"),
+    [
+        (sj.optim.momentum, sj.schedules.linear, {"rho": 0.5, "nesterov": True}),
+        (sj.optim.adam, sj.schedules.warmup_stable_decay, {"warmup": 0.3, "b1": 0.5}),
+        (optax.adamw, partial(sj.schedules.warmup_cosine, warmup=0.2), {}),
+        (sj.optim.adagrad, sj.schedules.inverse_sqrt, {"timescale": 3.0}),
+        (doubled_adam, halving, {"b1": 0.5, "times": 3.0}),
+    ],
+)
+def test_the_printed_lines_follow_a_schedule_and_name_your_own_functions(
+    optimizer, schedule, settings
+):
+    problem = sj.problems.ridge(X, X[:, 0], l2=0.1)
+    method = dict(optimizer=optimizer, schedule=schedule, hyperparameters=settings)
+    result = sj.sweep(problem, batch_size=8, learning_rate=0.1, seeds=1, steps=10, **method)
+    exec(sj.verdict(result).optax, lines := {"doubled_adam": doubled_adam, "halving": halving})
+    params = jnp.zeros(3)
+    state = lines["optimizer"].init(params)
+    for _ in range(10):
+        updates, state = lines["optimizer"].update(jax.grad(problem.loss)(params), state, params)
+        params = optax.apply_updates(params, updates)
+    np.testing.assert_allclose(params, result["params"][0], atol=1e-5)
+
+
+def test_a_rule_that_takes_no_schedule_gets_no_code_for_one():
+    result = swept("optax.rprop", learning_rate=0.1, schedule=sj.schedules.linear)
+    assert sj.verdict(result).optax.startswith("# A plain Optax loop cannot")
