@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from sgdjax.results import best, summary
     from sgdjax.solving import solve
     from sgdjax.sweeping import compare, restore_params, sweep
-    from sgdjax.tuning import between, tune, verdict
+    from sgdjax.tuning import between, recipes, tune, verdict
 
 __all__ = [
     "best",
@@ -53,6 +53,7 @@ __all__ = [
     "plots",
     "problems",
     "pytree",
+    "recipes",
     "restore_params",
     "results",
     "samplers",
@@ -75,6 +76,7 @@ _HOME_OF_FUNCTION = {
     "plan": "planning",
     "playground": "explorer",
     "pytree": "_pytree",
+    "recipes": "tuning",
     "restore_params": "sweeping",
     "solve": "solving",
     "static": "_pytree",

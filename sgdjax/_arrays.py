@@ -139,3 +139,15 @@ def _not_finite(
         )
     shown = "NaN" if np.isnan(value) else value
     return ValueError(f"{name} has {shown}{place}. Drop or fill in such values.")
+
+
+def best_so_far(scores: np.ndarray) -> np.ndarray:
+    """For each record along the last axis, the first with the least score up to there.
+
+    The start is left out once there is another record, since it is no result of training.
+    """
+    scores = np.where(np.isfinite(scores), scores, np.inf)
+    least = np.minimum.accumulate(scores[..., 1:], axis=-1)
+    is_new_best = np.ones(scores.shape, bool)
+    is_new_best[..., 2:] = least[..., 1:] < least[..., :-1]
+    return np.maximum.accumulate(is_new_best * np.arange(scores.shape[-1]), axis=-1)

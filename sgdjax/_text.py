@@ -9,6 +9,8 @@ _METRICS = (
     "squared_distance",
     "test_loss",
     "test_accuracy",
+    "validation_loss",
+    "validation_accuracy",
     "gradient_norm",
     "noise_scale",
     "top_curvature",

@@ -35,6 +35,7 @@ class Dataset:
         notes: A sentence for each thing that was decided or changed on the way.
         test: The held-out rows, with the same columns and labels, or None.
         is_libsvm: Whether the source was a LIBSVM file, which papers fit with no intercept.
+        validation: Like `test`, for the rows that `with_validation` set aside.
     """
 
     X: Any
@@ -47,6 +48,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     test: "Dataset | None" = None
     is_libsvm: bool = False
+    validation: "Dataset | None" = None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -68,8 +70,28 @@ class Dataset:
 
     def mapped(self, change: Callable[[Any], Any], **fields: Any) -> Self:
         """A copy with `change` applied to `X` and with these fields, in the held-out rows too."""
-        test = self.test and self.test.mapped(change, **fields)
-        return replace(self, X=change(self.X), test=test, **fields)
+        return self.in_each_part(lambda part: replace(part, X=change(part.X), **fields))
+
+    def in_each_part(self, change: Callable[[Any], Any]) -> Self:
+        """A copy with `change` applied to the training rows and to each held-out part."""
+        parts = {"test": self.test, "validation": self.validation}
+        return replace(change(self), **{name: x and change(x) for name, x in parts.items()})
+
+    def with_validation(self, share: float, seed: int = 0) -> Self:
+        """A copy with this share of the training rows moved to `.validation`, as `test=` does.
+
+        >>> len(Dataset(np.eye(10), np.arange(10.0) / 3).with_validation(0.2).validation.y)
+        2
+        """
+        if not 0 < share < 1 or not 0 < round(share * len(self.y)) < len(self.y):
+            raise ValueError(
+                f"A validation share of {share} leaves none of {counted(len(self.y), 'row')} on "
+                "one side."
+            )
+        is_aside = RandomSplit(share, seed).choose(self.y, has_classes=bool(self.classes))
+        rest, aside = (replace(self, X=self.X[x], y=self.y[x]) for x in (~is_aside, is_aside))
+        note = f"Set aside {counted(len(aside.y), 'training row')} for validation."
+        return replace(rest, validation=replace(aside, test=None)).noting(note)
 
     def __repr__(self) -> str:
         held_out = "" if self.test is None else f", {len(self.test.y)} rows held out"

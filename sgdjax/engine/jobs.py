@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sgdjax._arrays import best_so_far
 from sgdjax._traces.fingerprints import fingerprint, trace_fingerprint, traced
 from sgdjax._traces.freshness import afresh, is_library_code, types_of
 from sgdjax.engine.factory import MethodFactory
@@ -119,6 +120,8 @@ class JobResults:
         work: The work done up to `step`.
         params: The leaves of `Method.eval_params` at `step`, if they are kept.
         carry: The leaves of the `Carry` at `step`, if they are kept. Random keys are their bits.
+        best_by: For early stopping, a metric's place in `values`, and 1 if less of it is better or
+            else -1. `params` is then the whole `Snapshot` at each run's best record so far.
         lock: Held while `step`, `work`, `params` and `carry` are read or written together.
     """
 
@@ -129,14 +132,22 @@ class JobResults:
     work: np.ndarray
     params: list[np.ndarray]
     carry: list[np.ndarray]
+    best_by: tuple[int, int] | None = None
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @classmethod
     def blank(
-        cls, job: Job, metric_count: int, *, keep_params: bool = False, keep_carry: bool = False
+        cls,
+        job: Job,
+        metric_count: int,
+        *,
+        keep_params: bool = False,
+        keep_carry: bool = False,
+        best_by: tuple[int, int] | None = None,
     ) -> "JobResults":
         """The results before any run has started."""
         runs = len(job.seeds), job.point_count
+        kept = job.shapes.params, job.shapes.model_state if best_by else None
 
         def zeros(shapes: Any) -> list[np.ndarray]:
             return [np.zeros(leaf.shape, leaf.dtype) for leaf in stacked_shapes(shapes, *runs)]
@@ -147,8 +158,9 @@ class JobResults:
             end=np.full(runs, job.stops[-1], np.int64),
             values=np.zeros((*runs, len(job.stops), metric_count + 1)),
             work=np.zeros(runs),
-            params=zeros(job.shapes.params if keep_params else None),
+            params=zeros(kept if keep_params else None),
             carry=zeros(job.shapes if keep_carry else None),
+            best_by=best_by,
         )
 
     @property
@@ -164,6 +176,12 @@ class JobResults:
         stops = self.job.stops
         records = slice(stops.searchsorted(steps[0]), stops.searchsorted(steps[-1], "right"))
         self.values[*runs, records] = np.moveaxis(values[steps.searchsorted(stops[records])], 0, 2)
+
+    def best_records(self, runs: Any, step: int) -> np.ndarray:
+        """By `best_by`, the best record up to `step` of the runs that an `np.ix_` index picks."""
+        assert self.best_by
+        (metric, sign), count = self.best_by, self.job.stops.searchsorted(step, "right")
+        return best_so_far(sign * self.values[*runs, :count, metric])[..., -1]
 
     def save(self, runs: Any, step: Any, work: np.ndarray, leaves: list[np.ndarray]) -> None:
         """Notes where some runs stand. `leaves` are those of `params`, then those of `carry`."""

@@ -100,14 +100,16 @@ class MetricTiling:
         """The problem and the metrics in the form that they are measured in."""
         if not self.is_sparse:
             return problem, metrics
-        test = metrics.test and sparse_rows.by_length(metrics.test.on_device())
-        return sparse_rows.by_length(problem), dataclasses.replace(metrics, test=test)
+        held_out: Any = {
+            name: sparse_rows.by_length(data.on_device()) for name, data in metrics.held_out.items()
+        }
+        return sparse_rows.by_length(problem), dataclasses.replace(metrics, **held_out)
 
     def _if_sparse(
         self, problem: Any, metrics: "Metrics", workload: Workload, tiling: Tiling
     ) -> "MetricTiling":
         """The tiling for sparse products, if those are faster; or else this one."""
-        is_alike = metrics.test is None or type(metrics.test) is type(problem)
+        is_alike = all(type(data) is type(problem) for data in metrics.held_out.values())
         if not (self.group and is_alike and sparse_rows.is_sparse(problem)):
             return self
         group, classes = self.group, workload.model // problem.X.shape[1]

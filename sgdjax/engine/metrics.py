@@ -40,12 +40,20 @@ class Metrics:
         optimum: The parameters that `squared_distance` is taken from, or None.
         names: The built-in metrics of `sj.sweep`, but for suboptimality.
         functions: The user's functions of the parameters, as (name, function) pairs.
+        validation: The held-out problem that may choose settings, or None.
     """
 
     test: Problem | None
     optimum: PyTree
     names: tuple[str, ...] = static()
     functions: tuple[tuple[str, Callable[[PyTree], Any]], ...] = static(default=())
+    validation: Problem | None = None
+
+    @property
+    def held_out(self) -> dict[str, Problem]:
+        """Each held-out problem by the name of its field, which begins those of its metrics."""
+        given = {"test": self.test, "validation": self.validation}
+        return {name: data for name, data in given.items() if data is not None}
 
     @property
     def all_names(self) -> tuple[str, ...]:
@@ -158,7 +166,8 @@ def _means(
 ) -> dict[str, jax.Array]:
     """The losses and accuracies. In one pass over a data set, XLA runs the model once for both."""
     means: dict[str, jax.Array] = {}
-    for data, prefix in (problem, ""), (metrics.test or problem, "test_"):
+    by_prefix = {"": problem} | {f"{name}_": data for name, data in metrics.held_out.items()}
+    for prefix, data in by_prefix.items():
         if kinds := [kind for kind in ("loss", "accuracy") if prefix + kind in metrics.names]:
             scorer = _sparse_scorer if tiling.is_sparse else _scorer
             found = _mean(data, scorer(rewritten(data, tiling.unfolds), snapshot, kinds), tiling)

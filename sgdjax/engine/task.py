@@ -155,7 +155,8 @@ class Task:
             # A segment also ends at its last snapshot, so go by the steps really taken.
             if taken := int((self.steps - before).max()):
                 length = next_length(stack, taken, now - began)
-        vars(self).pop("_group", None)
+        for name in ("_group", "_best"):
+            vars(self).pop(name, None)
 
     def _segment(
         self, tiles: list[Tile], carries: list[_Leaves], work: np.ndarray, length: int
@@ -176,8 +177,26 @@ class Task:
             for results, at, own_values in zip(stack.results, recorded, values, strict=True):
                 if len(at):
                     results.record(self._runs, at, own_values)
+            if stack.results[0].best_by:
+                self._keep_best(snapshots, recorded)
         self.steps = stops[:, -1].astype(np.int64)
         return carries, snapshots, work[:, -1]
+
+    def _keep_best(self, snapshots: list[_Leaves], recorded: list[np.ndarray]) -> None:
+        """Copies the snapshot of each run whose best record is among those just `recorded`."""
+        for kept, *parts in zip(self._best, *snapshots, strict=True):
+            taken = self._joined(parts, seed_axis=2)
+            for job, (results, steps) in enumerate(zip(self.stack.results, recorded, strict=True)):
+                if len(steps):
+                    best = results.job.stops[results.best_records(self._runs, steps[-1])]
+                    stops, seeds, points = np.nonzero(best == steps[:, None, None])
+                    kept[job, seeds, points] = taken[job, stops, seeds, points]
+
+    @functools.cached_property
+    def _best(self) -> list[np.ndarray]:
+        """The leaves of the best snapshots. The results get them only together with their step."""
+        by_job = [[leaf[self._runs] for leaf in one.params] for one in self.stack.results]
+        return [np.stack(parts) for parts in zip(*by_job, strict=True)]
 
     def _stops(self, limits: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """Each job's next stops, cut off at its limit, and those of them that are records."""
@@ -236,6 +255,8 @@ class Task:
             for carry, taken in zip(carries, snapshots, strict=True)
         ]
         leaves = [self._joined(parts, seed_axis=1) for parts in zip(*by_tile, strict=True)]
+        if kept.best_by:
+            leaves[: len(kept.params)] = self._best
         for job, results in enumerate(self.stack.results):
             results.save(self._runs, self.steps[job], work[job], [leaf[job] for leaf in leaves])
 

@@ -122,7 +122,7 @@ def checked_metric(found: list[NamedResult], metric: str | None) -> str:
         raise ValueError("These results share no metric along 'record'. Pass a sweep's result.")
     if metric is None:
         tuned = _shared_attribute(found, "tuned_metric")
-        return tuned if tuned in names else training_metric(found)
+        return next((x for x in (tuned, "validation_loss") if x in names), training_metric(found))
     if metric not in names:
         choices = printable(", ".join(names))
         raise ValueError(f"The metric {metric!r} was not recorded. Choose from {choices}.")

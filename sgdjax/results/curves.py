@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xarray as xr
 
+from sgdjax._arrays import best_so_far
 from sgdjax.results.comparisons import (
     NamedResult,
     Results,
@@ -83,8 +84,14 @@ class Curve:
 
     @functools.cached_property
     def values(self) -> np.ndarray:
-        """The metric, by seed and record. Where it has no value, it is the worst possible."""
-        values = self.read(self.metric)
+        """The metric, by seed and record. Where it has no value, it is the worst possible.
+
+        Under early stopping, each run counts with its best record so far.
+        """
+        values, attrs = self.read(self.metric), self.sweep.result.attrs
+        if attrs.get("early_stopping") and attrs["tuned_metric"] in self.sweep.result:
+            scores = (-1 if attrs["maximize"] else 1) * self.read(attrs["tuned_metric"])
+            values = np.take_along_axis(values, best_so_far(scores), -1)
         return np.where(values < math.inf, values, self.goal.worst)
 
     @property
@@ -143,6 +150,16 @@ class Curve:
     def at_floor(self) -> bool:
         """Whether most runs end at the rounding floor."""
         return bool(np.mean(self.values[:, self.end] <= self.floor) > 0.5)
+
+    @functools.cached_property
+    def solved_at(self) -> int | None:
+        """The record from which the mean is below the level at which a tuning calls it solved."""
+        is_solved = self.mean[: self.end + 1] <= self.sweep.result.attrs.get("solved_below", 0)
+        if self.metric != "suboptimality" or not is_solved[-1] or self.mean[self.end] <= 0:
+            return None
+        if self.is_scheduled:
+            return self.end  # A shorter run would not be the same.
+        return int(np.flatnonzero(~is_solved).max(initial=-1) + 1)
 
     @property
     def undefined(self) -> np.ndarray:

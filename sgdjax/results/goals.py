@@ -58,7 +58,9 @@ class Goal:
             by_data = {one.data: [x for x in found if x.data == one.data] for one in found}
             tuned = {data: tuned_for(own, metric, "target") for data, own in by_data.items()}
             target = None if set(tuned.values()) == {None} else tuned
-        return cls.on(metric, maximize, target)
+        is_timed = tuned_for(found, metric, "minimize") == "seconds"
+        goal = cls.on(metric, maximize, target)
+        return dataclasses.replace(goal, unit="seconds") if is_timed else goal
 
     def target_on(self, data: str) -> float | None:
         """The target for one data set."""
@@ -90,7 +92,7 @@ class Goal:
 
 def is_share(metric: str) -> bool:
     """Whether a metric is known to lie between 0 and 1. A user's own may be a percentage."""
-    return metric in ("accuracy", "test_accuracy")
+    return metric in ("accuracy", "test_accuracy", "validation_accuracy")
 
 
 def shown_and_tuned(

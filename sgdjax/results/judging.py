@@ -123,10 +123,21 @@ class Entry:
     @property
     def outcome(self) -> str:
         """How the search of `sj.tune` ended. Empty for a sweep."""
-        outcome = self.curve.sweep.result.get("outcome")
-        if outcome is not None and "batch_size" in outcome.dims:
-            outcome = outcome.sel(batch_size=self.batch_size)
-        return "" if outcome is None else str(outcome.item())
+        return str(self.recorded("outcome", ""))
+
+    def recorded(self, name: str, default: Any = math.nan) -> Any:
+        """What `sj.tune` noted for this batch size, or for all of them."""
+        result = self.curve.sweep.result
+        if name not in result.variables:
+            return result.attrs.get(name, default)
+        own = {"batch_size": self.batch_size} if "batch_size" in result[name].dims else {}
+        return result[name].sel(own).item()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the method needs only a batch at a time, and so suits large models."""
+        attrs = self.curve.sweep.result.attrs
+        return attrs.get("estimator", "minibatch") == "minibatch" and attrs.get("sampler") != "full"
 
     @property
     def at_edge(self) -> list[str]:
@@ -214,6 +225,12 @@ class Contest:
         best = _best(self.entries)
         return next((row.entry for row in self.rows if best and best.group[0] in row.group), None)
 
+    @property
+    def best_plain(self) -> Entry | None:
+        """The choice of the best method that `is_plain`, unless all of those failed."""
+        best = _best(entry for entry in self.entries if entry.is_plain)
+        return best and self.choice(best.method)
+
     @functools.cached_property
     def ranked(self) -> list[list[Entry]]:
         """The `tiers` of the rows that have a score, in the order of their methods' best."""
@@ -274,16 +291,20 @@ class Contest:
         beaten = [rival for rival in rivals if self._tier[rival] > self._tier[best]]
 
         def is_as_good(entry: Entry) -> bool:
-            is_near = self._tier[entry] == self._tier[best] and low <= entry.score.mean <= high
-            return is_near and all(map(entry.ties_with, beaten))
+            is_solved = not self.is_race and entry.curve.solved_at is not None
+            is_near = is_solved or low <= entry.score.mean <= high
+            is_tied = self._tier[entry] == self._tier[best]
+            return is_near and is_tied and all(map(entry.ties_with, beaten))
 
         return max(filter(is_as_good, larger), key=lambda entry: entry.batch_size, default=best)
 
     def _is_level(self, entry: Entry, leader: Entry) -> bool:
         if entry.failure == "not reached":
             # It may just have missed the target, so it is judged when the leader got there.
-            work = WORK_TOLERANCE * leader.passes
-            then = [dataclasses.replace(c, end=int(sum(c.passes <= work)) - 1) for c in entry.group]
+            unit = leader.curve.goal.unit
+            work = WORK_TOLERANCE * getattr(leader.curve, unit)[leader.curve.end]
+            ends = {curve: int(sum(getattr(curve, unit) <= work)) - 1 for curve in entry.group}
+            then = [dataclasses.replace(curve, end=end) for curve, end in ends.items()]
             curve = best_curve([c for c in then if not (c.is_scheduled and c.is_cut_short)])
             return curve is not None and ends_alike(curve, leader.curve)
         if entry.failure:

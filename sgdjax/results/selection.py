@@ -1,5 +1,6 @@
 """The best of some curves, and what to say of it."""
 
+import math
 from typing import Any
 
 from sgdjax._text import in_words
@@ -14,15 +15,17 @@ def best_curve(group: list[Curve]) -> Curve | None:
     return min(valid, key=final_order, default=None)
 
 
-def final_order(curve: Curve) -> tuple[bool, bool, float, float]:
+def final_order(curve: Curve) -> tuple[bool, bool, float, float, float]:
     """Sorts the better final value first.
 
-    Ties, as at the rounding floor or at full accuracy, go to the one that did best on the way.
+    Of those that solve the problem, it is the one that takes least work to do so. Other
+    ties, as at the rounding floor or at full accuracy, go to the one that did best on the way.
     """
     on_the_way = curve.mean[: curve.end + 1].mean()
     # Another metric can look good by accident, in a run that never lowered the loss.
     is_idle = curve.is_idle and curve.metric != curve.training_metric
-    return is_idle, is_over_budget(curve), curve.sign * curve.final, curve.sign * on_the_way
+    work = math.inf if curve.solved_at is None else curve.passes[curve.solved_at]
+    return is_idle, is_over_budget(curve), work, curve.sign * curve.final, curve.sign * on_the_way
 
 
 def failure(group: list[Curve]) -> str:

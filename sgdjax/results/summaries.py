@@ -63,7 +63,8 @@ def summary(
         0           2            0.1     3
     """
     goal = Goal.of(results, metric, maximize, target)
-    goal = dataclasses.replace(goal, unit="gradient_evaluations")
+    if goal.unit == "passes":  # Those need the number of examples, which a result may have lost.
+        goal = dataclasses.replace(goal, unit="gradient_evaluations")
     by = [by] if isinstance(by, str) else list(by)
     finals = judge(results, goal.final, by, equal_work)
     found = [curve for contest in finals.values() for curve in contest.curves]

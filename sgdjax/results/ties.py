@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sgdjax.results.curves import Curve
+from sgdjax.results.curves import WORK_TOLERANCE, Curve
 from sgdjax.results.intervals import final_value, margin, paired_difference
 
 _Entry = TypeVar("_Entry")
@@ -32,6 +32,10 @@ def tiers(
 
 def ends_alike(curve: Curve, best: Curve) -> bool:
     """Whether neither the seeds nor the precision can show that `curve` ends behind `best`."""
+    if curve.solved_at and best.solved_at:
+        # It may have got there just after the record before.
+        earliest = curve.passes[curve.solved_at - (not curve.is_scheduled)]
+        return bool(earliest <= WORK_TOLERANCE * best.passes[best.solved_at])
     gap = curve.sign * (curve.final - best.final)
     if gap <= max(_rounding(curve), _rounding(best)) or (curve.at_floor and best.at_floor):
         return True

@@ -26,7 +26,10 @@ def trials(results: Results) -> pd.DataFrame:
         if "trials" not in result.attrs:
             raise ValueError(f"The result of {method!r} has no trials: it is not from sj.tune.")
         table = pd.DataFrame(json.loads(result.attrs["trials"]))
-        table = table[table["batch_size"].isin(np.atleast_1d(result["batch_size"]))]
+        sizes = np.atleast_1d(result["batch_size"]).tolist()
+        if "batch_size" in result.dims:
+            sizes += json.loads(result.attrs.get("dropped_batch_sizes", "[]"))
+        table = table[table["batch_size"].isin(sizes)]
         names = {"data": data, "method": method} if data else {"method": method}
         tables.append(table.assign(**names)[[*names, *table]])
     return pd.concat(tables, ignore_index=True)

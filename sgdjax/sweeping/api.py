@@ -10,32 +10,29 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import optax
 import xarray as xr
 
-from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.estimators import minibatch
 from sgdjax.optim import rate_argument, sgd
 from sgdjax.optim.factories import as_transform
-from sgdjax.problems import Problem
 from sgdjax.samplers import nice
 from sgdjax.sweeping import running
-from sgdjax.sweeping.axes import takes_batch_size
+from sgdjax.sweeping.axes import has_argument, takes_batch_size
 from sgdjax.sweeping.checkpoints import CheckpointError
 from sgdjax.sweeping.grid import Sweep
+from sgdjax.sweeping.problem_factories import ProblemOrFactory, remembering
 from sgdjax.sweeping.running import Progress
 from sgdjax.sweeping.store import METHODS, write_if_changed
 
 _Checked = TypeVar("_Checked")
-_LONGEST_FOLDER_NAME = 255
 _LENGTHS = {"epochs", "steps", "passes"}
 _PARTS = {"optimizer", "sampler", "estimator", "schedule"}
 
 
 def sweep(
-    problem: Problem,
+    problem: ProblemOrFactory,
     *,
     optimizer: Any = sgd,
     sampler: Any = nice,
@@ -53,7 +50,8 @@ def sweep(
     records: int | Sequence[float] = 50,
     spacing: str = "linear",
     metrics: Any = None,
-    test: Problem | None = None,
+    test: Any = None,
+    validation: Any = None,
     bounds: bool | None = None,
     keep_params: bool = True,
     dtype: Any = None,
@@ -68,7 +66,7 @@ def sweep(
     becomes a dimension of the result. All runs of a seed and batch size see the same batches.
 
     Args:
-        problem: What to minimise.
+        problem: What to minimise, or a function that builds it from some of the `hyperparameters`.
         optimizer: A factory, called as `optimizer(learning_rate=..., **hyperparameters)`, or a
             built Optax transform.
         sampler: A factory, called as `sampler(n, batch_size)`, or a built sampler.
@@ -76,8 +74,8 @@ def sweep(
         batch_size: Numbers, or "optimal" for the theory's best at `tolerance`.
         learning_rate: Numbers, one schedule, "theory" or "switching". The default is "theory",
             or the factory's own default if it has one.
-        hyperparameters: Other arguments of the optimizer, the estimator or the schedule, whichever
-            takes the name. Floats are vmapped, and the rest looped over.
+        hyperparameters: Other arguments of the optimizer, the estimator, the schedule or the
+            problem's factory, whichever takes the name. A method's floats are vmapped.
         schedule: Maps a run's number of steps to a schedule that multiplies each learning rate.
         tolerance: The mean squared distance to reach, relative to the start's, for "theory" and
             "optimal".
@@ -89,11 +87,12 @@ def sweep(
             It also counts the work of full gradients, line searches and Hessians.
         records: How many records follow the start, or when to take them, in the length's unit.
         spacing: "linear" or "log", for a count of records.
-        metrics: Names among loss, suboptimality, squared_distance, test_loss, test_accuracy,
-            accuracy, gradient_norm, nonzeros, noise_scale and top_curvature, and functions of the
-            parameters as `{"name": function}`. By default the loss, the next two if there is an
-            optimum, and the two after those if there is a `test`.
-        test: A problem on held-out data.
+        metrics: Names among loss, suboptimality, squared_distance, accuracy, gradient_norm,
+            nonzeros, noise_scale and top_curvature; loss or accuracy after test_ or validation_;
+            and functions of the parameters as `{"name": function}`. By default the loss, the next
+            two if there is an optimum, and those of any held-out data.
+        test: A problem on held-out data, or the arguments of `problem.held_out`, such as `(X, y)`.
+        validation: The same, for data that choose settings: tables and plots then go by their loss.
         bounds: Whether to add the theorems' `bound`. By default, with their own step sizes.
         keep_params: Whether the result holds each run's final `params`.
         dtype: "float32" or "float64", to fix the precision. By default it is JAX's, and the sweep
@@ -116,6 +115,7 @@ def sweep(
         >>> int(final.idxmin("batch_size"))
         8
     """
+    problem = remembering(problem)
     checked = Sweep.of(**locals())
     _refuse_other_kind(checkpoint, is_comparison=False)
     with running.reporter(progress, f"{checked.run_count:,} runs") as report:
@@ -123,7 +123,7 @@ def sweep(
 
 
 def compare(
-    problem: Problem, methods: Mapping[str, Mapping[str, Any]], **shared: Any
+    problem: ProblemOrFactory, methods: Mapping[str, Mapping[str, Any]], **shared: Any
 ) -> xr.DataTree:
     """Runs several named sweeps on the same seeds.
 
@@ -146,20 +146,21 @@ def compare(
         >>> results["Adam"]["loss"].dims
         ('learning_rate', 'seed', 'record')
     """
-    sweeps = by_method(methods, shared, lambda _, arguments: checked_sweep(problem, **arguments))
+    problem = remembering(problem)
+    sweeps = by_method(problem, methods, shared, lambda _, given: checked_sweep(problem, **given))
     root = shared.get("checkpoint")
     _refuse_other_kind(root, is_comparison=True)
 
     def list_methods() -> None:
         if root is not None and Path(root).is_dir():
-            folders = {name: _method_folder(root, name).name for name in sweeps}
+            folders = {name: running.subfolder(root, name).name for name in sweeps}
             write_if_changed(Path(root, METHODS), json.dumps(folders).encode())
 
     with running.reporter(shared.get("progress"), f"{len(sweeps)} methods") as report:
         return running.run(sweeps, report, list_methods)
 
 
-def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:
+def seconds_per_step(problem: ProblemOrFactory, **arguments: Any) -> xr.DataArray:
     """Measures a step of one run on its own at each batch size, compilation aside.
 
     Args:
@@ -170,12 +171,13 @@ def seconds_per_step(problem: Problem, **arguments: Any) -> xr.DataArray:
     checked = checked_sweep(problem, **{"seeds": 1, **arguments, **length, "checkpoint": None})
     sizes, jobs = checked.batch_sizes, checked.jobs
     with checked.in_its_float():
-        seconds = [running.time_one_run(problem, job) for job in jobs[:: len(jobs) // len(sizes)]]
+        firsts = jobs[:: len(jobs) // len(sizes)]
+        seconds = [running.time_one_run(checked.problem, job) for job in firsts]
     timed = xr.DataArray(seconds, {"batch_size": sizes.labels}, name="seconds_per_step")
     return timed if sizes.is_dimension else timed.squeeze("batch_size")
 
 
-def checked_sweep(problem: Problem, **arguments: Any) -> Sweep:
+def checked_sweep(problem: ProblemOrFactory, **arguments: Any) -> Sweep:
     """The sweep that `sweep` would run with these arguments."""
     refuse_unknown(arguments, sweep)
     try:
@@ -197,7 +199,10 @@ def refuse_unknown(arguments: Mapping[str, Any], function: Callable[..., Any]) -
 
 
 def by_method(
-    methods: Any, shared: dict[str, Any], check: Callable[[Any, dict[str, Any]], _Checked]
+    problem: ProblemOrFactory,
+    methods: Any,
+    shared: dict[str, Any],
+    check: Callable[[Any, dict[str, Any]], _Checked],
 ) -> dict[str, _Checked]:
     """What `check` makes of each method, given its own arguments and all that apply to it."""
     if not isinstance(methods, Mapping) or not methods:
@@ -207,8 +212,20 @@ def by_method(
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"A method's name must be text that is not blank, but got {name!r}.")
         with running.naming_the_method(name):
-            checked[name] = check(own, _arguments_of(name, own, shared))
+            arguments = _arguments_of(name, own, shared)
+            # A method's own hyperparameters replace the shared ones, but not the problem's.
+            if _problem_settings(problem, own):
+                raise ValueError("All methods share the problem's settings, so pass them once.")
+            if settings := _problem_settings(problem, shared):
+                arguments["hyperparameters"] = {**arguments.get("hyperparameters", {}), **settings}
+            checked[name] = check(own, arguments)
     return checked
+
+
+def _problem_settings(problem: ProblemOrFactory, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    given = arguments.get("hyperparameters")
+    names = given if isinstance(given, Mapping) else {}
+    return {name: value for name, value in names.items() if has_argument(problem, name)}
 
 
 def _arguments_of(name: str, own: Any, shared: dict[str, Any]) -> dict[str, Any]:
@@ -238,15 +255,8 @@ def _arguments_of(name: str, own: Any, shared: dict[str, Any]) -> dict[str, Any]
         ignored |= _LENGTHS
     inherited = {key: value for key, value in shared.items() if key not in ignored}
     if inherited.get("checkpoint") is not None:
-        inherited["checkpoint"] = _method_folder(inherited["checkpoint"], name)
+        inherited["checkpoint"] = running.subfolder(inherited["checkpoint"], name)
     return {**inherited, **own}
-
-
-def _method_folder(root: Any, name: str) -> Path:
-    """A method's checkpoint. A name that no folder can have is replaced by its hash."""
-    quoted = quote(name, safe=" ")
-    is_usable = len(quoted) <= _LONGEST_FOLDER_NAME and name.strip(". ")
-    return Path(root, quoted if is_usable else fingerprint(name))
 
 
 def _refuse_other_kind(folder: Any, *, is_comparison: bool) -> None:
@@ -254,7 +264,9 @@ def _refuse_other_kind(folder: Any, *, is_comparison: bool) -> None:
     if folder is None:
         return
     holds_sweep = Path(folder, "sweep.json").exists()
-    holds_comparison = not holds_sweep and any(Path(folder).glob("*/sweep.json"))
+    # A sweep of several problems has subfolders too, whose names hold a quoted "=".
+    below = (path.parent.name for path in Path(folder).glob("*/sweep.json"))
+    holds_comparison = not holds_sweep and any("%3D" not in name for name in below)
     if holds_sweep if is_comparison else holds_comparison:
         held = "a single sweep" if holds_sweep else "a comparison of methods"
         raise CheckpointError(

@@ -26,6 +26,7 @@ MOST_STEPS = 2**31 - 2**16
 TAKEN_NAMES = {
     *("batch_size", "learning_rate", "seed", "record", "step", "epoch", "parameter"),
     *("gradient_evaluations", "diverged", "params", "bound", "model_state", "state_entry"),
+    "best_record",
 }
 
 
@@ -103,7 +104,7 @@ def owned_axes(axes: list[Axis], optimizer: Any, **parts: Any) -> dict[str, list
     parts = {"optimizer": optimizer, **parts}
     owned: dict[str, list[Axis]] = {part: [] for part in parts}
     for axis in axes:
-        owners = [part for part, function in parts.items() if _names(function, axis.name)]
+        owners = [part for part, function in parts.items() if has_argument(function, axis.name)]
         if len(owners) > 1:
             raise ValueError(
                 f"The {' and the '.join(owners)} both take {axis.name!r}, so it is not clear whose "
@@ -113,8 +114,10 @@ def owned_axes(axes: list[Axis], optimizer: Any, **parts: Any) -> dict[str, list
     return owned
 
 
-def _names(function: Any, argument: str) -> bool:
-    return callable(function) and argument in inspect.signature(function).parameters
+def has_argument(function: Any, argument: str) -> bool:
+    """Whether a part is a factory whose signature names the argument."""
+    is_factory = callable(function) and not isinstance(function, Problem)
+    return is_factory and argument in inspect.signature(function).parameters
 
 
 def seed_list(seeds: Any) -> np.ndarray:

@@ -38,6 +38,7 @@ from sgdjax.sweeping.axes import (
     seed_list,
 )
 from sgdjax.sweeping.measuring import Request
+from sgdjax.sweeping.problem_factories import problem_at
 from sgdjax.sweeping.step_sizes import StepSizeRule, StepSizes, is_plain_sgd
 
 # The engine's arrays, the labelled result and a temporary each hold about one copy.
@@ -56,11 +57,12 @@ class Sweep:
 
     Attributes:
         given: The arguments of `sj.sweep`, as they came.
+        problem_settings: The `hyperparameters` that built the problem, if a factory was given.
         dtype: The float of the runs, "float32" or "float64".
         request: What to record.
         samplers: One for each of `batch_sizes`.
         step_sizes: One for each of `batch_sizes`, chosen by `rule`.
-        owned: The `hyperparameters`, by the part that takes them.
+        owned: The other `hyperparameters`, by the part that takes them.
         constants: Gives the theory's constants, which are worked out on first use.
         jobs: One for each combination of values on the `looped` axes.
         is_metered: Whether the length is a budget of work, and the cost of a step is known only
@@ -69,6 +71,7 @@ class Sweep:
 
     problem: Problem
     given: SimpleNamespace
+    problem_settings: dict[str, Any]
     dtype: str
     request: Request
     optimizer: Any
@@ -87,10 +90,14 @@ class Sweep:
     is_metered: bool = False
 
     @classmethod
-    def of(cls, problem: Problem, **arguments: Any) -> "Sweep":
-        """Checks the arguments of `sj.sweep`, all of which must be given, the cheapest first."""
+    def of(cls, **arguments: Any) -> "Sweep":
+        """Checks the arguments of `sj.sweep`, all of which must be given, the cheapest first.
+
+        A problem's factory must have one value for each of its settings.
+        """
         given = SimpleNamespace(**arguments)
-        _check_options(problem, given)
+        problem = problem_at(given.problem, given.hyperparameters)
+        _check_options(given)
         dtype = _float_name(given.dtype)
         with jax.enable_x64(dtype == "float64"):
             sweep = cls._without_jobs(problem, given, dtype)
@@ -106,7 +113,7 @@ class Sweep:
 
     def changed(self, **arguments: Any) -> "Sweep":
         """The sweep with some of its arguments replaced."""
-        return Sweep.of(self.problem, **{**vars(self.given), **arguments})
+        return Sweep.of(**{**vars(self.given), **arguments})
 
     def in_its_float(self) -> contextlib.AbstractContextManager[Any]:
         """Makes `dtype` JAX's default float in this thread. The jobs must be run inside it."""
@@ -203,7 +210,9 @@ class Sweep:
 
     @classmethod
     def _without_jobs(cls, problem: Problem, given: SimpleNamespace, dtype: str) -> "Sweep":
-        request = Request.of(problem, given.metrics, given.test)
+        request = Request.of(problem, given.metrics, test=given.test, validation=given.validation)
+        if problem is given.problem:
+            vars(given).update(request.held_out)  # So that `changed` copies no data.
         tolerance = None if given.tolerance is None else number("tolerance", given.tolerance)
         horizon = Horizon.of(
             given.records,
@@ -214,7 +223,10 @@ class Sweep:
         )
         seeds = seed_list(given.seeds)
         optimizer, axes = as_transform(given.optimizer), hyperparameter_axes(given.hyperparameters)
-        owned = owned_axes(axes, optimizer, estimator=given.estimator, schedule=given.schedule)
+        parts = {"estimator": given.estimator, "schedule": given.schedule, "problem": given.problem}
+        owned = owned_axes(axes, optimizer, **parts)
+        problem_settings = {axis.name: axis.values[0] for axis in owned.pop("problem")}
+        axes = [axis for axis in axes if axis.name not in problem_settings]
         estimator = built_estimator(_at_first_values(given.estimator, owned["estimator"]))
         if name := min({*request.names, *request.functions} & {x.name for x in axes}, default=""):
             raise ValueError(f"{name!r} names both a metric and a hyperparameter. Rename one.")
@@ -232,6 +244,7 @@ class Sweep:
         return cls(
             problem=problem,
             given=given,
+            problem_settings=problem_settings,
             dtype=dtype,
             request=request,
             optimizer=optimizer,
@@ -312,12 +325,7 @@ class Sweep:
             )
 
 
-def _check_options(problem: Problem, given: SimpleNamespace) -> None:
-    if not isinstance(problem, Problem):
-        raise ValueError(
-            "The first argument must be a problem, such as sj.problems.logistic(X, y), "
-            f"but got a {type(problem).__name__}."
-        )
+def _check_options(given: SimpleNamespace) -> None:
     if given.layout not in (None, "cpu", "accelerator"):
         raise ValueError(f"layout must be 'cpu' or 'accelerator', but got {given.layout!r}.")
     if given.memory is not None:

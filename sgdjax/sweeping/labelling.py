@@ -13,13 +13,15 @@ import xarray as xr
 from sgdjax._pytree import PyTree
 from sgdjax._traces.fingerprints import traced
 from sgdjax.engine.jobs import JobResults, stacked_shapes
-from sgdjax.engine.metrics import FINITE
+from sgdjax.engine.metrics import FINITE, Snapshot
 from sgdjax.engine.step import typed_like
 from sgdjax.problems import Problem
 from sgdjax.results.goals import Goal
+from sgdjax.sweeping.axes import has_argument, hyperparameter_axes
 from sgdjax.sweeping.bounds import bound_for, metric_to_bound, notes_on_theory
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum, Request, least_loss_near
+from sgdjax.sweeping.problem_factories import ProblemOrFactory, is_factory, problem_at
 from sgdjax.sweeping.step_sizes import step_kinds
 
 # Rounding the data, the predictions and their mean each costs up to about one ulp of the loss.
@@ -42,6 +44,7 @@ class Runs:
         stops: The steps at which they are measured, for each batch size.
         results: One for each of the sweep's jobs.
         notes: What the reader of the result should keep in mind.
+        is_solved: Whether a tuning found them as near to the optimum as anyone needs.
     """
 
     sweep: Sweep
@@ -50,6 +53,7 @@ class Runs:
     stops: np.ndarray
     results: list[JobResults]
     notes: list[str] = dataclasses.field(default_factory=list)
+    is_solved: bool = False
 
     @functools.cached_property
     def bound(self) -> xr.Variable | None:
@@ -85,7 +89,8 @@ class Runs:
         """The final parameters, flat, by the sweep's axes and seed. None if they were not kept."""
         if not self.results[0].params:
             return None
-        return self.by_axis([_flat(one.params) for one in self.results])
+        count = len(jax.tree.leaves(self.results[0].job.shapes.params))
+        return self.by_axis([_flat(one.params[:count]) for one in self.results])
 
     @property
     def steps(self) -> np.ndarray:
@@ -208,11 +213,11 @@ def measure_from_best_known(all_runs: Sequence[Runs]) -> None:
         runs.optimum = runs.optimum._replace(loss=lowest)
 
 
-def restore_params(problem: Problem, flat: Any) -> PyTree:
+def restore_params(problem: ProblemOrFactory, flat: Any) -> PyTree:
     """The problem's parameters in their own form, from the flat ones in a result.
 
     Args:
-        problem: The problem that was swept.
+        problem: The problem that was swept, or its factory.
         flat: Values of `params`, which lie along the last axis. Or a part of the result itself,
             which a model with running statistics needs, since those are in `model_state`.
 
@@ -223,7 +228,12 @@ def restore_params(problem: Problem, flat: Any) -> PyTree:
         >>> sj.restore_params(problem, result["params"].sel(seed=1)).shape
         (3, 3)
     """
-    flat_state = None
+    flat_state, is_built = None, is_factory(problem)
+    settings = {str(name): x.values.tolist() for name, x in getattr(flat, "coords", {}).items()}
+    settings = {name: x for name, x in settings.items() if has_argument(problem, name)}
+    if lists := [name for name, x in settings.items() if isinstance(x, list)]:
+        raise ValueError(f"These runs are of several problems. Select one {lists[0]}.")
+    problem = problem_at(problem, settings)
     if isinstance(flat, xr.Dataset | xr.DataTree):
         if "params" not in flat:
             raise ValueError("This result holds no parameters. Sweep with keep_params=True.")
@@ -231,8 +241,20 @@ def restore_params(problem: Problem, flat: Any) -> PyTree:
     flat = np.asarray(flat)
     with jax.enable_x64(flat.dtype == np.float64 or jax.enable_x64.value):
         _, (params, state) = traced(_initial, problem)
-        state = None if flat_state is None else _unflattened(state, np.asarray(flat_state))
-        return problem.combine(_unflattened(params, flat), state)
+        restored = functools.partial(_unflattened, is_padded=is_built)
+        state = None if flat_state is None else restored(state, np.asarray(flat_state))
+        return problem.combine(restored(params, flat), state)
+
+
+def first_snapshot(results: JobResults) -> Snapshot | None:
+    """What the first of a job's runs was last scored at, or None if that was not kept."""
+    shapes = Snapshot(results.job.shapes.params, results.job.shapes.model_state)
+    count = len(jax.tree.leaves(shapes))
+    leaves = [*results.params, *results.carry[len(results.params) : count]]
+    if not results.params or len(leaves) < count:
+        return None
+    found = jax.tree.unflatten(jax.tree.structure(shapes), [leaf[0, 0] for leaf in leaves])
+    return jax.tree.map(typed_like, shapes, found)
 
 
 def _initial(problem: Problem) -> tuple[PyTree, PyTree]:
@@ -247,13 +269,16 @@ def _flat_model_state(results: JobResults) -> np.ndarray:
     """In float64, which also holds counters and the bits of random keys exactly."""
     shapes = results.job.shapes
     first, count = (len(jax.tree.leaves(part)) for part in (shapes.params, shapes.model_state))
-    return _flat([leaf.astype(np.float64) for leaf in results.carry[first : first + count]])
+    leaves = (results.params if results.best_by else results.carry)[first : first + count]
+    return _flat([leaf.astype(np.float64) for leaf in leaves])
 
 
-def _unflattened(shapes: PyTree, flat: np.ndarray) -> PyTree:
-    """Undoes `_flat`, for the leading axes that `flat` has."""
+def _unflattened(shapes: PyTree, flat: np.ndarray, is_padded: bool = False) -> PyTree:
+    """Undoes `_flat`, for the leading axes that `flat` has. Padding is NaN, to a larger model."""
     held = stacked_shapes(shapes)
     ends = np.cumsum([math.prod(leaf.shape) for leaf in held])
+    if is_padded and np.isnan(flat[..., ends[-1] :]).all():
+        flat = flat[..., : ends[-1]]
     if flat.shape[-1:] != (ends[-1],):
         raise ValueError(f"This problem has {ends[-1]} parameters, but got the shape {flat.shape}.")
     leaves = (
@@ -270,8 +295,10 @@ def _coordinates(sweep: Sweep, stops: np.ndarray) -> dict[str, Any]:
     rows = stops * sweep.batch_sizes.labels[:, None]
     if sweep.grows:
         rows = np.stack([one.rows_in(own) for one, own in zip(sweep.samplers, stops, strict=True)])
+    settings = hyperparameter_axes(sweep.given.hyperparameters)
     return {
         **coordinates,
+        **{axis.name: axis.labels[0] for axis in settings if axis.name in sweep.problem_settings},
         "seed": sweep.seeds.astype(np.int64),
         "record": np.arange(stops.shape[1]),
         "step": (("batch_size", "record"), stops),

@@ -1,7 +1,9 @@
-"""The metrics that `metrics=` and `test=` stand for."""
+"""The metrics that `metrics=`, `test=` and `validation=` stand for."""
 
+import contextlib
 import dataclasses
 import functools
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,10 +21,10 @@ from sgdjax.problems.composite import Wrapped
 from sgdjax.problems.starts import is_function, split
 from sgdjax.sweeping.axes import TAKEN_NAMES
 
-_FROM_OPTIMUM = ("suboptimality", "squared_distance")
-_HELD_OUT = ("test_loss", "test_accuracy")
+FROM_OPTIMUM = ("suboptimality", "squared_distance")
+_HELD_OUT = ("test_loss", "test_accuracy", "validation_loss", "validation_accuracy")
 _ON_REQUEST = ("accuracy", "gradient_norm", "nonzeros", "noise_scale", "top_curvature")
-_BUILT_IN = ("loss", *_FROM_OPTIMUM, *_HELD_OUT, *_ON_REQUEST)
+_BUILT_IN = ("loss", *FROM_OPTIMUM, *_HELD_OUT, *_ON_REQUEST)
 
 
 class Optimum(NamedTuple):
@@ -46,26 +48,21 @@ class Request:
     Attributes:
         names: Built-in metrics.
         functions: The user's functions of the parameters.
-        test: The held-out problem, or None.
+        held_out: The problems "test" and "validation", as far as they were given.
         is_default: Whether metrics that need a missing optimum may be left out.
     """
 
     names: tuple[str, ...]
     functions: dict[str, Callable[[PyTree], Any]]
-    test: Problem | None
+    held_out: dict[str, Problem]
     is_default: bool
 
     @classmethod
-    def of(cls, problem: Problem, metrics: Any, test: Problem | None) -> "Request":
-        if not isinstance(test, Problem | None):
-            raise ValueError(f"test must be a problem on the held-out data, not {test!r}.")
-        if test is not None and getattr(test, "classes", None) != getattr(problem, "classes", None):
-            raise ValueError(
-                "The test problem has other classes than the training problem, so its labels "
-                "would be misread. Build it as problem.held_out(X, y)."
-            )
+    def of(cls, problem: Problem, metrics: Any, **given: Any) -> "Request":
+        """`given` has the arguments `test` and `validation`."""
+        held_out = {x: _held_out(problem, x, data) for x, data in given.items() if data is not None}
         if metrics is None:
-            return cls(_defaults(problem, test), {}, test, True)
+            return cls(_defaults(problem, held_out), {}, held_out, True)
         names: dict[str, None] = {}
         functions: dict[str, Any] = {}
         for item in metrics if isinstance(metrics, list | tuple) else [metrics]:
@@ -74,14 +71,14 @@ class Request:
             elif callable(item):
                 functions[getattr(item, "__name__", "<lambda>")] = item
             else:
-                names[_built_in(item, test)] = None
+                names[_built_in(item, held_out)] = None
         for name, function in functions.items():
-            _check_function(name, function, TAKEN_NAMES | {*names, FINITE, "loss", *_FROM_OPTIMUM})
-        return cls(tuple(names), functions, test, False)
+            _check_function(name, function, TAKEN_NAMES | {*names, FINITE, "loss", *FROM_OPTIMUM})
+        return cls(tuple(names), functions, held_out, False)
 
     @property
     def needs_optimum(self) -> bool:
-        return any(name in _FROM_OPTIMUM for name in self.names)
+        return any(name in FROM_OPTIMUM for name in self.names)
 
     @property
     def engine_names(self) -> tuple[str, ...]:
@@ -100,11 +97,13 @@ class Request:
         return dataclasses.replace(self, names=names)
 
     def for_engine(self, problem: Problem, optimum: Optimum) -> Metrics:
+        held_out = {name: data.on_device() for name, data in self.held_out.items()}
         return Metrics(
-            self.test and self.test.on_device(),
+            held_out.get("test"),
             optimum.params if "squared_distance" in self.names else None,
             self.engine_names,
             tuple(self.functions.items()),
+            held_out.get("validation"),
         )
 
     def check(self, problem: Problem, shapes: Carry) -> None:
@@ -114,14 +113,14 @@ class Request:
             _, value = traced(functools.partial(_on_model, function), problem, *snapshot)
             if getattr(value, "shape", None) != ():
                 raise ValueError(f"The metric {name!r} must give one number, but gives {value}.")
-        if "accuracy" in self.names or "test_accuracy" in self.names:
+        if any(name.endswith("accuracy") for name in self.names):
             traced(_first_hit, problem)
-        if self.test is not None:
+        for name, data in self.held_out.items():
             try:
-                traced(type(self.test).loss, self.test, *snapshot)
+                traced(type(data).loss, data, *snapshot)
             except TypeError as error:
                 raise ValueError(
-                    f"The test problem does not fit the training problem's parameters: {error}"
+                    f"The {name} problem does not fit the training problem's parameters: {error}"
                 ) from error
 
 
@@ -162,17 +161,41 @@ class _Restarted(Wrapped):
         return self.start, self.problem.initial(key)[1]
 
 
-def _defaults(problem: Problem, test: Problem | None) -> tuple[str, ...]:
+def _held_out(problem: Problem, name: str, given: Any) -> Problem:
+    """The held-out problem that is given, or that `given` holds the arguments for."""
+    if not isinstance(given, Problem):
+        while isinstance(problem, Wrapped):
+            problem = problem.problem  # Held-out metrics leave out penalties and constraints.
+        # The data of `from_loss` are one argument, even if they are a tuple.
+        structure: Any = jax.tree.structure(getattr(problem, "data", None))
+        is_whole = structure == jax.tree.structure(given)
+        if not hasattr(problem, "held_out") or not (is_whole or isinstance(given, tuple)):
+            raise ValueError(
+                f"{name} must be a problem on the held-out data, or a tuple of the arguments of "
+                f"problem.held_out, such as (X, y), not {reprlib.repr(given)}."
+            )
+        try:
+            return problem.held_out(given) if is_whole else problem.held_out(*given)
+        except TypeError as error:
+            raise ValueError(f"{name} does not fit problem.held_out: {error}.") from error
+    if getattr(given, "classes", None) != getattr(problem, "classes", None):
+        raise ValueError(
+            f"The {name} problem has other classes than the training problem, so its labels "
+            "would be misread. Build it as problem.held_out(X, y)."
+        )
+    return given
+
+
+def _defaults(problem: Problem, held_out: dict[str, Problem]) -> tuple[str, ...]:
     from sgdjax.solving import has_optimum
 
-    names = ("loss", *_FROM_OPTIMUM) if has_optimum(problem) else ("loss",)
-    if test is None:
-        return names
-    try:
-        traced(_first_hit, test)
-    except ValueError:
-        return *names, "test_loss"
-    return *names, *_HELD_OUT
+    names = ["loss", *FROM_OPTIMUM] if has_optimum(problem) else ["loss"]
+    for name, data in held_out.items():
+        names.append(f"{name}_loss")
+        with contextlib.suppress(ValueError):  # Only a classifier has an accuracy.
+            traced(_first_hit, data)
+            names.append(f"{name}_accuracy")
+    return tuple(names)
 
 
 def _on_model(function: Any, problem: Problem, params: PyTree, state: PyTree) -> Any:
@@ -183,14 +206,14 @@ def _first_hit(problem: Problem) -> jax.Array:
     return problem.hits(*problem.initial(jax.random.key(0)), problem.take(jnp.zeros(1, jnp.int32)))
 
 
-def _built_in(name: Any, test: Problem | None) -> str:
+def _built_in(name: Any, held_out: dict[str, Problem]) -> str:
     if name not in _BUILT_IN:
         raise ValueError(
             f"There is no metric {name!r}. Choose from {', '.join(_BUILT_IN)}, "
             "or give a function of the parameters as {'name': function}."
         )
-    if name in _HELD_OUT and test is None:
-        raise ValueError(f"The metric {name!r} needs held-out data: pass test=.")
+    if name in _HELD_OUT and (data := name.partition("_")[0]) not in held_out:
+        raise ValueError(f"The metric {name!r} needs held-out data: pass {data}=.")
     return name
 
 

@@ -66,8 +66,8 @@ def _methods(folder: Path) -> dict[str, Path]:
     elif (folder / RESULT).exists() or manifest.has_runs(folder):
         return {}
     else:  # Earlier versions kept no list.
-        listed = {unquote(path.name): path.name for path in sorted(folder.iterdir())}
-    return {name: folder / x for name, x in listed.items() if manifest.has_runs(folder / x)}
+        listed = {unquote(x.name): x.name for x in sorted(folder.iterdir()) if manifest.has_runs(x)}
+    return {name: folder / x for name, x in listed.items() if any((folder / x).rglob("runs-*"))}
 
 
 def _is_unfinished(result: Any) -> bool:

@@ -22,7 +22,7 @@ from sgdjax.sweeping.manifest import fixed_dtype
 
 _EPSILON, _TINY = float(np.finfo(np.float32).eps), float(np.finfo(np.float32).tiny)
 # The metrics that show rounding, the most telling first. Each grows as the data's scale squared.
-_SQUARES = "loss", "test_loss", "squared_distance"
+_SQUARES = "loss", "test_loss", "validation_loss", "squared_distance"
 # Float32 spans 1e-38 to 3e38. This leaves a loss room to rise or fall by twice the float's digits.
 _WIDEST_SCALE = 1e24
 # Rounding is harmless below this share of the error that a run has anyway.

@@ -49,8 +49,11 @@ class Identity(TypedDict):
 def attributes(sweep: Sweep, notes: list[str]) -> dict[str, Any]:
     """The `attrs` of a sweep's result."""
     horizon, request, rule = sweep.horizon, sweep.request, sweep.rule
+    shape = described(sweep.given.schedule)
+    owned = {part: [axis.name for axis in axes] for part, axes in sweep.owned.items()}
+    owned["problem"] = list(sweep.problem_settings)
     settings = {
-        "test": request.test and data_fingerprint(request.test),
+        **{"test": None} | {name: data_fingerprint(x) for name, x in request.held_out.items()},
         "method": fingerprint([job.fingerprint for job in sweep.jobs]),
         "batch_size": sweep.batch_sizes.labels.tolist(),
         "learning_rate": rule.axis.labels.tolist() if rule.axis else [rule.name],
@@ -71,7 +74,9 @@ def attributes(sweep: Sweep, notes: list[str]) -> dict[str, Any]:
         "n": sweep.problem.n,
         "data_fingerprint": data_fingerprint(sweep.problem),
         **_names(sweep),
-        "factory": "" if rule.shape else described(sweep.optimizer),
+        "factory": described(sweep.optimizer) if shape or not rule.shape else "",
+        "schedule": shape,
+        "owners": json.dumps({name: part for part, names in owned.items() for name in names}),
         "loss_name": getattr(getattr(sweep.problem, "prediction_loss", None), "name", ""),
         "step_size_rule": rule.name,
         "scheduled": int(_is_scheduled(sweep)),
@@ -97,8 +102,8 @@ def identities(sweep: Sweep) -> list[Identity]:
         "kind of step size": "swept" if sweep.rule.axis else sweep.rule.name,
     }
     data = {"training data or regulariser": data_fingerprint(problem)}
-    if request.test:
-        data["held-out data"] = data_fingerprint(request.test)
+    for name, held_out in request.held_out.items():
+        data["held-out data" if name == "test" else f"{name} data"] = data_fingerprint(held_out)
     loaded = filter(None, map(sys.modules.get, _LIBRARIES))
     versions = {library.__name__: library.__version__ for library in loaded}
     return [

@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
+from urllib.parse import quote
 
 import jax
 import numpy as np
 import xarray as xr
 
+from sgdjax._traces.fingerprints import fingerprint
 from sgdjax.engine import dispatch
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job, JobResults
@@ -21,11 +24,12 @@ from sgdjax.engine.metrics import Metrics
 from sgdjax.problems import Problem
 from sgdjax.problems.identity import data_fingerprint
 from sgdjax.results import as_tree
-from sgdjax.sweeping import precision, provenance
+from sgdjax.sweeping import precision, problem_factories, provenance
 from sgdjax.sweeping.checkpoints import Checkpoint
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import Runs, labelled
 from sgdjax.sweeping.measuring import Optimum
+from sgdjax.sweeping.store import METHODS, write_if_changed
 from sgdjax.sweeping.stored_runs import CheckpointError
 from sgdjax.sweeping.study import Study, to_the_end
 
@@ -33,6 +37,7 @@ Progress: TypeAlias = bool | Callable[[float], None] | None
 
 # Long enough that a call's own cost, a few milliseconds, hardly counts.
 _SHORTEST_TIMING = 0.08
+_LONGEST_FOLDER_NAME = 255
 
 
 def run(
@@ -40,13 +45,59 @@ def run(
     report: Callable[[float], None],
     on_start: Callable[[], None] = lambda: None,
 ) -> Any:
-    """The `joined` results of sweeps on one problem. A lone sweep has an empty name.
+    """The `joined` results of sweeps. A lone sweep has an empty name.
 
-    `on_start` is called once their checkpoints have accepted them.
+    If a setting of the problem's factory is a list, each of its problems is a study of its own.
+    `on_start` is called once the checkpoints have accepted their sweeps.
     """
+    first = next(iter(sweeps.values())).given
+    axes = problem_factories.problem_axes(first.problem, first.hyperparameters)
+    if not any(axis.is_dimension for axis in axes):
+        return joined(_run_on_one_problem(sweeps, report, on_start))
+
+    def at(sweep: Sweep, label: str, settings: dict[str, Any]) -> Sweep:
+        folder = sweep.given.checkpoint and subfolder(sweep.given.checkpoint, label)
+        return sweep.changed(
+            hyperparameters={**sweep.given.hyperparameters, **settings}, checkpoint=folder
+        )
+
+    choices, parts = problem_factories.choices(axes), list[dict[str, xr.Dataset]]()
+    with Study() as study:
+        folders = {name: one.given.checkpoint for name, one in sweeps.items()}
+        stores = {name: study.store(x) for name, x in folders.items() if x is not None}
+
+        def report_share(fraction: float) -> None:
+            report((len(parts) + fraction) / len(choices))
+
+        def start() -> None:
+            on_start()
+            for store in stores.values():
+                # Until all have finished, the folder opens as a comparison of its problems.
+                listed = {x: subfolder(store.folder, x).name for x in choices}
+                write_if_changed(store.folder / METHODS, json.dumps(listed).encode())
+
+        for choice in choices.items():
+            own = {name: at(sweep, *choice) for name, sweep in sweeps.items()}
+            parts.append(_run_on_one_problem(own, report_share, start))
+        results = {x: problem_factories.stacked([part[x] for part in parts], axes) for x in sweeps}
+        for name, store in stores.items():
+            store.keep_result(results[name])
+    return joined(results)
+
+
+def subfolder(root: Any, name: str) -> Path:
+    """The checkpoint of a method or a problem. A name that no folder can have becomes its hash."""
+    quoted = quote(name, safe=" ")
+    is_usable = len(quoted) <= _LONGEST_FOLDER_NAME and name.strip(". ")
+    return Path(root, quoted if is_usable else fingerprint(name))
+
+
+def _run_on_one_problem(
+    sweeps: Mapping[str, Sweep], report: Callable[[float], None], on_start: Callable[[], None]
+) -> dict[str, xr.Dataset]:
     sweeps = {name: precision.as_stored(sweep) for name, sweep in sweeps.items()}
     problem = next(iter(sweeps.values())).problem
-    with Study(problem) as study, ThreadPoolExecutor(1) as pool:
+    with Study() as study, ThreadPoolExecutor(1) as pool:
         # Hashing large data takes as long as compiling, so they go side by side.
         pool.submit(data_fingerprint, problem)
         is_coarse = any(map(precision.has_moved_to_float64, sweeps.values()))
@@ -57,7 +108,7 @@ def run(
             if (folder := runs.sweep.given.checkpoint) is not None:
                 study.stores[Path(folder)].keep_result(results[name])
     report(1.0)
-    return joined(results)
+    return results
 
 
 def joined(results: Mapping[str, xr.Dataset]) -> Any:
@@ -99,11 +150,11 @@ def reporter(progress: Progress, label: str) -> Iterator[Callable[[float], None]
 def time_one_run(problem: Problem, job: Job) -> float:
     """The seconds that a step takes in the job's first run, when it runs alone."""
     points = {name: values[:1] for name, values in job.points.items()}
+    ends = np.array([0, job.stops[-1]])
+    alone = dataclasses.replace(job, points=points, seeds=job.seeds[:1], stops=ends, template=None)
 
     def seconds(steps: int) -> float:
-        one = dataclasses.replace(
-            job, points=points, seeds=job.seeds[:1], stops=np.array([0, steps])
-        )
+        one = dataclasses.replace(alone, stops=np.array([0, steps]), template=alone)
         began = time.perf_counter()
         for _ in dispatch.run(
             problem, Metrics(None, None, ()), [JobResults.blank(one, 1)], Devices.current()
@@ -156,7 +207,7 @@ def _run_each(
 def _new_runs(sweep: Sweep, optimum: Optimum) -> Runs:
     request = sweep.request.given(optimum)
     count = len(request.for_engine(sweep.problem, optimum).all_names)
-    kept = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
+    kept: Any = {"keep_params": sweep.keeps_params, "keep_carry": sweep.keeps_carry}
     results = [JobResults.blank(job, count, **kept) for job in sweep.jobs]
     return Runs(sweep, request, optimum, sweep.stops(), results)
 

@@ -29,8 +29,9 @@ _COST_MARGIN = 16
 
 
 class RunRequest(NamedTuple):
-    """Runs to be taken to their `end`, and what to record of them."""
+    """Runs on a problem, to be taken to their `end`, and what to record of them."""
 
+    problem: Problem
     results: JobResults
     metrics: Metrics
 
@@ -41,13 +42,12 @@ Pending: TypeAlias = Generator[RunRequest, None, _Answer]
 
 
 class Study(contextlib.ExitStack):
-    """One call's work on a problem. Its stores stay locked until its `with` block ends."""
+    """One call's work. Its stores stay locked until its `with` block ends."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.problem = problem
         self.stores: dict[Path, Store] = {}
-        self._solved = functools.cache(lambda: solve_for(problem))
+        self.solved = functools.cache(solve_for)
 
     def store(self, folder: str | os.PathLike[str]) -> Store:
         """Locks a folder. The files that are put in the store are saved as the study advances."""
@@ -55,8 +55,8 @@ class Study(contextlib.ExitStack):
         return store
 
     def optimum(self, sweep: Sweep) -> Optimum:
-        """What the sweep's runs are measured against. The problem is solved once at most."""
-        return self._solved() if sweep.request.needs_optimum else Optimum()
+        """What the sweep's runs are measured against. A problem is solved once at most."""
+        return self.solved(sweep.problem) if sweep.request.needs_optimum else Optimum()
 
     def advance(
         self, clients: Iterable[Pending[None]], like: Sweep
@@ -71,12 +71,18 @@ class Study(contextlib.ExitStack):
             with like.in_its_float():
                 waiting = _next_requests(clients)
                 while waiting:
-                    # The engine takes one set of metrics. Searches need the fewest, and go first.
-                    asked = {client: request.metrics for client, request in waiting.items()}
-                    metrics = min(asked.values(), key=lambda one: len(one.all_names))
-                    served = [x for x in asked if asked[x].all_names == metrics.all_names]
+                    # The engine takes one problem and one set of metrics. Searches need the
+                    # fewest, and go first.
+                    first = min(waiting.values(), key=lambda one: len(one.metrics.all_names))
+                    problem, _, metrics = first
+                    served = [
+                        client
+                        for client, request in waiting.items()
+                        if request.problem is problem
+                        and request.metrics.all_names == metrics.all_names
+                    ]
                     results = [waiting[client].results for client in served]
-                    fractions = dispatch.run(self.problem, metrics, results, like.devices)
+                    fractions = dispatch.run(problem, metrics, results, like.devices)
                     yield from self._saving(fractions)
                     following = _next_requests(served)
                     kept = (x for x in waiting if x in following or x not in served)
@@ -93,10 +99,12 @@ class Study(contextlib.ExitStack):
     ) -> dict[str, Runs]:
         """`run(sweeps)`, and again in float64 if float32 turns out too coarse for one of them.
 
-        All move together, so that they stay comparable. With `is_coarse` they do so at once.
+        All move together, so that they stay comparable. With `is_coarse` they do so at once. Once
+        one has solved the problem, more digits would change no answer.
         """
         finished = {} if is_coarse else run(sweeps)
-        if is_coarse or any(map(precision.needs_float64, finished.values())):
+        is_solved = any(runs.is_solved for runs in finished.values())
+        if is_coarse or (not is_solved and any(map(precision.needs_float64, finished.values()))):
             wider = {name: x for name, one in sweeps.items() if (x := precision.in_float64(one))}
             narrow = {x: sweeps[x] for x in sweeps if x not in wider and x not in finished}
             for some in filter(None, (wider, narrow)):
@@ -119,13 +127,13 @@ class Study(contextlib.ExitStack):
 def to_the_end(sweep: Sweep, results: JobResults, metrics: Metrics) -> Pending[None]:
     """Takes one of a sweep's jobs to its last record or, if it is metered, past its budget."""
     if not sweep.is_metered:
-        yield RunRequest(results, metrics)
+        yield RunRequest(sweep.problem, results, metrics)
         return
     while True:
         results.end[:] = _next_ends(results, sweep.budget)
         if (results.end == results.step).all():
             return
-        yield RunRequest(results, metrics)
+        yield RunRequest(sweep.problem, results, metrics)
 
 
 def _next_requests(clients: Iterable[Pending[None]]) -> dict[Pending[None], RunRequest]:

@@ -1,5 +1,6 @@
 """What larger batches do: from which size they stop saving steps, or do worse for equal work."""
 
+import json
 import math
 
 from sgdjax._text import counted, shown
@@ -52,10 +53,14 @@ def on_batch_sizes(contest: Contest, method: str) -> list[str]:
 
 def _at_equal_work(contest: Contest, method: str) -> list[str]:
     """Without a target there is no level to count steps to, so only final values are compared."""
-    sizes = [entry.batch_size for entry in contest.of(method)]
-    if len(sizes) == 1 or contest.unequal_work:
+    entries, best = contest.of(method), contest.best(method)
+    dropped = json.loads(entries[0].recorded("dropped_batch_sizes", "[]"))
+    sizes = sorted([*(entry.batch_size for entry in entries), *dropped])
+    if len(sizes) == 1 or contest.unequal_work or best is None:
         return []
-    largest = max(entry.batch_size for entry in contest.tied if entry.method == method)
+    largest = contest.choice(method).batch_size
+    tied = (entry for entry in entries if not entry.failure and entry.ties_with(best))
+    largest = max([largest, *(entry.batch_size for entry in tied)])
     if largest == sizes[0]:
         return ["Larger batches do worse for the same work."]
     beyond = _limit(contest, method, largest) if largest == sizes[-1] else "and worse beyond it"

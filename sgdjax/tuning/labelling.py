@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sgdjax._arrays import best_so_far
 from sgdjax._text import in_words, shown
 from sgdjax.engine.jobs import JobResults
 from sgdjax.results.comparisons import HELD_OUT
@@ -21,6 +22,8 @@ from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.labelling import Runs
 from sgdjax.sweeping.measuring import Optimum
 from sgdjax.sweeping.step_sizes import StepSizes
+from sgdjax.sweeping.study import Study
+from sgdjax.tuning import references
 from sgdjax.tuning.races import Tuner
 from sgdjax.tuning.search import Trial
 
@@ -50,11 +53,15 @@ def winning_runs(sweep: Sweep, optimum: Optimum, tuners: Sequence[Tuner]) -> Run
         for one in results
     ]
     sweep = dataclasses.replace(sweep, jobs=[one.job for one in results], step_sizes=step_sizes)
-    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results)
+    is_solved = any(tuner.scorer.is_solved(tuner.winner.trial) for tuner in tuners)
+    return Runs(sweep, sweep.request.given(optimum), optimum, stops, results, is_solved=is_solved)
 
 
-def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) -> xr.Dataset:
+def labelled(
+    runs: Runs, tried: Sequence[Tuner], discarded: Sequence[Tuner], study: Study
+) -> xr.Dataset:
     """One method's result. The `discarded` tuners ran in too coarse a float; their work counts."""
+    tuners = [tuner for tuner in tried if tuner.is_done]
     scorer, ranges, sweep = tuners[0].scorer, tuners[0].ranges, runs.sweep
     outcomes = [_outcome(tuner) for tuner in tuners]
     runs.notes += _notes(tuners, outcomes)
@@ -66,11 +73,11 @@ def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) ->
 
     points = np.transpose([tuner.winner.trial.point for tuner in tuners])
     result = result.assign_coords(dict(zip(ranges, map(by_size, points), strict=True)))
-    searched = [
-        sum(_work(other) for other in (tuner, *discarded) if other.batch_size == tuner.batch_size)
-        - tuner.winner.results.work.sum()
-        for tuner in tuners
-    ]
+    # The work at a batch size that was dropped counts for the nearest that was kept.
+    sizes = np.log([tuner.batch_size for tuner in tuners])
+    searched = -np.array([tuner.winner.results.work.sum() for tuner in tuners])
+    for other in (*tried, *discarded):
+        searched[np.abs(sizes - np.log(other.batch_size)).argmin()] += _work(other)
     result["search_gradient_evaluations"] = by_size(searched)
     # As a coordinate, this text is left out of means over seeds.
     result.coords["outcome"] = by_size(outcomes)
@@ -82,10 +89,27 @@ def labelled(runs: Runs, tuners: Sequence[Tuner], discarded: Sequence[Tuner]) ->
         # Any other schedule is the same at all lengths, so its runs can be read before their end.
         result.attrs["scheduled"] = int(tuners[0].fits_schedule)
 
+    if scorer.goal.unit == "seconds":
+        result["seconds_per_step"] = by_size([tuner.seconds_per_step for tuner in tuners])
+        result.attrs["minimize"] = "seconds"
+    if scorer.stops_early:
+        scores = scorer.goal.sign * result[scorer.goal.metric]
+        result["best_record"] = scores.dims[:-1], best_so_far(scores.values)[..., -1]
+        result.attrs["early_stopping"] = 1
+    if (level := scorer.solved_below(tuners[0].winner.trial.first_score)) > 0:
+        result.attrs["solved_below"] = level
+    if "test" in sweep.request.held_out:
+        with sweep.in_its_float():
+            by_name, shared = references.of([tuner.winner for tuner in tuners], study)
+        result = result.assign({name: by_size(x) for name, x in by_name.items()})
+        result.attrs |= shared
+
     settings = json.loads(result.attrs["settings"])
     settings["hyperparameters"] = [x for x in settings["hyperparameters"] if x[0] not in ranges]
     settings |= {name: dataclasses.astuple(one) for name, one in ranges.items()}
-    result.attrs |= {"settings": json.dumps(settings), **_search(tuners, runs.optimum)}
+    result.attrs |= {"settings": json.dumps(settings), **_search(tried, runs.optimum)}
+    if dropped := [tuner.batch_size for tuner in tried if not tuner.is_done]:
+        result.attrs["dropped_batch_sizes"] = json.dumps(dropped)
     if scorer.target is not None:
         # By the judge's own rule, so that each name means what it does in a summary.
         crossings = [fastest([curve], scorer.target) for curve in curves(result, scorer.goal)]
@@ -123,10 +147,12 @@ def waste(tuners: Sequence[Tuner]) -> float:
     for tuner in tuners:
         results = tuner.winner.results
         count = results.job.stops.searchsorted(results.step.min()) + 1
-        own = tuner.scorer.curves(results, tuner.metrics, count)
+        own = tuner.scorer.curves(results, tuner.winner.variant.metrics, count)
         means.append((own.scores[:, 0].mean(0), own.work[:, 0].mean(0)))
 
     needed = np.array([tuner.winner.trial.crossing for tuner in tuners])
+    if tuners[0].scorer.goal.unit == "seconds":
+        needed *= [tuner.seconds_per_step / tuner.batch_size for tuner in tuners]
     if np.isinf(needed).all():
         level = means[-1][0].min()
         needed = np.array([work[mean <= level].min(initial=math.inf) for mean, work in means])
@@ -142,7 +168,8 @@ def _cut(results: JobResults, count: int) -> JobResults:
 
 
 def _work(tuner: Tuner) -> float:
-    return sum(trial.work for trial in (*tuner.search.trials, *tuner.rejected, tuner.winner.trial))
+    confirmed = [tuner.winner.trial] if tuner.is_done else []
+    return sum(trial.work for trial in (*tuner.search.trials, *tuner.rejected, *confirmed))
 
 
 def _outcome(tuner: Tuner) -> str:
@@ -197,6 +224,11 @@ def _notes(tuners: Sequence[Tuner], outcomes: list[str]) -> list[str]:
         [one.search.has_backed_off for one in tuners],
         "runs blew up at a step size not far above the best, so a safer one was chosen.",
     )
+    if len(tuners[0].seeds) < len(tuners[0].job.seeds):
+        notes.append(
+            f"This was clearly behind, so it was tuned roughly, and run on {len(tuners[0].seeds)} "
+            "seeds. Name batch sizes to have it tuned in full."
+        )
     if scorer.goal.metric in HELD_OUT and tuners[0].ranges:
         notes.append(overstated(scorer.goal.metric))
     return notes

@@ -94,11 +94,11 @@ class LengthSearch(RacingSearch):
         best = yield from super()._scout()
         return (yield from self._fit_length(best, best.steps // 2)) if best.has_reached else best
 
-    def _close_in(self, best: Trial, directions: list[np.ndarray]) -> Pending[Trial]:
+    def _along(self, best: Trial, directions: list[np.ndarray]) -> Pending[Trial]:
         if len(self.ranges) > 1 and best.has_reached:
             # Now that the other settings are tuned, a shorter run may do.
             best = yield from self._fit_length(best, best.steps)
-        return (yield from super()._close_in(best, directions))
+        return (yield from super()._along(best, directions))
 
     def _fit_length(self, best: Trial, guess: int) -> Pending[Trial]:
         """Tunes the step size at each length that is tried, and keeps the shortest that will do."""

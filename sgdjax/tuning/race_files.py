@@ -42,26 +42,31 @@ class RaceFiles:
         terms: Any,
         keep_params: bool = False,
         keep_carry: bool = False,
-        fitted: Identity | None = None,
+        variant: Identity | None = None,
+        best_by: tuple[int, int] | None = None,
     ) -> JobResults:
         """A job's runs: new, or as far as they are stored.
 
-        `terms` decide where they will end. `fitted` stands for a schedule of their own length.
+        `terms` decide where they will end. `variant` stands for a problem or a schedule of their
+        own. The rest are the arguments of `JobResults.blank`.
         """
         keep_carry = keep_carry or self.store is not None
         count = len(metrics.all_names)
-        results = JobResults.blank(job, count, keep_params=keep_params, keep_carry=keep_carry)
+        best_by = best_by if keep_params else None
+        results = JobResults.blank(
+            job, count, keep_params=keep_params, keep_carry=keep_carry, best_by=best_by
+        )
         if self.store is None or self.identity is None:
             return results
         runs = [job.points, job.seeds, job.stops, terms, keep_params]
         # As in a sweep, equal traces are the same method under any versions.
-        methods = [{**one, "versions": None} for one in (self.identity, fitted) if one]
+        methods = [{**one, "versions": None} for one in (self.identity, variant) if one]
         path = self.store.folder / f"race-{fingerprint([methods, self.terms, runs])}.npz"
         released = {**self.identity, "versions": self.identity["versions"] | {"sgdjax": "0.2.0"}}
         old = self.store.folder / f"tune1-{fingerprint([(released, self.terms), *runs])}.npz"
         if path.exists():
             self._restore(results, StoredRuns.read(path), path)
-        elif old.exists() and not fitted:
+        elif old.exists() and not variant:
             self._restore(results, _read_format_1(old, results), old)
         self._open[results] = RunsFile(path, results, points_of(job))
         # With several hosts, each has only its own runs until a race is over.

@@ -13,25 +13,20 @@ import numpy as np
 
 from sgdjax.engine.jobs import Job, JobResults
 from sgdjax.engine.metrics import Metrics
-from sgdjax.engine.workload import Workload
+from sgdjax.results.curves import grouped
 from sgdjax.sweeping import provenance
-from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.stored_runs import StoredRuns, points_of
 from sgdjax.sweeping.study import Pending, RunRequest, to_the_end
-from sgdjax.tuning.lengths import LengthSearch, allowed_lengths, shortest_run, with_length
+from sgdjax.tuning.candidates import Candidates, SweepVariant
+from sgdjax.tuning.lengths import LengthSearch, allowed_lengths, shortest_run
 from sgdjax.tuning.race_files import RaceFiles
-from sgdjax.tuning.ranges import Range
 from sgdjax.tuning.scoring import Records, Scorer
-from sgdjax.tuning.search import WIDTH, Point, RacingSearch, Round, Trial, best_of
+from sgdjax.tuning.search import Point, RacingSearch, Round, Trial, best_of
 
 #: With a target, confirming runs are measured each time that their step grows by this factor.
 RESOLUTION = 1.05
 # The search's seeds begin here, far from those that people pick.
 _FIRST_SEED = 3_000_000_000
-# The number of seeds that the search's loop is shaped for.
-_TYPICAL_SEEDS = 8
-# Touching this many numbers takes about as long as compiling a loop.
-_PADDING_PER_COMPILATION = 2e9
 # A score is the mean over these shares of a run. That removes much noise, and adds little bias.
 _TAIL = np.linspace(0.94, 1, 5)
 # One dip below the target may be luck. The mean must also be there until this factor later.
@@ -49,12 +44,14 @@ class Confirmed(NamedTuple):
     Attributes:
         trial: Their scores.
         results: The runs, whose records are good up to the step that they stand at.
+        variant: The sweep that they belong to, and their metrics.
         crossings: For each seed, its step and its work when first at the target; else `inf`.
             Under a fitted schedule they are those of the whole run, if the mean ends there.
     """
 
     trial: Trial
     results: JobResults
+    variant: SweepVariant
     crossings: np.ndarray
 
 
@@ -63,27 +60,27 @@ class Tuner:
     """Tunes one job of a sweep.
 
     Attributes:
-        sweep: The method, with stand-ins for the settings that are searched.
-        job: That of one batch size.
-        ranges: The searched settings, by name.
+        candidates: Makes the jobs of one method at one batch size.
         scorer: Scores them for the goal.
         budget: As in `RacingSearch`.
-        metrics: What the confirming runs record.
         files: Gives runs, as far as a checkpoint has them.
         winner: Set by `run`.
         rejected: The trials of confirming runs that failed, or were longer than needed.
+        seconds_per_step: Of the winner, if it has been timed.
     """
 
-    sweep: Sweep
-    job: Job
-    ranges: dict[str, Range]
+    candidates: Candidates
     scorer: Scorer
     budget: float
-    metrics: Metrics
     files: RaceFiles
     winner: Confirmed = dataclasses.field(init=False)
     rejected: list[Trial] = dataclasses.field(default_factory=list)
-    _fitted: dict[int, Sweep] = dataclasses.field(default_factory=dict)
+    seconds_per_step: float = math.nan
+
+    def __post_init__(self) -> None:
+        own = self.candidates
+        self.sweep, self.job, self.ranges = own.sweep, own.job, own.ranges
+        self.fits_schedule, self.seeds = own.fits_schedule, own.job.seeds
 
     @functools.cached_property
     def search(self) -> RacingSearch:
@@ -101,11 +98,6 @@ class Tuner:
         """The length of a run. In a metered sweep, it is as if a step cost only its batch."""
         return int(self.job.stops[-1])
 
-    @property
-    def fits_schedule(self) -> bool:
-        """Whether each run's schedule is shaped to its own length, which `steps` only caps."""
-        return self.scorer.target is not None and self.sweep.given.schedule is not None
-
     @functools.cached_property
     def _lengths(self) -> range:
         return allowed_lengths(self.sweep, self.steps)
@@ -115,16 +107,28 @@ class Tuner:
         return hasattr(self, "winner")
 
     @property
-    def fraction_done(self) -> float:
-        """Roughly, by the runs that have been raced."""
-        if self.is_done:
-            return 1.0
+    def runs_done(self) -> float:
+        """Roughly, for the progress bar."""
         raced = sum(len(trial.scores) for trial in self.search.trials if trial.stage == "race")
-        return min(raced, self.budget) / (self.budget + len(self.job.seeds))
+        return self.budget + len(self.seeds) if self.is_done else min(raced, self.budget)
 
-    def run(self) -> Pending[None]:
-        """Searches and confirms. A winner that fails on fresh seeds gives way to a smaller step."""
-        best = (yield from self.search.run()) if self.ranges else None
+    @property
+    def leader(self) -> Trial:
+        """The best trial after `run_roughly`."""
+        return self.search.leader or self.winner.trial
+
+    def run_roughly(self) -> Pending[Any]:
+        """Finds about how well the method can do. With nothing to search, that is all of `run`."""
+        return self.search.run_roughly() if self.ranges else self.run()
+
+    def run(self, few_seeds: int | None = None) -> Pending[None]:
+        """Searches and confirms. A winner that fails on fresh seeds gives way to a smaller step.
+
+        Given `few_seeds`, the rough search must do, and only so many seeds confirm it.
+        """
+        self.seeds, best = self.seeds[:few_seeds], self.search.leader
+        if self.ranges and not few_seeds:
+            best = yield from self.search.run()
         points, attempts = [best.point if best else ()], []
         if best and best.gain > 0 and (rates := self.ranges.get("learning_rate")):
             lower = (rates.value(rates.position(best.point[0]) - drop) for drop in _RETREATS)
@@ -160,17 +164,22 @@ class Tuner:
         """The `Race` of the search."""
         if terms.stage == "race":
             self.scorer.require_direction(self.search.trials)
-        has_target, metrics = self.search.has_target, self._search_metrics
+        trials = []
+        for alike in grouped(points, self.candidates.problem_settings).values():
+            trials += yield from self._race_on_one_problem(alike, terms)
+        return trials
+
+    def _race_on_one_problem(self, points: list[Point], terms: Round) -> Pending[list[Trial]]:
+        has_target = self.search.has_target
+        variant = self.candidates.variant(points[0], terms.steps)
         enough = _FIRST_SEED + np.arange(terms.seeds.stop + len(self.job.seeds))
         job = dataclasses.replace(
-            self._job_at(points, terms.steps),
+            self.candidates.job_at(points, terms.steps),
             seeds=np.setdiff1d(enough, self.job.seeds)[terms.seeds].astype(np.uint32),
             stops=self._stops(terms),
-            template=self._template,
         )
         is_staged = has_target or self.sweep.is_metered
-        fitted = self._fitted_identity(terms.steps)
-        results = self.files.runs(job, metrics, repr(terms), keep_carry=is_staged, fitted=fitted)
+        request = self._request(variant, job, variant.search_metrics, repr(terms), False, is_staged)
         limit = self._work_limit(self.steps if has_target else terms.steps)
 
         def is_over(curves: Records) -> bool:
@@ -184,8 +193,8 @@ class Tuner:
             return not is_going.any() or (curves.steps[-1] >= terms.steps and not is_held)
 
         first = 0.8 * terms.expected if has_target else 1 if is_staged else terms.steps
-        curves = yield from self._advance(results, metrics, first, is_over)
-        self.files.finish(results)
+        curves = yield from self._advance(request, first, is_over)
+        self.files.finish(request.results)
         return [
             self._trial(point, terms.stage, job, curves, index, limit)
             for index, point in enumerate(points)
@@ -199,6 +208,8 @@ class Tuner:
             return geometric_steps(first, min(terms.steps * ratio * _HOLD, self.steps), ratio)
         if self.sweep.is_metered:
             return geometric_steps(terms.steps / 256, terms.steps, RESOLUTION)
+        if self.scorer.stops_early and terms.stage == "race":
+            return self.job.distinct_stops
         # A schedule or a growing batch changes the noise up to the end, so no tail is averaged.
         tail = [1] if self.job.factory.schedule is not None or self.sweep.grows else _TAIL
         shares = [0, 1] if terms.stage == "scout" else [0, 0.25, *tail]
@@ -206,21 +217,22 @@ class Tuner:
 
     def _confirm(self, point: Point, steps: int) -> Pending[Confirmed]:
         """The runs that a sweep would make at `point`."""
-        sweep, job = self.sweep, self._confirming_job(point, steps)
-        kept = sweep.keeps_params, sweep.keeps_carry
-        results = self.files.runs(job, self.metrics, None, *kept, self._fitted_identity(steps))
-        yield from to_the_end(sweep, results, self.metrics)
+        variant, job = self.candidates.variant(point, steps), self._confirming_job(point, steps)
+        sweep, metrics = variant.sweep, variant.metrics
+        kept = self.sweep.keeps_params, self.sweep.keeps_carry
+        results = self._request(variant, job, metrics, None, *kept).results
+        yield from to_the_end(sweep, results, metrics)
         self.files.finish(results, self._returns_model_state)
         # Metered runs each have their own end.
         records = job.stops.searchsorted(results.step)[..., None] * np.arange(3) // 2
-        _, *arrays = self.scorer.curves(results, self.metrics, len(job.stops))
+        _, *arrays = self.scorer.curves(results, metrics, len(job.stops))
         curves = Records(
             job.stops[records[0, 0]], *(np.take_along_axis(x, records, -1) for x in arrays)
         )
         self.scorer.require_unmet(curves.scores[..., 0].mean())
         trial = self._trial(point, "confirm", job, curves, 0)
         ends = np.stack([results.step[:, 0], results.work[:, 0]])
-        return Confirmed(trial, results, np.where(trial.has_reached, ends, np.inf))
+        return Confirmed(trial, results, variant, np.where(trial.has_reached, ends, np.inf))
 
     def _confirm_schedule(self, point: Point, expected: int, patience: float) -> Pending[Confirmed]:
         """The shortest runs whose mean ends at the target, of at most `patience` steps."""
@@ -245,10 +257,9 @@ class Tuner:
         # A job with a template is never batched with other jobs. Those would end at other
         # times, and each new shape of the batch would compile again.
         job = dataclasses.replace(job, stops=stops, template=job.template or job)
-        terms = expected, patience
-        results = self.files.runs(
-            job, self.metrics, terms, self.sweep.keeps_params, keep_carry=True
-        )
+        variant, terms = self.candidates.variant(point, expected), (expected, patience)
+        request = self._request(variant, job, variant.metrics, terms, self.sweep.keeps_params, True)
+        results = request.results
 
         def is_over(curves: Records) -> bool:
             now, is_there = curves.steps[-1], curves.scores[:, 0].mean(0) <= threshold
@@ -260,59 +271,63 @@ class Tuner:
             horizon = _ALL_SEEDS_HORIZON * curves.steps[is_there.argmax()]
             return bool(have_all or now * RESOLUTION > horizon)
 
-        curves = yield from self._advance(results, self.metrics, 0.7 * expected, is_over)
+        curves = yield from self._advance(request, 0.7 * expected, is_over)
         trial = self._trial(point, "confirm", job, curves, 0)
-        crossings = self._first_crossings(results)
+        crossings = self._first_crossings(request)
         is_late = np.isinf(crossings[0])
         if trial.has_reached and is_late.any():
             horizon = min(_STRAGGLER_HORIZON * trial.steps, stops[-1])
-            late = yield from self._run_late_seeds(results, is_late, horizon, terms)
+            late = yield from self._run_late_seeds(variant, results, is_late, horizon, terms)
             crossings[:, is_late] = self._first_crossings(late)
-            extra = np.maximum(late.work - results.work[is_late], 0).sum()
+            extra = np.maximum(late.results.work - results.work[is_late], 0).sum()
             trial = dataclasses.replace(trial, work=trial.work + extra)
         self.files.finish(results, self._returns_model_state)
-        return Confirmed(trial, results, crossings)
+        return Confirmed(trial, results, variant, crossings)
 
     def _run_late_seeds(
-        self, results: JobResults, is_late: np.ndarray, horizon: float, terms: Any
-    ) -> Pending[JobResults]:
+        self,
+        variant: SweepVariant,
+        results: JobResults,
+        is_late: np.ndarray,
+        horizon: float,
+        terms: Any,
+    ) -> Pending[RunRequest]:
         """Takes a copy of the late seeds on, each until the target or the step `horizon`."""
         job = dataclasses.replace(results.job, seeds=results.job.seeds[is_late])
-        late = self.files.runs(job, self.metrics, ("late", terms), bool(results.params), True)
+        keeps = bool(results.params), True
+        _, late, _ = request = self._request(variant, job, variant.metrics, ("late", terms), *keeps)
         if self.files.has_carry(results):
             StoredRuns.of(results, points_of(job)).hand_over(late, points_of(job), math.inf)
         record, last = job.stops.searchsorted([results.step.max(), horizon])
-        while record < last and (is_going := np.isinf(self._first_crossings(late)[0])).any():
+        while record < last and (is_going := np.isinf(self._first_crossings(request)[0])).any():
             record = min(record + 4, last)
             late.end[:] = np.where(is_going[:, None], job.stops[record], late.step)
             self.files.rewind(late)
-            yield RunRequest(late, self.metrics)
+            yield request
         self.files.finish(late)
-        return late
+        return request
 
-    def _first_crossings(self, results: JobResults) -> np.ndarray:
+    def _first_crossings(self, request: RunRequest) -> np.ndarray:
         """Each seed's step and its work when first at the target, or `inf` if it has not been."""
+        _, results, metrics = request
         stops = results.job.stops
-        curves = self.scorer.curves(results, self.metrics, len(stops))
+        curves = self.scorer.curves(results, metrics, len(stops))
         is_there = (curves.scores[:, 0] <= self.scorer.threshold) & (stops <= results.step)
         first = is_there.argmax(-1)
         found = np.stack([stops[first], curves.work[np.arange(len(first)), 0, first]])
         return np.where(is_there.any(-1), found, np.inf)
 
     def _advance(
-        self,
-        results: JobResults,
-        metrics: Metrics,
-        first: float,
-        is_over: Callable[[Records], bool],
+        self, request: RunRequest, first: float, is_over: Callable[[Records], bool]
     ) -> Pending[Records]:
         """Takes runs to the step `first`, and then from record to record until they are over."""
+        _, results, metrics = request
         stops = results.job.stops
         record = min(max(int(stops.searchsorted(first)), 1), len(stops) - 1)
         while True:
             results.end[:] = stops[record]
             self.files.rewind(results)
-            yield RunRequest(results, metrics)
+            yield request
             curves = self.scorer.curves(results, metrics, record + 1)
             self.scorer.require_unmet(curves.scores[..., 0].mean())
             if record == len(stops) - 1 or is_over(curves):
@@ -371,24 +386,16 @@ class Tuner:
         rows = self.job.factory.sampler.rows_in
         return self.sweep.horizon.length * self.sweep.problem.n * rows(steps) / rows(self.steps)
 
-    def _job_at(self, points: list[Point], steps: int) -> Job:
-        """The job at `points`. Only a fitted schedule makes it depend on the runs' `steps`."""
-        job = self._fitted_sweep(steps).jobs[0] if self.fits_schedule else self.job
-        fixed = {name: values.repeat(len(points)) for name, values in job.points.items()}
-        searched = dict(zip(self.ranges, np.transpose(points), strict=True))
-        return dataclasses.replace(job, points=fixed | searched)
-
-    def _fitted_sweep(self, steps: int) -> Sweep:
-        if steps not in self._fitted:
-            batch_size = self.sweep.batch_sizes.values[self.sweep.jobs.index(self.job)]
-            self._fitted[steps] = with_length(self.sweep, batch_size, steps)
-        return self._fitted[steps]
-
-    def _fitted_identity(self, steps: int) -> provenance.Identity | None:
-        """The files know the schedule only at the cap, so this tells them one fitted to `steps`."""
-        if self.fits_schedule and self.files.store:
-            return provenance.identities(self._fitted_sweep(steps))[0]
-        return None
+    def _request(
+        self, variant: SweepVariant, job: Job, metrics: Metrics, terms: Any, *keeps: bool
+    ) -> RunRequest:
+        """A job's runs, as far as they are stored. `keeps` is for their parameters and carry."""
+        is_own = self.files.store and variant.sweep is not self.sweep
+        identity = provenance.identities(variant.sweep)[0] if is_own else None
+        keep_params, keep_carry = keeps
+        best_by = self.scorer.best_by(metrics)
+        results = self.files.runs(job, metrics, terms, keep_params, keep_carry, identity, best_by)
+        return RunRequest(variant.sweep.problem, results, metrics)
 
     @property
     def _returns_model_state(self) -> bool:
@@ -396,31 +403,7 @@ class Tuner:
         return self.sweep.given.keep_params and self.sweep.has_model_state
 
     def _confirming_job(self, point: Point, steps: int) -> Job:
-        """If the runs are brief, they pad the races' tiles, which is quicker than compiling."""
-        job, sweep = self._job_at([point], steps), self.sweep
-        padding = Workload.of(sweep.problem.on_device(), job, 1).touched(WIDTH - 1)
-        is_brief = padding * steps * len(job.seeds) <= _PADDING_PER_COMPILATION
-        return (
-            dataclasses.replace(job, template=self._template) if self.ranges and is_brief else job
-        )
-
-    @functools.cached_property
-    def _template(self) -> Job:
-        return dataclasses.replace(
-            self._job_at([tuple(one.low for one in self.ranges.values())] * WIDTH, self.steps),
-            seeds=np.arange(_TYPICAL_SEEDS, dtype=np.uint32),
-            stops=np.linspace(0, self.steps, 5).astype(np.int64),
-        )
-
-    @functools.cached_property
-    def _search_metrics(self) -> Metrics:
-        """The training loss and the tuned metric alone."""
-        wanted = "loss", self.scorer.engine_name
-        return dataclasses.replace(
-            self.metrics,
-            names=tuple(name for name in self.metrics.names if name in wanted),
-            functions=tuple(pair for pair in self.metrics.functions if pair[0] in wanted),
-        )
+        return dataclasses.replace(self.candidates.confirming_job(point, steps), seeds=self.seeds)
 
 
 def geometric_steps(first: float, last: float, ratio: float) -> np.ndarray:

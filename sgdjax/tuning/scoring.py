@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgdjax._arrays import best_so_far
 from sgdjax._text import in_words, printable
 from sgdjax.engine.jobs import JobResults
 from sgdjax.engine.metrics import Metrics
@@ -16,6 +17,8 @@ from sgdjax.tuning.search import Trial
 
 # A target this many times the rounding floor is blurred by 5%.
 _FLOORS_TO_TARGET = 20
+# A problem is solved once this share of its starting error is left.
+_SOLVED = 1e-6
 # So many trials decide which way a metric goes. The first are too short to have overfitted.
 _TRIALS_FOR_DIRECTION = 8
 _ASK_FOR_DIRECTION = "Pass maximize=True if more of it is better, or maximize=False if less is."
@@ -46,12 +49,14 @@ class Scorer:
         offset: What the metric is measured from: the optimal loss for suboptimality, and else 0.
         dtype: The float of the runs.
         is_sign_assumed: Whether the metric is the user's own, and came without `maximize`.
+        stops_early: Whether a run's score is that of its best record so far.
     """
 
     goal: Goal
     offset: float
     dtype: str
     is_sign_assumed: bool = False
+    stops_early: bool = False
 
     @property
     def target(self) -> float | None:
@@ -84,6 +89,22 @@ class Scorer:
         narrow, wide = (dataclasses.replace(self, dtype=x).floor for x in ("float32", "float64"))
         return self.target is not None and wide <= self.target < _FLOORS_TO_TARGET * narrow
 
+    def solved_below(self, first_score: float) -> float:
+        """The error at which runs that start at this score have solved the problem; or `-inf`."""
+        if self.goal.metric != "suboptimality" or self.target is not None:
+            return -math.inf
+        level = _SOLVED * self.value(first_score)
+        # A mean just above the floor is rounding noise, so the level may have to rise a little.
+        return float(f"{np.clip(2 * self.floor, level, 10 * level):.2g}")
+
+    def is_solved(self, trial: Trial) -> bool:
+        return self.value(trial.score) <= self.solved_below(trial.first_score)
+
+    def best_by(self, metrics: Metrics) -> tuple[int, int] | None:
+        """`JobResults.best_by`, for runs that are measured by `metrics`."""
+        place = metrics.all_names.index(self.engine_name)
+        return (place, self.goal.sign) if self.stops_early else None
+
     def value(self, score: float) -> float:
         """A score as a value of the metric."""
         return max(self.goal.sign * score - self.offset, self.floor)
@@ -114,5 +135,7 @@ class Scorer:
         losses, scores = (values[metrics.all_names.index(x)] for x in ("loss", self.engine_name))
         is_lost = np.logical_or.accumulate((values[0] == 0) | ~np.isfinite(losses), axis=-1)
         scores = np.where(is_lost | ~np.isfinite(scores), np.inf, self.goal.sign * scores)
+        if self.stops_early:
+            scores = np.where(is_lost, np.inf, np.take_along_axis(scores, best_so_far(scores), -1))
         steps = results.job.stops[:count]
         return Records(steps, scores, np.where(is_lost, np.inf, losses), values[-1])

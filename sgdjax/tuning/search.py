@@ -8,6 +8,7 @@ Every round is a race of a few candidates along a line, on seeds that they share
 4. The winner's step size is lowered if it is close to one at which runs blew up. Just below that,
    rare runs do so too, and spoil the mean of thousands though a few dozen seeds look fine.
 
+A caller may stop after the first race of step 3, which shows roughly how well the method can do.
 If an outermost candidate wins, more are added on that side, until it is beaten or the range ends.
 With a target, a noisy winner's time may be luck, so the smallest step size about as fast wins.
 
@@ -156,6 +157,7 @@ class RacingSearch:
             following a best value past the end of a line, may overspend it.
         has_target: Whether races are for the least work to a target.
         trials: All so far.
+        leader: The best trial once `run_roughly` is over.
         has_backed_off: Whether the winner's step size was lowered to keep clear of blow-ups.
     """
 
@@ -165,19 +167,27 @@ class RacingSearch:
     budget: float
     has_target: bool = False
     trials: list[Trial] = dataclasses.field(default_factory=list)
+    leader: Trial | None = None
     has_backed_off: bool = False
     _seeds_used: int = 1
+    _rivals: Sequence[Trial] = ()
 
     def run(self) -> Pending[Trial]:
         """The winning point, with the trial that speaks for it."""
+        best = self.leader or (yield from self.run_roughly())
+        return (yield from self._close_in(best)) if self._rivals else best
+
+    def run_roughly(self) -> Pending[Trial]:
+        """The best point to within `FINE`, at about a third of the budget."""
         best = yield from self._scout()
-        if best.gain <= 0 and not best.has_reached:
-            return best
-        directions = [np.eye(len(self.ranges))[0]]
-        for index in range(1, len(self.ranges)):
-            best, ridge = yield from self._profile(best, index)
-            directions.append(ridge)
-        return (yield from self._close_in(best, directions))
+        if best.gain > 0 or best.has_reached:
+            directions = [np.eye(len(self.ranges))[0]]
+            for index in range(1, len(self.ranges)):
+                best, ridge = yield from self._profile(best, index)
+                directions.append(ridge)
+            best = yield from self._along(best, directions)
+        self.leader = best
+        return best
 
     def _scout(self) -> Pending[Trial]:
         """A ladder of very short runs, then a few candidates at each of several lengths."""
@@ -253,14 +263,19 @@ class RacingSearch:
             direction[0] = -0.5
         return nearest + (position - nearest[index]) * direction, direction
 
-    def _close_in(self, best: Trial, directions: list[np.ndarray]) -> Pending[Trial]:
-        """Finer races on more seeds. The last gets all of the budget that is left."""
+    def _along(self, best: Trial, directions: list[np.ndarray]) -> Pending[Trial]:
+        """A race on two seeds in each direction, that of the step size last."""
         for direction in directions[::-1]:
             count = len(self.trials)
             best = yield from self._around(best, 2, FINE, direction)
+        self._rivals = self.trials[count:]
+        return best
+
+    def _close_in(self, best: Trial) -> Pending[Trial]:
+        """Finer races on more seeds. The last gets all of the budget that is left."""
         spacing = FINE / 2
         # Where the gaps dwarf the noise, a further halving is worth more than further seeds.
-        others = [trial.score for trial in self.trials[count:] if trial is not best]
+        others = [trial.score for trial in self._rivals if trial is not best]
         gap = min(others, default=math.inf) - best.score
         is_timed = self.has_target and best.has_reached
         if not is_timed and math.isfinite(gap) and gap > 4 * np.ptp(best.scores):
@@ -282,7 +297,8 @@ class RacingSearch:
         # percent, while one whose noise keeps the mean above the target never gets there.
         close = [x for x in self.trials[-WIDTH:] if x.crossing <= _CLOSE * best.crossing]
         position = self._position(min(close, key=lambda trial: trial.point, default=best))
-        return dataclasses.replace(best, point=self._point(position - directions[0] * _CAUTION))
+        position[0] -= _CAUTION
+        return dataclasses.replace(best, point=self._point(position))
 
     def _clear_of_blow_ups(self, best: Trial) -> Trial:
         """The winner, at a smaller step size if runs blew up at a slightly larger one.

@@ -1,9 +1,11 @@
-"""The table under a verdict: a row for each method and batch size, in at most 100 columns."""
+"""The table under a verdict: a row for each method, in at most 100 columns."""
 
 import functools
+import json
 import textwrap
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 from tabulate import tabulate
 
 from sgdjax._text import in_words, printable, shown
@@ -15,10 +17,10 @@ WIDTH = 100
 _TEXT_COLUMNS = ("method", "other settings", "verdict")
 
 
-def table(contests: Mapping[str, Contest]) -> str:
-    """A table for each data set, under its name."""
+def table(contests: Mapping[str, Contest], is_full: bool = False) -> str:
+    """A table for each data set, under its name. A full one has a row for each batch size."""
     return "\n\n".join(
-        (f"{printable(data)}\n" if data else "") + _laid_out(_rows(contest))
+        (f"{printable(data)}\n" if data else "") + _laid_out(_rows(contest, is_full))
         for data, contest in contests.items()
     )
 
@@ -37,8 +39,18 @@ def number(name: str, value: float, column: Iterable[float] | None = None) -> st
     return formatted(value, column_format([[other] for other in column], digits))
 
 
-def _rows(contest: Contest) -> list[dict[str, str]]:
-    scored = [entry for entry in contest.entries if not entry.failure]
+def in_seconds(seconds: float) -> str:
+    return np.format_float_positional(seconds, 2, fractional=False, trim="-")
+
+
+def _rows(contest: Contest, is_full: bool) -> list[dict[str, str]]:
+    entries = [entry for method in contest.methods for entry in contest.of(method)]
+    if not is_full and len(contest.methods) > 1:
+        # Each is shown as the sentences quote it: at the settings to use, or else at its best.
+        named = *contest.leaders, getattr(contest.best_plain, "method", None)
+        best = {x: None if x in named else contest.best(x) for x in contest.methods}
+        entries = [entry or contest.choice(method) for method, entry in best.items()]
+    scored = [entry for entry in entries if not entry.failure]
     rates = [entry.curve.settings.get("learning_rate") for entry in scored]
     cells = {
         entry: {"step size": rate} | _measured(contest, entry, scored)
@@ -47,9 +59,8 @@ def _rows(contest: Contest) -> list[dict[str, str]]:
     return [
         {"method": entry.method, "batch size": shown(entry.batch_size)}
         | cells.get(entry, {})
-        | {"verdict": _word(contest, entry)}
-        for method in contest.methods
-        for entry in contest.of(method)
+        | {"verdict": _word(contest, entry, entries)}
+        for entry in entries
     ]
 
 
@@ -63,9 +74,13 @@ def _measured(contest: Contest, entry: Entry, scored: list[Entry]) -> dict[str, 
     cells = {"other settings": " ".join(others)}
     if contest.is_race:
         cells |= {"steps to target": shown(entry.steps), "passes to target": shown(entry.passes, 3)}
+        if curve.goal.unit == "seconds":
+            cells["seconds to target"] = in_seconds(entry.score.mean)
     else:
         final = number(curve.metric, curve.final, [other.curve.final for other in scored])
         cells |= {"steps": shown(entry.steps), f"final {in_words(curve.metric)}": final}
+        record = curve.solved_at
+        cells["passes to solve"] = "" if record is None else shown(curve.passes[record], 3)
     if held_out and (contest.is_race or curve.metric != f"test_{held_out.name.lower()}"):
         column = [other.held_out.value for other in scored if other.held_out]
         cells[f"held-out {held_out.name}"] = number(*held_out, column)
@@ -74,16 +89,16 @@ def _measured(contest: Contest, entry: Entry, scored: list[Entry]) -> dict[str, 
 
 def _varies(contest: Contest, method: str, name: str) -> bool:
     values = {curve.settings[name] for entry in contest.of(method) for curve in entry.group}
-    return len(values) > 1
+    return len(values) > 1 or name in json.loads(contest.choice(method).recorded("tuned", "[]"))
 
 
-def _word(contest: Contest, entry: Entry) -> str:
+def _word(contest: Contest, entry: Entry, listed: list[Entry]) -> str:
     if entry.failure:
         return {"more work": "not comparable"}.get(entry.failure, entry.failure)
     words = ["at edge"] * entry.is_confined
     if entry is contest.winner:
         words.insert(0, "use" if contest.is_race or contest.target is None else "closest")
-    elif entry in contest.tied:
+    elif any(x is entry or (x.method == entry.method and x not in listed) for x in contest.tied):
         words.insert(0, "tie")
     return ", ".join(words)
 

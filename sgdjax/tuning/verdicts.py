@@ -1,19 +1,21 @@
 """`verdict`: what to use, in a few plain sentences."""
 
+import dataclasses
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
+from statistics import median_low
 from typing import Any
 
 from sgdjax._text import counted, in_words, printable, shown
-from sgdjax.optim.export import source, training_step
 from sgdjax.results.comparisons import HELD_OUT, Results
 from sgdjax.results.goals import Goal, Target, is_share
 from sgdjax.results.judging import Contest, Entry, judge_batch_sizes
 from sgdjax.results.numbers import setting
 from sgdjax.tuning.knees import on_batch_sizes
-from sgdjax.tuning.verdict_table import number, table
+from sgdjax.tuning.verdict_code import has_schedule, optax_lines
+from sgdjax.tuning.verdict_held_out import on_held_out
+from sgdjax.tuning.verdict_table import in_seconds, number, table
 
 #: A value of each built-in metric, in words.
 _VALUES = {
@@ -21,10 +23,22 @@ _VALUES = {
     "squared_distance": "a squared distance of {} from the best parameters",
     "loss": "a training loss of {}",
     "accuracy": "a training accuracy of {}",
+    "validation_loss": "a validation loss of {}",
+    "validation_accuracy": "a validation accuracy of {}",
     "test_loss": "a held-out loss of {}",
     "test_accuracy": "a held-out accuracy of {}",
     "test_rmse": "a held-out RMSE of {}",
 }
+#: The package's schedules and samplers, in words.
+_PARTS = {
+    "sj.schedules.linear": "a linear decay",
+    "sj.schedules.cosine": "a cosine decay",
+    "sj.schedules.warmup_cosine": "a warm-up, a cosine decay",
+    "sj.schedules.warmup_stable_decay": "a warm-up, a late decay",
+    "shuffle": "reshuffling",
+}
+#: More rivals than this are left to the table.
+_MOST_RIVALS_QUOTED = 2
 #: What a method did, if it failed in one way at every batch size.
 _FAILURES = {
     "diverged": "diverged (its numbers overflowed) at every setting tried",
@@ -40,7 +54,8 @@ class Verdict(str):
     Attributes:
         winner: The `method` to use and its settings. None if all failed, or for several data sets.
         ties: The other methods that cannot be told from it.
-        table: A row for each method and batch size, as text of at most 100 columns.
+        table: A row for each method, or for each batch size of a lone one, as text.
+        full_table: A row for each method and batch size. Both have at most 100 columns.
         optax: Python that builds the winner's optimizer, or a comment on why there is none. Empty
             if nothing won.
         by_data: For several data sets, the verdict on each.
@@ -49,6 +64,7 @@ class Verdict(str):
     winner: dict[str, Any] | None = None
     ties: tuple[str, ...] = ()
     table: str = ""
+    full_table: str = ""
     optax: str = ""
     by_data: Mapping[str, "Verdict"] = {}
 
@@ -91,7 +107,7 @@ def verdict(
     names = {data: printable(data) for data in by_data}
     paragraphs = [f"{names[data]}: {one}" for data, one in by_data.items()]
     whole = Verdict("\n\n".join([*_overall(judged), *paragraphs]))
-    whole.by_data, whole.table = by_data, table(judged)
+    whole.by_data, whole.table, whole.full_table = by_data, table(judged), table(judged, True)
     whole.optax = "\n\n".join(
         f"# For {names[d]}:\n{v.optax}" for d, v in by_data.items() if v.optax
     )
@@ -104,32 +120,37 @@ def _verdict_on(contest: Contest) -> Verdict:
     else:
         sentences = [
             *_recommendation(contest, winner),
-            *_on_held_out(contest, winner),
+            *_on_baseline(contest, winner),
             *_on_rivals(contest, winner),
             *_failures(contest),
             *_on_settings(contest, winner),
             *_on_edges(contest, winner),
-            *on_batch_sizes(contest, winner.method),
+            *_on_plain_recipe(contest, winner),
+            *on_batch_sizes(contest, _with_batches(contest, winner).method),
+            *on_held_out(winner),
+            *_on_choosing(contest, winner),
         ]
     if any(entry.curve.sweep.result.attrs.get("finished") == 0 for entry in contest.entries):
         sentences.insert(0, "These runs have not finished, so all of this may change.")
     result = Verdict(printable(" ".join(sentences)))
-    result.table = table({"": contest})
+    result.table, result.full_table = table({"": contest}), table({"": contest}, True)
     if winner:
         result.winner = {"method": winner.method, **winner.curve.settings}
         result.ties = tuple(method for method in contest.leaders if method != winner.method)
-        result.optax = _optax_lines(winner)
+        result.optax = optax_lines(winner)
+        if result.optax.startswith("#") and (plain := contest.best_plain) not in (None, winner):
+            result.optax = f"# For {printable(plain.method)}:\n{optax_lines(plain)}"
     return result
 
 
 def _recommendation(contest: Contest, winner: Entry) -> list[str]:
     curve = winner.curve
     what = f"{winner.method} with {_settings(winner)}"
-    work = f"{counted(winner.steps, 'step')} ({_passes(winner)} over the data)"
+    work = _work(winner)
     final = _value(curve.metric, number(curve.metric, curve.final))
     floor = ["That is as close as this precision can show."] if curve.at_floor else []
     if contest.target is None:
-        return [f"Use {what}.", f"After {work} it has {final}.", *floor]
+        return [f"Use {what}.", *(_solving(winner) or [f"After {work} it has {final}.", *floor])]
     goal = _value(curve.metric, _in_full(curve.metric, contest.target))
     if winner.crossing:
         at_most = "at most " if winner.crossing.is_upper_bound else ""
@@ -143,16 +164,71 @@ def _recommendation(contest: Contest, winner: Entry) -> list[str]:
     ]
 
 
-def _on_held_out(contest: Contest, winner: Entry) -> list[str]:
-    held_out, metric = winner.held_out, winner.curve.metric
-    sentences = []
-    if held_out and math.isfinite(held_out.value) and metric != f"test_{held_out.name.lower()}":
-        name = "RMSE (typical error)" if held_out.name == "RMSE" else held_out.name
-        sentences.append(f"Its held-out {name} is then {number(*held_out)}.")
+def _work(entry: Entry) -> str:
+    curve, passes = entry.curve, f"{_passes(entry)} over the data"
+    seconds = curve.seconds[curve.end]
+    if not math.isnan(seconds):
+        passes += f", {in_seconds(seconds)} seconds here"
+    work = f"{counted(entry.steps, 'step')} ({passes})"
+    if curve.sweep.result.attrs.get("early_stopping"):
+        best = curve.step[curve.read("best_record")[:, 0].astype(int).clip(max=curve.end)]
+        work += f", going back to its best record (typically step {shown(median_low(best))}),"
+    return work
+
+
+def _solving(winner: Entry) -> list[str]:
+    if (record := winner.curve.solved_at) is None:
+        return []
+    there = dataclasses.replace(winner, curve=dataclasses.replace(winner.curve, end=record))
+    level = _value("suboptimality", f"within {winner.recorded('solved_below'):g}")
+    return [f"It solves the problem in {_work(there)}, to {level.replace('above', 'of')}."]
+
+
+def _on_baseline(contest: Contest, winner: Entry) -> list[str]:
+    """How much better it is than SGD as the textbooks have it, if that ran and is behind."""
+    if (baseline := _baseline(contest, winner)) is None:
+        return []
+    curve, name = baseline.curve, f"The baseline, {baseline.method},"
+    if contest.is_race:
+        ratio, said = baseline.score.mean / winner.score.mean, f"takes {_gap(contest, baseline)}"
+    else:
+        is_error = curve.metric in ("suboptimality", "squared_distance")
+        is_comparable = is_error and winner.curve.solved_at is None and winner.curve.final > 0
+        ratio = curve.final / winner.curve.final if is_comparable else math.nan
+        said = f"{'has' if curve.solved_at is None else 'has it'} {_gap(contest, baseline)}"
+    times = f", {shown(float(f'{ratio:.2g}'))} times as much" if ratio >= 1.1 else ""
+    return [f"{name} {said}{times}."]
+
+
+def _baseline(contest: Contest, winner: Entry) -> Entry | None:
+    def is_textbook(entry: Entry) -> bool:
+        parts = [entry.recorded(part) for part in ("optimizer", "sampler", "step_size_rule")]
+        return parts == ["sgd", "nice", "constant"] and entry.is_plain
+
+    behind = (entry for entry in _rivals(contest, winner) if entry.method not in contest.leaders)
+    return next(filter(is_textbook, behind), None)
+
+
+def _on_plain_recipe(contest: Contest, winner: Entry) -> list[str]:
+    plain = contest.best_plain
+    if winner.is_plain or plain is None:
+        return []
+    return [
+        f"Of the plain stochastic recipes, which carry over to large models, use {plain.method} "
+        f"with {_settings(plain)}."
+    ]
+
+
+def _with_batches(contest: Contest, winner: Entry) -> Entry:
+    """The entry whose method the sentences on batch sizes are about: the last one named."""
+    return winner if winner.is_plain else contest.best_plain or winner
+
+
+def _on_choosing(contest: Contest, winner: Entry) -> list[str]:
     was_chosen = len(contest.entries) > 1 or len(winner.group) > 1 or _was_searched(winner)
-    if metric in (*HELD_OUT, "test_rmse") and was_chosen:
-        sentences.append("The held-out data chose these settings, so new data may do a bit worse.")
-    return sentences
+    if winner.curve.metric in (*HELD_OUT, "test_rmse") and was_chosen:
+        return ["The held-out data chose these settings, so new data may do a bit worse."]
+    return []
 
 
 def _rivals(contest: Contest, winner: Entry) -> list[Entry]:
@@ -171,14 +247,17 @@ def _tied(contest: Contest, winner: Entry) -> list[Entry]:
 def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
     sentences, seeds = [], len(winner.curve.seeds)
     if tied := _tied(contest, winner):
-        names = _listed([f"{entry.method} ({_settings(entry)})" for entry in tied])
+        settings = (f" ({_settings(entry)})" if len(tied) == 1 else "" for entry in tied)
+        names = _listed([entry.method + own for entry, own in zip(tied, settings, strict=True)])
         sentences.append(f"It ties with {names}: these runs cannot tell them apart.")
-    if behind := [
-        entry for entry in _rivals(contest, winner) if entry.method not in contest.leaders
-    ]:
-        gaps = _listed([f"{entry.method} ({_gap(contest, entry)})" for entry in behind])
+    said = *contest.leaders, getattr(_baseline(contest, winner), "method", None)
+    if behind := [entry for entry in _rivals(contest, winner) if entry.method not in said]:
+        is_quoted = len(behind) + len(tied) <= _MOST_RIVALS_QUOTED
+        gaps = _listed([x.method + (f" ({_gap(contest, x)})" if is_quoted else "") for x in behind])
         is_sure = min(len(entry.curve.seeds) for entry in (winner, *behind)) > 1
-        sentences.append(f"It {'beats' if is_sure else 'was ahead of'} {gaps}.")
+        subject = "On the validation rows it" if "validation" in winner.curve.metric else "It"
+        verb = "beats" if is_sure else "was ahead of"
+        sentences.append(f"{subject} {verb} {gaps}{_at_one_size(contest, winner, behind)}.")
     if contest.unequal_work:
         sentences.append(contest.unequal_work)
     if seeds == 1:
@@ -186,10 +265,23 @@ def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
     return sentences
 
 
+def _at_one_size(contest: Contest, winner: Entry, behind: list[Entry]) -> str:
+    """A clause if the winner had a choice of batch sizes on the way to a target, and others not."""
+    lone = [x for x in behind if len(contest.of(x.method)) == 1 and x.recorded("sampler") != "full"]
+    sizes = {entry.batch_size for entry in lone}
+    if not contest.is_race or len(sizes) != 1 or len(contest.of(winner.method)) == 1:
+        return ""
+    return f", though not all of them ran at other batch sizes than {shown(*sizes)}"
+
+
 def _gap(contest: Contest, entry: Entry) -> str:
     """How a method that is behind did at its best."""
+    if contest.is_race and entry.curve.goal.unit == "seconds":
+        return f"{in_seconds(entry.score.mean)} seconds at best"
     if contest.is_race:
         return f"{_passes(entry)} at best"
+    if (record := entry.curve.solved_at) is not None:
+        return f"solved in {shown(entry.curve.passes[record], 3)} passes at best"
     after = f", after {_passes(entry)}" if contest.unequal_work else ""
     return f"{number(entry.curve.metric, entry.curve.final)} at best{after}"
 
@@ -234,9 +326,12 @@ def _on_settings(contest: Contest, winner: Entry) -> list[str]:
     """Which other batch sizes and step sizes of the winning method cannot be told from it."""
     sentences = []
     alike = (e for e in contest.of(winner.method) if e in contest.tied and not e.failure)
-    if sizes := [entry.batch_size for entry in alike if entry is not winner]:
+    sizes = [entry.batch_size for entry in alike if entry is not winner]
+    # Without a target, the sentence on larger batches says as much.
+    if sizes and (contest.target is not None or contest.unequal_work):
         noun = "batch sizes" if len(sizes) > 1 else "batch size"
-        start = "No" if contest.unequal_work else "For the same work, no"
+        is_timed = winner.curve.goal.unit == "seconds"
+        start = "No" if contest.unequal_work or is_timed else "For the same work, no"
         sentences.append(
             f"{start} clear difference shows at {noun} {_listed([*map(shown, sizes)])}."
         )
@@ -289,41 +384,15 @@ def _overall(judged: Mapping[str, Contest]) -> list[str]:
     return [printable(f"Best, or level with the best: {_listed(counts)}.")]
 
 
-def _optax_lines(winner: Entry) -> str:
-    attrs, settings = winner.curve.sweep.result.attrs, dict(winner.curve.settings)
-    size = settings.pop("batch_size")
-    if attrs.get("estimator", "minibatch") != "minibatch":
-        return printable(f"# Optax has no {attrs['estimator']} estimator. Run it with sj.method.")
-    if kind := re.search("proximal|projected", attrs.get("step_kind", "")):
-        return f"# Optax alone takes no {kind[0]} steps. Run this method with sj.method."
-    # A result keeps only the name of a schedule, or of a setting that is not a number.
-    is_named = any(isinstance(value, str) for value in settings.values())
-    if not attrs.get("factory") or is_named or _was_given_a_schedule(winner):
-        return "# The result does not hold all of this optimizer. Build it as you did for the runs."
-    imports, call = source(attrs["factory"], settings)
-    if (step := training_step(attrs["factory"], settings)) is None:
-        return "# A plain Optax loop cannot repeat these runs. Run this method with sj.method."
-    if step:
-        imports = "\n".join(dict.fromkeys(["import jax", "import optax", imports]))
-    sampler = attrs.get("sampler", "nice")
-    drawn = "" if sampler in ("nice", "full") else f" (sampler: {printable(sampler)})"
-    return (
-        f"{imports}\n\n"
-        f"batch_size = {size!r}  # The loss is the batch's mean{drawn}, plus any regulariser.\n"
-        f"optimizer = {call}\n\n{step}"
-    ).rstrip()
-
-
 def _settings(entry: Entry) -> str:
-    settings = entry.curve.settings
+    settings, shape = entry.curve.settings, json.loads(entry.recorded("schedule", "") or '[""]')[0]
     phrases = [f"{in_words(name)} {setting(name, value)}" for name, value in settings.items()]
-    if entry.curve.is_scheduled or _was_given_a_schedule(entry):
-        phrases.append("its schedule")
+    if entry.recorded("sampler") == "full":
+        phrases[0] = "the full batch"
+    phrases += filter(None, [_PARTS.get(entry.recorded("sampler"))])
+    if entry.curve.is_scheduled or has_schedule(entry):
+        phrases += _PARTS.get(shape, "its schedule").split(", ")
     return _listed(phrases)
-
-
-def _was_given_a_schedule(entry: Entry) -> bool:
-    return entry.curve.sweep.result.attrs.get("step_size_rule") in ("schedule", "switching")
 
 
 def _was_searched(entry: Entry) -> bool:

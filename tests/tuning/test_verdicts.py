@@ -214,7 +214,7 @@ def test_the_table_fits_whatever_the_names_and_loses_nothing():
     wide = lifelike(batch_size=[1, 10], seeds=2, **settings)
     answer = verdict(sj.results.as_tree({"long name " * 20: wide, "\x1b[31m" + "Q" * 150: wide}))
     assert max(map(len, answer.table.splitlines())) <= 100
-    assert answer.table.count("Q") == 2 * 150
+    assert (answer.table.count("Q"), answer.full_table.count("Q")) == (150, 2 * 150)
     assert "=0.9999" in answer.table
     assert "\x1b" not in answer + answer.table
 

@@ -44,6 +44,7 @@ class DenseCpu(Backend):
         gathers_block: Whether the rows of a whole block are gathered before its first step.
         stays_packed: Whether the update, too, works on packed parameters.
         clears_padding: Whether the padding is then set to 0 again, as the rule may make NaN of it.
+        is_fixed_size: False if a batch may end in padding, which is then skipped.
     """
 
     width: int
@@ -51,6 +52,7 @@ class DenseCpu(Backend):
     gathers_block: bool
     stays_packed: bool
     clears_padding: bool
+    is_fixed_size: bool
 
     estimators: ClassVar[tuple[type, ...]] = (Minibatch,)
     #: At how many sets of parameters a run predicts its batch.
@@ -62,7 +64,7 @@ class DenseCpu(Backend):
     def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
         if not (devices.is_cpu and linear.is_dense_linear(problem, job, workload, cls.estimators)):
             return None
-        if takes_all(job.factory.sampler):
+        if takes_all(sampler := job.factory.sampler):
             return None  # The full batch gathers no rows, so there is nothing to gain.
         features, capacity = problem.X.shape[1], workload.capacity
         # Narrow rows gain only in the shapes that the general step is slow on.
@@ -94,6 +96,7 @@ class DenseCpu(Backend):
             gathers_block=gathers_block,
             stays_packed=stays_packed,
             clears_padding=clears,
+            is_fixed_size=isinstance(sampler, FixedSize) and not sampler.is_padded,
         )
 
     def prepare(self, problem: Any) -> jax.Array:
@@ -139,7 +142,6 @@ class DenseCpu(Backend):
             places = jnp.arange(chunks.indices.size, dtype=jnp.int32).reshape(chunks.indices.shape)
             rows, chunks = lookup(rows, chunks.indices.ravel()), chunks._replace(places=places)
         problem = self._regularized_for(problem, carry)
-        is_fixed_size = isinstance(tile.factory.sampler, FixedSize)
 
         def one_step(offset: jax.Array, carry: Carry) -> Carry:
             def one_run(key: Any, point: Any, carry: Carry, sums: Sums, batch: Batch) -> Carry:
@@ -153,7 +155,7 @@ class DenseCpu(Backend):
                 problem.prediction_loss,
                 rows,
                 parts,
-                is_fixed_size=is_fixed_size,
+                is_fixed_size=self.is_fixed_size,
             )
             if self.stays_packed:
                 loss, gradient, carry = self._sums(sums_at, carry, batch)
