@@ -23,6 +23,7 @@ from sgdjax.cli.options import (
     ProblemOptions,
     ReportOptions,
     SweepOptions,
+    TunedModelOptions,
     TuneOptions,
     with_option_groups,
 )
@@ -64,7 +65,7 @@ def tune(
     files: Files = None,
     *,
     data: DataOptions,
-    problem: ModelOptions,
+    problem: TunedModelOptions,
     method: MethodOptions,
     run: TuneOptions,
     report: ReportOptions,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from sgdjax.cli.networks import Architecture
 from sgdjax.cli.options import DataOptions, ProblemOptions
 from sgdjax.datasets import Dataset
 from sgdjax.problems import LinearProblem, ModuleProblem, Problem
+from sgdjax.tuning.ranges import Range
 
 DEMO_DATA = "breast_cancer"
 
@@ -32,12 +34,37 @@ _FILE_OPTIONS = (
 )
 
 
+class Preparation(NamedTuple):
+    """What was done to a file's rows, for a script to repeat.
+
+    Attributes:
+        reader: The function of `sj.datasets` that read them, and its arguments.
+        steps: Those of "standardize", "indicators" (standardised too), "normalize", "channels"
+            (moved last), "centre", "ones" and "intercept" (not penalised) that were taken.
+        validation: The share of rows that was set aside.
+        network: The model, or None if it is linear.
+    """
+
+    reader: tuple[str, str, dict[str, Any]]
+    steps: set[str]
+    validation: float
+    network: Architecture | None
+
+
 class Loaded(NamedTuple):
-    """The prepared data, the problem to train on, and the problem on the held-out rows."""
+    """The prepared data, and the problems on them.
+
+    Attributes:
+        problem: The one to train on. If `l2` is a range, at its lower end.
+        with_l2: Builds it for any `l2`.
+    """
 
     data: Dataset
     problem: LinearProblem | ModuleProblem
     test: LinearProblem | ModuleProblem | None
+    validation: LinearProblem | ModuleProblem | None
+    with_l2: Callable[..., Problem]
+    preparation: Preparation
 
 
 def precision(options: ProblemOptions) -> contextlib.AbstractContextManager:
@@ -46,20 +73,32 @@ def precision(options: ProblemOptions) -> contextlib.AbstractContextManager:
 
 
 def load_problem(
-    file: str | None, data_options: DataOptions, options: ProblemOptions, model: str = "linear"
+    file: str | None,
+    data_options: DataOptions,
+    options: ProblemOptions,
+    model: str = "linear",
+    validation: float = 0,
 ) -> Loaded:
     """Reads and prepares the data, builds the problem, and prints what was decided on the way."""
     network = Architecture.parse(model)
-    data = _read(file or DEMO_DATA, data_options, flatten=network is None)
-    rows = len(data.y)
-    terminal.say(f"Data: {data.name}, {counted(rows, 'row')} and {data.feature_count}.")
+    reader = _reader(file or DEMO_DATA, data_options, flatten=network is None)
+    data = _read(*reader, data_options)
+    terminal.say(f"Data: {data.name}, {counted(len(data.y), 'row')} and {data.feature_count}.")
     loss, why = _choose_loss(data, options.loss)
+    if validation:
+        data = data.with_validation(validation, data_options.split_seed)
+    steps = {
+        "standardize": _is_standardized(data, data_options),
+        "indicators": data_options.standardize_indicators,
+        "normalize": data_options.normalize_rows,
+    }
     data = _scale(data, data_options)
 
-    default_l2, default = (_DEMO_L2, "") if file is None else (1 / rows, " (1/n)")
-    if network or options.l2 is not None:
-        default_l2, default = options.l2 or 0, ""
-    l2 = number("--l2", default_l2, allow_zero=True)
+    l2: Any = options.l2
+    default_l2, default = (_DEMO_L2, "") if file is None else (1 / len(data.y), " (1/n)")
+    if network or l2 is not None:
+        default_l2, default = l2.low if isinstance(l2, Range) else l2 or 0, ""
+    default_l2 = number("--l2", default_l2, allow_zero=True)
     weights = {"l1": options.l1, "nonconvex": options.nonconvex}
     weights = {
         x: number(f"--{x}", weight, allow_zero=True) for x, weight in weights.items() if weight
@@ -67,23 +106,33 @@ def load_problem(
     if options.delta is not None and loss != "huber":
         raise ValueError("--delta is for --loss huber.")
     delta = {} if options.delta is None else {"delta": number("--delta", options.delta)}
-    problem: LinearProblem | ModuleProblem
+    shape = data.X.shape
     if network:
         _refuse_linear_options(data_options, options)
         data = network.prepared(_centred(data, loss))
-        problem = network.problem(data.X, _labels(data), loss=loss, l2=l2)
+        steps |= {"channels": data.X.shape != shape, "centre": loss == "ridge"}
     else:
-        data, has_free_intercept = _add_intercept(data, data_options, loss)
-        problem = _linear_model(data, loss, l2=l2, intercept=has_free_intercept, **weights, **delta)
+        data, is_free = _add_intercept(data, data_options, loss)
+        steps |= {"ones": data.X.shape != shape, "intercept": is_free}
+        steps["centre"] = is_free and loss in ("ridge", "huber")
 
+    def with_l2(l2: float) -> LinearProblem | ModuleProblem:
+        if network:
+            return network.problem(data.X, _labels(data), loss=loss, l2=l2)
+        return _linear_model(data, loss, l2=l2, intercept=is_free, **weights, **delta)
+
+    problem = with_l2(default_l2)
     terminal.say(*(f"  {note}" for note in data.notes))
     if network:
         terminal.say(f"Model: {network}, with {counted(parameter_count(problem), 'parameter')}.")
     terminal.say(f"Loss: {loss}{why}.")
     others = "".join(f", {name} = {weight:g}" for name, weight in weights.items())
-    terminal.say(f"Penalty: l2 = {l2:.4g}{default}{others}.")
-    test = problem.held_out(data.test.X, _labels(data.test)) if data.test else None
-    return Loaded(data, problem, test)
+    default += f" to {l2.high:.4g}" if isinstance(l2, Range) else ""
+    terminal.say(f"Penalty: l2 = {default_l2:.4g}{default}{others}.")
+    parts = data.test, data.validation
+    test, aside = (problem.held_out(part.X, _labels(part)) if part else None for part in parts)
+    preparation = Preparation(reader, {x for x in steps if steps[x]}, validation, network)
+    return Loaded(data, problem, test, aside, with_l2, preparation)
 
 
 def parameter_count(problem: Problem) -> int:
@@ -104,23 +153,28 @@ def earlier_defaults(loaded: Loaded, options: DataOptions) -> list[str]:
     return added
 
 
-def _read(name: str, options: DataOptions, *, flatten: bool) -> Dataset:
+def _reader(name: str, options: DataOptions, *, flatten: bool) -> tuple[str, str, dict[str, Any]]:
+    """The function of `sj.datasets` to call, and its arguments other than their defaults."""
     given = {key: getattr(options, key) for key in _FILE_OPTIONS}
     given = {key: value for key, value in given.items() if value not in (None, [])}
     is_published = options.fetch and options.test == "published"
     test = None if options.test == "0" else is_published or options.test
-    split: dict[str, Any] = {"test": test, "split_seed": options.split_seed}
+    split = {x: y for x, y in {"test": test, "split_seed": options.split_seed}.items() if y}
     if not options.fetch and (name not in datasets.BUILTIN or Path(name).is_file()):
-        try:
-            return datasets.load(name, **given, **split, flatten=flatten)
-        except ValueError as error:
-            if re.fullmatch(r"\d*\.\d+|[\d.]+e-\d+", options.target or ""):
-                raise ValueError(f"{error} A value to reach is --target-value.") from error
-            raise
+        return "load", name, given | split | ({} if flatten else {"flatten": False})
     if given:
         flag = next(iter(given)).replace("_", "-")
         raise ValueError(f"--{flag} is for files of your own, and {name} is a standard data set.")
-    return (datasets.fetch if options.fetch else datasets.builtin)(name, **split)
+    return "fetch" if options.fetch else "builtin", name, split
+
+
+def _read(function: str, name: str, arguments: dict[str, Any], options: DataOptions) -> Dataset:
+    try:
+        return getattr(datasets, function)(name, **arguments)
+    except ValueError as error:
+        if re.fullmatch(r"\d*\.\d+|[\d.]+e-\d+", options.target or ""):
+            raise ValueError(f"{error} A value to reach is --target-value.") from error
+        raise
 
 
 def _choose_loss(data: Dataset, given: str | None) -> tuple[str, str]:
@@ -185,8 +239,7 @@ def _centred(data: Dataset, loss: str) -> Dataset:
     if not (centre_of := _REGRESSIONS.get(loss)):
         return data
     centre = centre_of(data.y)
-    test = data.test and dataclasses.replace(data.test, y=data.test.y - centre)
-    data = dataclasses.replace(data, y=data.y - centre, test=test)
+    data = data.in_each_part(lambda part: dataclasses.replace(part, y=part.y - centre))
     return data.noting(f"Subtracted its {centre_of.__name__}, {centre:.12g}, from the target.")
 
 

@@ -34,6 +34,7 @@ _PLOTS = (
     *("steps_to_target", "best_step_size", "sensitivity", "ranks", "profile"),
 )
 _REPORTS = (*_TEXTS, *(f"{name}.{kind}" for name in _PLOTS for kind in ("png", "pdf", "svg")))
+_SIGNATURE = "\n# sgdjax replaces this file only as long as it is unchanged: "
 _ADVICE = "Choose another --out, or replace what it holds with --overwrite."
 _IF_OLDER = "If an earlier sgdjax made it, the changelog has the options that continue it."
 
@@ -60,6 +61,18 @@ def stem(file: str) -> str:
 def unique_name(file: str, settings: Any) -> str:
     """A file name such as `a9a-3f2c1e`, which differs between different settings."""
     return f"{stem(file)}-{fingerprint(settings)[:6]}"
+
+
+def signed_script(out: Path, place: str, text: str) -> tuple[str, str]:
+    """A name in `out / place` for a training script, and its content. An edited one is kept."""
+    names = itertools.chain(["train.py"], (f"train-{n}.py" for n in itertools.count(2)))
+    name = next(name for name in names if not (out / place / name).exists())
+    return place + name, f"{text}{_SIGNATURE}{fingerprint(text)[:8]}\n"
+
+
+def _is_unchanged(script: Path) -> bool:
+    text, _, signature = script.read_text("utf-8", "replace").partition(_SIGNATURE)
+    return signature == f"{fingerprint(text)[:8]}\n"
 
 
 def require_folder(out: Path) -> None:
@@ -146,7 +159,8 @@ def _checkpoint_of_result(out: Path, invocation: Invocation) -> Path:
 def _reports(out: Path) -> list[Path]:
     """The files in `out` that a report may have written."""
     places = out, *out.glob(f"{BY_DATA_SET}/*")
-    return [place / name for place in places for name in _REPORTS if (place / name).exists()]
+    named = [place / name for place in places for name in _REPORTS if (place / name).exists()]
+    return named + [x for place in places for x in place.glob("train*.py") if _is_unchanged(x)]
 
 
 def _checkpoints(out: Path) -> set[Path]:

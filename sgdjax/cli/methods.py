@@ -6,31 +6,17 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import optax
-
 from sgdjax import estimators, optim, samplers, schedules, theory
 from sgdjax._arguments import number
 from sgdjax._text import in_words
 from sgdjax.cli.options import MethodOptions, choices, items, literals, numbers
 from sgdjax.problems import Problem
+from sgdjax.tuning.default_methods import recipes
 from sgdjax.tuning.ranges import Range, between
 
 _SECOND_ORDER = ("newton", "bfgs", "lbfgs", "optax.lbfgs")
 _IMPORTANCE = ("uniform", "smoothness", "noise", "both")
 _SET_FOR_A_SAMPLER = ("n", "batch_size", "importance", "capacity", "seed")
-_WARM_UP_SHARE = 0.1
-
-
-def _cosine(steps: int) -> optax.Schedule:
-    return optax.cosine_decay_schedule(1.0, steps)
-
-
-def _linear(steps: int) -> optax.Schedule:
-    return optax.linear_schedule(1.0, 0.0, steps)
-
-
-def _warmup_cosine(steps: int) -> optax.Schedule:
-    return optax.warmup_cosine_decay_schedule(0.0, 1.0, int(_WARM_UP_SHARE * steps), steps)
 
 
 def _factories(module: ModuleType, *supplied: str) -> dict[str, Callable]:
@@ -55,10 +41,7 @@ def _defaults(function: Callable, *supplied: str) -> dict[str, Any]:
 
 _ESTIMATORS = _factories(estimators)
 _SAMPLERS = _factories(samplers, "n", "batch_size")
-_SCHEDULES: dict[str, Callable | None] = {
-    **{"constant": None, "cosine": _cosine, "linear": _linear, "warmup_cosine": _warmup_cosine},
-    **_factories(schedules, "steps"),
-}
+_SCHEDULES: dict[str, Callable | None] = {"constant": None, **_factories(schedules, "steps")}
 
 
 class Variant(NamedTuple):
@@ -128,11 +111,47 @@ def variants(options: MethodOptions, default_optimizers: list[str]) -> dict[str,
     return {_name(variant, found): _with_hyperparameters(variant, given) for variant in found}
 
 
+def names_a_method(options: MethodOptions) -> bool:
+    """Whether the user has chosen any part of the methods, and so does not get the recipes."""
+    parts = options.optimizer, options.estimator, options.sampler, options.schedule
+    rates = " ".join(options.learning_rate or ())
+    return any(parts) or bool(options.importance) or "theory" in rates or "switching" in rates
+
+
+def recipe_variants(options: MethodOptions, problem: Problem) -> dict[str, Variant]:
+    """`sj.recipes`, with the batch sizes, step sizes and hyperparameters that were given."""
+
+    def name_of(recipe: dict[str, Any], part: str, default: str) -> str:
+        return recipe[part].__name__ if part in recipe else default
+
+    found, usual = {}, recipes(problem)
+    optimizers = [name_of(recipe, "optimizer", "sgd") for recipe in usual.values()]
+    for (name, recipe), optimizer in zip(usual.items(), optimizers, strict=True):
+        sampler, rate = name_of(recipe, "sampler", "nice"), recipe.get("learning_rate")
+        found[name] = Variant(
+            optimizer,
+            name_of(recipe, "estimator", "minibatch"),
+            sampler,
+            "uniform",
+            name_of(recipe, "schedule", "constant"),
+            [rate] if rate else _learning_rates(options, optimizer, optimizers)[0],
+            _batch_sizes(options, sampler),
+            {},
+        )
+    given = _hyperparameters(options.hyperparameter or [], list(found.values()))
+    return {name: _with_hyperparameters(variant, given) for name, variant in found.items()}
+
+
+def sampler_settings(variant: Variant) -> dict[str, Any]:
+    """The hyperparameters that belong to the method's sampler."""
+    own = _defaults(_SAMPLERS[variant.sampler], *_SET_FOR_A_SAMPLER)
+    return {name: value for name, value in variant.hyperparameters.items() if name in own}
+
+
 def method_arguments(variant: Variant, options: MethodOptions, problem: Problem) -> dict[str, Any]:
     """The method as arguments of `sj.sweep` or `sj.tune`."""
-    sampler, hyperparameters = _SAMPLERS[variant.sampler], dict(variant.hyperparameters)
-    own = _defaults(sampler, *_SET_FOR_A_SAMPLER)
-    fixed = {name: hyperparameters.pop(name) for name in [*hyperparameters] if name in own}
+    sampler, fixed = _SAMPLERS[variant.sampler], sampler_settings(variant)
+    hyperparameters = {x: y for x, y in variant.hyperparameters.items() if x not in fixed}
     for name, value in fixed.items():
         if isinstance(value, list | Range):
             raise ValueError(f"{name} is a setting of the sampler, which takes only one value.")
@@ -158,7 +177,7 @@ def _as_typed(grid: Any) -> str:
     return ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values)
 
 
-def _range(option: str, text: str) -> Range | None:
+def parsed_range(option: str, text: str) -> Range | None:
     """The range that `text` stands for, if it is one such as 0.5..0.99."""
     if ".." not in text:
         return None
@@ -204,7 +223,7 @@ def _hyperparameters(given: list[str], found: list[Variant]) -> dict[str, Any]:
             )
         if name in chosen:
             raise ValueError(f"--hyperparameter gives {name} twice. List its values with commas.")
-        if searched := _range("--hyperparameter", listed):
+        if searched := parsed_range("--hyperparameter", listed):
             chosen[name] = searched
             continue
         values = literals("--hyperparameter", [listed])
@@ -264,7 +283,7 @@ def _learning_rates(options: MethodOptions, optimizer: str, optimizers: list[str
             raise ValueError(f"{optimizer} has no --learning-rate. Leave that out.")
         return [None]
     given = by_owner.get(optimizer, by_owner.get(""))
-    if searched := _range("--learning-rate", ",".join(given or ())):
+    if searched := parsed_range("--learning-rate", ",".join(given or ())):
         return [searched]
     rates, rules = numbers("--learning-rate", given, float, ["theory", "switching"])
     rates = [number("--learning-rate", rate) for rate in rates]

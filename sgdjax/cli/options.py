@@ -136,6 +136,18 @@ class ModelOptions(ProblemOptions):
     ] = "linear"
 
 
+@dataclasses.dataclass(frozen=True)
+class TunedModelOptions(ModelOptions):
+    l2: Annotated[
+        str | None,
+        _problem(
+            "Adds l2/2 |w|^2. A range, such as 1e-6..1, is searched on validation rows.",
+            metavar="RANGE",
+            show_default="1/n if linear",
+        ),
+    ] = None  # type: ignore[assignment]
+
+
 def _optimizers(default: str) -> Any:
     return _method(
         "Such as sgd, momentum, adam, polyak and lbfgs; Optax's, such as optax.adamw and "
@@ -151,7 +163,7 @@ class MethodOptions:
 
     batch_size: Annotated[
         list[str] | None,
-        _method("Such as 1,8,64.", metavar="LIST", show_default="1, 4, 16 and so on"),
+        _method("Such as 1,8,64.", metavar="LIST", show_default="those that could win"),
     ] = None
     learning_rate: Annotated[
         list[str] | None,
@@ -162,7 +174,7 @@ class MethodOptions:
             show_default="searched at any scale",
         ),
     ] = None
-    optimizer: Annotated[list[str] | None, _optimizers("sgd,momentum,adam")] = None
+    optimizer: Annotated[list[str] | None, _optimizers("the recipes that suit the problem")] = None
     hyperparameter: Annotated[
         list[str] | None,
         _method("Such as rho=0.5..0.99 to search, or rho=0.9 to fix.", metavar="NAME=RANGE"),
@@ -190,7 +202,8 @@ class MethodOptions:
     schedule: Annotated[
         list[str] | None,
         _method(
-            "Of constant, cosine, linear, warmup-cosine, inverse-time and inverse-sqrt.",
+            "Of constant, linear, cosine, warmup-cosine, warmup-stable-decay, inverse-time and "
+            "inverse-sqrt.",
             metavar="LIST",
             show_default="constant",
         ),
@@ -274,6 +287,21 @@ class TuneOptions(RunOptions):
             show_default="by the number of settings",
         ),
     ] = None
+    validation: Annotated[
+        float | None,
+        _run(
+            "The share of the training rows that chooses the settings, or 0.",
+            show_default="0.2 for a network or a range of --l2",
+        ),
+    ] = None
+    early_stopping: Annotated[
+        bool | None,
+        _run("Keep each run's best record on those rows.", show_default="for a network"),
+    ] = None
+    minimize: Annotated[
+        Literal["gradient-evaluations", "seconds"],
+        _run("What to save on the way to the target. Seconds are timed on this device."),
+    ] = "gradient-evaluations"
 
 
 @dataclasses.dataclass(frozen=True)

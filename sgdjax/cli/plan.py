@@ -46,7 +46,7 @@ def run_plan(
 ) -> None:
     _check(options)
     with precision(problem_options):
-        data, problem, _ = load_problem(file, data_options, problem_options)
+        data, problem, *_ = load_problem(file, data_options, problem_options)
         terminal.say(f"Planning for a tolerance of {options.tolerance:g}.")
         plan = planning.plan(
             problem,

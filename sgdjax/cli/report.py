@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 
 from sgdjax import plots, results, tuning
 from sgdjax.cli import terminal
-from sgdjax.cli.folder import BY_DATA_SET, RESULT, TABLE_FORMATS, Result, stem
+from sgdjax.cli.folder import BY_DATA_SET, RESULT, TABLE_FORMATS, Result, signed_script, stem
 from sgdjax.cli.options import ReportOptions
 from sgdjax.problems import Problem
 from sgdjax.results.comparisons import metric_names, named_results
@@ -49,10 +49,12 @@ def write_report(
     path: Path,
     options: ReportOptions,
     problems: Mapping[str, Problem] | None = None,
+    scripts: Mapping[str, str] | None = None,
 ) -> None:
     """Reports on the result that is stored at `path`.
 
-    `problems` holds a tuning's problem for each data set, if they are at hand.
+    `problems` holds a tuning's problem for each data set, if they are at hand, and `scripts` its
+    `train.py` for each of the `data_folders`.
     """
     table = results.summary(
         result, options.metric, target=options.target_value, baseline=options.baseline
@@ -60,6 +62,7 @@ def write_report(
     texts = _as_files("summary", table)
     if all("trials" in one.result.attrs for one in named_results(result)):
         texts |= _print_verdict(result, options)
+        texts |= dict(signed_script(path.parent, *one) for one in (scripts or {}).items())
         figures = _tuning_plots(result, options, problems or {})
     else:
         terminal.table(results.readable(table))
@@ -97,10 +100,10 @@ def _print_verdict(result: Result, options: ReportOptions) -> dict[str, str]:
         terminal.say("", *verdict.table.splitlines())
     if verdict.optax:
         terminal.say("", *verdict.optax.splitlines())
-    return files | {"verdict.txt": f"{verdict}\n\n{verdict.table}\n\n{verdict.optax}\n"}
+    return files | {"verdict.txt": f"{verdict}\n\n{verdict.full_table}\n\n{verdict.optax}\n"}
 
 
-def _data_folders(result: Result) -> dict[str, tuple[str, Any]]:
+def data_folders(result: Result) -> dict[str, tuple[str, Any]]:
     """Each data set's name and result, by where its files go."""
     names = list(dict.fromkeys(one.data for one in named_results(result)))
     if names == [""]:
@@ -117,7 +120,7 @@ def _tuning_plots(
     metric, target = options.metric, options.target_value
     ranking = results.ranking(result, metric, target=target)
     has_target = "target" in ranking
-    for place, (name, own) in _data_folders(result).items():
+    for place, (name, own) in data_folders(result).items():
         problem = problems.get(name) if name else next(iter(problems.values()), None)
         yield f"{place}convergence", plots.convergence(own, metric, others=False)
         if has_target:

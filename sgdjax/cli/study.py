@@ -62,8 +62,8 @@ def shared_arguments(
 
 def identity(loaded: Loaded, *settings: Any) -> str:
     """Text that differs between any two requests whose runs differ."""
-    _, problem, test = loaded
-    hashes = [data_fingerprint(part) for part in (problem, test) if part]
+    problem = loaded.problem
+    hashes = [data_fingerprint(x) for x in (problem, loaded.test, loaded.validation) if x]
     # Those hashes take arrays in order, so they cannot tell which penalty a weight belongs to.
     if getattr(problem, "nonconvex", None) is not None:
         hashes.append("nonconvex")
@@ -95,7 +95,7 @@ def by_method(result: Result, names: list[str]) -> dict[str, Any]:
 
 def _metrics(run: RunOptions, report: ReportOptions, loaded: Loaded) -> list[str] | None:
     """The metrics to record, or None if the sweep's defaults include the one to report."""
-    _, problem, test = loaded
+    _, problem, test, *_ = loaded
     listed = items("--metrics", run.metrics)
     wanted = [*listed, report.metric] if report.metric else listed
     held_out = ["test_loss", "test_accuracy"] if problem.classes else ["test_loss"]
@@ -106,6 +106,10 @@ def _metrics(run: RunOptions, report: ReportOptions, loaded: Loaded) -> list[str
         if name in solved and not (solution := solve(problem)).converged:
             raise ValueError(f"{name} needs the optimum. {solution.message}")
     unsolved = ["loss", *held_out] if test else ["loss"]
+    if loaded.validation:
+        unsolved += [name.replace("test", "validation") for name in held_out]
+    elif name := next((name for name in wanted if name.startswith("validation_")), ""):
+        raise ValueError(f"{name} needs rows that are set aside by sgdjax tune --validation.")
     if not listed and report.metric in (None, *unsolved, *solved):
         return None
     return list(dict.fromkeys(wanted if listed else unsolved + wanted))

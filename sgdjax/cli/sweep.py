@@ -29,7 +29,7 @@ def run_sweep(
 ) -> None:
     given_length = study.Length.given(run)
     with precision(model):
-        data, problem, test = loaded = load_problem(file, data_options, model, model.model)
+        data, problem, test, *_ = loaded = load_problem(file, data_options, model, model.model)
         chosen = grids(grid, problem)
         study.check_report(report, list(chosen))
         methods = {name: sweep_arguments(one, grid, problem) for name, one in chosen.items()}

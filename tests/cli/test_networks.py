@@ -31,7 +31,9 @@ def stripes(count=40, shape=(6, 6)):
 def test_images_keep_their_shape_in_float32(tmp_path, model, count):
     X, y = stripes()
     np.savez(file := tmp_path / "images.npz", X=X, y=y)
-    data, problem, test = load_problem(str(file), DataOptions(test="0.25"), ProblemOptions(), model)
+    data, problem, test, *_ = load_problem(
+        str(file), DataOptions(test="0.25"), ProblemOptions(), model
+    )
     assert (problem.X.shape, test.X.shape) == ((30, 6, 6), (10, 6, 6))
     assert data.X.dtype == problem.X.dtype == test.X.dtype == np.float32
     np.testing.assert_allclose([problem.X.mean(), problem.X.std()], [0, 1], atol=1e-5)
@@ -64,4 +66,4 @@ def test_a_cnn_is_tuned_on_images(sgdjax, without_plots):
     line = "tune images.npz --model cnn:2 --optimizer adam --batch-size 8 --seeds 4 --out out"
     assert sgdjax(line).status == 0
     assert sj.results.load("out/result.nc")["adam"]["test_accuracy"].isel(record=-1).mean() > 0.9
-    assert pd.read_csv("out/summary.csv")["metric"].tolist() == ["loss"]
+    assert pd.read_csv("out/summary.csv")["metric"].tolist() == ["validation_loss"]

@@ -12,6 +12,7 @@ import sgdjax as sj
 from sgdjax.engine import dispatch
 
 QUICK = "tune tiny --optimizer sgd --batch-size 4 --seeds 4 --passes 5 --out out"
+RECIPES = ["sgd", "momentum", "adam", "saga", "adam saga", "lbfgs", "constant sgd"]
 
 
 def contents():
@@ -23,11 +24,13 @@ def test_the_verdict_comes_first_then_a_table_then_optax(sgdjax):
     status, out, err = sgdjax("tune tiny --batch-size 2,8 --seeds 4")
     (folder,) = Path("sgdjax-out").iterdir()
     results = sj.results.load(folder / "result.nc")
-    assert (status, list(results.children)) == (0, ["sgd", "momentum", "adam"])
+    assert (status, list(results.children)) == (0, RECIPES)
     assert "Held out 4 rows" in err
     verdict = sj.verdict(results)
     assert out.split()[: len(verdict.split())] == verdict.split()
     assert 0 < out.index(verdict.table) < out.index(verdict.optax)
+    assert results["adam"]["batch_size"].values.tolist() == [2, 8]
+    assert "seconds here" in verdict and out.splitlines().index("") < 10
     assert "accuracy" in verdict and max(map(len, out.splitlines())) <= 100
     assert len(pd.read_csv(folder / "trials.csv")) == len(sj.tuning.trials(results))
     for plot in ("convergence", "batch_size", "best_step_size", "sensitivity"):
@@ -51,7 +54,8 @@ def test_the_command_gives_what_python_gives(sgdjax, without_plots):
         metric="loss",
         target=0.6,
     )
-    xr.testing.assert_allclose(sj.results.load("out/result.nc")["sgd"].to_dataset(), expected)
+    result = sj.results.load("out/result.nc")["sgd"].to_dataset()
+    xr.testing.assert_allclose(result.drop_vars("seconds_per_step"), expected)
 
 
 @pytest.mark.slow
@@ -64,6 +68,20 @@ def test_a_range_is_searched_and_a_value_is_fixed(sgdjax, without_plots):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["--target-value 0.01", "--minimize seconds"])
+def test_with_a_target_the_recipes_that_are_named_get_all_batch_sizes(sgdjax, options):
+    status, out, _ = sgdjax(f"tune wine {options} --seeds 8 --out out")
+    results = sj.results.load("out/result.nc")
+    sizes = {name: result["batch_size"].size for name, result in results.children.items()}
+    assert status == 0 and sum(count > 1 for count in sizes.values()) in (1, 2)
+    assert "larger ones stop saving" in " ".join(out.split()) or "still saved" in out
+    assert Path("out/steps_to_target.png").exists()
+    if "seconds" in options:
+        table = pd.read_csv("out/summary.csv").sort_values("seconds_to_target")
+        assert sj.verdict(results).winner["method"] == table["method"].iloc[0]
+
+
 def test_a_regression_is_told_its_rmse(sgdjax, without_plots):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"size": random.normal(size=50)})
@@ -136,6 +154,13 @@ def test_several_files_are_ranked(sgdjax):
         ("tune tiny --budget 1", "budget"),
         ("tune tiny --target 0.95", "--target-value"),
         ("tune tiny --test 0 --metric test_accuracy", "--test"),
+        ("tune tiny --l2 1,2", "LOW..HIGH"),
+        ("tune tiny --l2 -1..1", "--l2"),
+        ("tune tiny --l2 0.1..1 --validation 0", "need a --validation"),
+        ("tune tiny --early-stopping --metric loss", "early_stopping needs"),
+        ("tune tiny --validation 0.01", "validation share"),
+        ("tune tiny --validation 0.5 --metric test_loss", "choose nothing"),
+        ("sweep tiny --metric validation_loss", "--validation"),
         ("tune tiny --model mlp:0", "mlp:64,64"),
         ("tune tiny --model mlp --l1 1", "--l1 is for linear"),
         ("tune tiny --model mlp --loss hinge", "hinge is for linear"),
