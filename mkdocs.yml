@@ -40,6 +40,7 @@ validation:
 nav:
   - Home: README.md
   - Tasks:
+      - tasks/recipe.md
       - tasks/batch-size.md
       - tasks/optimizer.md
       - tasks/gradient.md
