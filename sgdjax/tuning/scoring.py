@@ -91,7 +91,8 @@ class Scorer:
 
     def solved_below(self, first_score: float) -> float:
         """The error at which runs that start at this score have solved the problem; or `-inf`."""
-        if self.goal.metric != "suboptimality" or self.target is not None:
+        has_error = self.goal.metric == "suboptimality" and math.isfinite(first_score)
+        if not has_error or self.target is not None:
             return -math.inf
         level = _SOLVED * self.value(first_score)
         # A mean just above the floor is rounding noise, so the level may have to rise a little.

@@ -50,7 +50,7 @@ def test_whole_number_scores_name_the_other_reading(tmp_path, capsys):
     [("hinge", "svm"), ("svm", "svm"), ("squared-hinge", "squared_hinge"), ("softmax", "softmax")],
 )
 def test_a_named_loss_is_used(table, loss, name):
-    _, problem, _ = load(table, ProblemOptions(loss))
+    problem = load(table, ProblemOptions(loss)).problem
     assert (problem.name, problem.classes) == (name, ("x", "y"))
 
 
@@ -72,7 +72,7 @@ def test_a_table_is_prepared_unless_told_otherwise(table):
 
 def test_a_held_out_file_gets_the_training_scale_and_classes(table, tmp_path):
     (tmp_path / "test.csv").write_text("a,b,kind\n6,8,y\n")
-    _, problem, test = load(table, test=str(tmp_path / "test.csv"))
+    _, problem, test, *_ = load(table, test=str(tmp_path / "test.csv"))
     np.testing.assert_array_equal(test.matrix, problem.matrix[1:2])
     assert list(test.y) == [1]
 
@@ -144,7 +144,7 @@ def test_only_libsvm_classes_go_without_an_intercept(tmp_path):
 
 
 def test_a_classifier_can_have_an_unpenalised_intercept(table):
-    _, problem, _ = load(table, penalize_intercept=False)
+    problem = load(table, penalize_intercept=False).problem
     expected = LogisticRegression(tol=1e-10).fit(problem.matrix[:, :2], problem.y)
     weights = np.append(expected.coef_, expected.intercept_)
     np.testing.assert_allclose(sj.solve(problem).params, weights, atol=1e-5)
@@ -161,7 +161,7 @@ def test_poisson_regression_keeps_its_counts(tmp_path):
     random = np.random.default_rng(0)
     x = random.normal(size=60)
     pd.DataFrame({"x": x, "y": random.poisson(np.exp(2 + x / 2))}).to_csv(tmp_path / "t.csv")
-    data, problem, _ = load(tmp_path / "t.csv", ProblemOptions("poisson", l2=0.1))
+    data, problem, *_ = load(tmp_path / "t.csv", ProblemOptions("poisson", l2=0.1))
     expected = PoissonRegressor(alpha=0.1, tol=1e-10).fit(data.X, data.y)
     weights = np.append(expected.coef_, expected.intercept_)
     assert data.y.min() >= 0

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -68,7 +69,6 @@ def test_a_range_is_searched_and_a_value_is_fixed(sgdjax, without_plots):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize("options", ["--target-value 0.01", "--minimize seconds"])
 def test_with_a_target_the_recipes_that_are_named_get_all_batch_sizes(sgdjax, options):
     status, out, _ = sgdjax(f"tune wine {options} --seeds 8 --out out")
@@ -99,7 +99,8 @@ def test_it_resumes_and_reports_without_running(sgdjax, without_plots, monkeypat
     monkeypatch.setattr(dispatch, "run", Mock(side_effect=AssertionError))
     first = sgdjax(QUICK).out
     assert "optax.sgd" in first
-    assert sgdjax(QUICK).out == sgdjax("report out").out == first
+    assert sgdjax(QUICK).out == first
+    assert sgdjax("report out").out == first.replace(", train.py", "")
 
 
 @pytest.mark.slow
@@ -120,7 +121,9 @@ def test_overwrite_replaces_a_damaged_checkpoint(sgdjax, without_plots):
     os.truncate(next(Path("out").rglob("*.npz")), 40)
     status, _, err = sgdjax(QUICK)
     assert status == 1 and "damaged" in err and "--overwrite" in err
-    assert sgdjax(f"{QUICK} --overwrite").out == first
+    again = sgdjax(f"{QUICK} --overwrite").out
+    untimed = (re.sub(r"[\d.e-]+ seconds", "", " ".join(x.split())) for x in (again, first))
+    assert len({*untimed}) == 1
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def test_a_real_tuning_gets_the_theory_its_trials_and_code_that_repeats_its_runs
         update, state = namespace["optimizer"].update(X.T @ (X @ w - X[:, 0]) / 40 + w / 10, state)
         w = w + update
     np.testing.assert_allclose(w, result["params"][0], atol=1e-5)
-    assert f"is then {np.sqrt(np.mean((X[:9] @ w - X[:9, 1]) ** 2)):.4g}." in answer
+    assert f"error) is {np.sqrt(np.mean((X[:9] @ w - X[:9, 1]) ** 2)):.4g} (" in answer
 
 
 def test_a_sweeps_step_sizes_are_drawn_with_those_that_diverged_on_top():
