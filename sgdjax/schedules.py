@@ -66,12 +66,12 @@ class WarmupDecay:
     def source(self, rate: float) -> str:
         """Python for `rate` times this schedule, in Optax alone."""
         warmup, start, end = map(int, (self.warmup_end, self.decay_start, self.end))
+        if start == end:
+            return f"optax.linear_schedule({0.0 if warmup else rate!r}, {rate!r}, {warmup or end})"
         if self.is_cosine and warmup:
             return f"optax.warmup_cosine_decay_schedule(0.0, {rate!r}, {warmup}, {end})"
         if self.is_cosine:
             return f"optax.cosine_decay_schedule({rate!r}, {end})"
-        if start == end:
-            return f"optax.linear_schedule({0.0 if warmup else rate!r}, {rate!r}, {warmup or end})"
         wait = f", transition_begin={start - warmup}" if start > warmup else ""
         decay = f"optax.linear_schedule({rate!r}, 0.0, {end - start}{wait})"
         if not warmup:

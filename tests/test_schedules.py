@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -48,6 +50,7 @@ def test_the_decays_are_those_of_optax_and_so_is_their_source(steps):
         sj.schedules.cosine: optax.cosine_decay_schedule(1.0, steps)(counts),
         sj.schedules.warmup_cosine: optax.warmup_cosine_decay_schedule(0, 1, warmup, steps)(counts),
         sj.schedules.warmup_stable_decay: np.interp(counts, *plateau),
+        functools.partial(sj.schedules.warmup_cosine, warmup=1.0): counts / steps,
         inverse_time: 1 / (1 + 100 * counts / steps),
         inverse_sqrt: (1 + 100 * counts / steps) ** -0.5,
     }

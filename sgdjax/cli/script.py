@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 from scipy import sparse
 
+from sgdjax._text import counted
 from sgdjax.cli.data import Loaded
 from sgdjax.cli.methods import Variant, sampler_settings
 from sgdjax.cli.options import MethodOptions, ProblemOptions
@@ -94,4 +95,6 @@ def _promise(winner: Entry) -> str:
         promised.append(f"a training loss of {curve.in_metric(Goal.on('loss')).final:.6g}")
     if held_out := winner.held_out:
         promised.append(f"a held-out {held_out.name} of {number(*held_out)}")
-    return f"On {len(curve.seeds)} seeds, the tuning's mean was {' and '.join(promised)}."
+    return (
+        f"On {counted(len(curve.seeds), 'seed')}, the tuning's mean was {' and '.join(promised)}."
+    )

@@ -123,6 +123,8 @@ def _goal(model: Any, run: TuneOptions, report: ReportOptions) -> tuple[float, d
     if not share and (run.early_stopping or (is_searched and report.metric is None)):
         raise ValueError("--early-stopping and a range of --l2 need a --validation above 0.")
     is_validated = bool(share) and (report.metric or "validation_").startswith("validation_")
+    if run.early_stopping and not is_validated:
+        raise ValueError("--early-stopping needs --metric validation_loss or validation_accuracy.")
     stops_early = is_network and is_validated if run.early_stopping is None else run.early_stopping
     further = {
         "early_stopping": stops_early,

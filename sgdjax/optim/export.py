@@ -29,6 +29,7 @@ _EXTRAS: tuple[dict[str, str], ...] = (
     {"value": "value", "grad": "grad", "value_fn": "loss"},
     {"obj_fn": "loss"},
 )
+_NAMELESS = "your_function"
 _STEP = """\
 def step(params, state, loss):  # loss(params) is that of one batch.
     value, grad = jax.value_and_grad(loss)(params)
@@ -54,7 +55,7 @@ def described(factory: Any) -> str:
     bound: dict[str, Any] = {}
     while not (names := [name for name, one in _public().items() if one is factory]):
         if inspect.isfunction(factory) and not str(factory.__module__).startswith("sgdjax."):
-            names = [factory.__name__ if factory.__name__.isidentifier() else "your_function"]
+            names = [factory.__name__ if factory.__name__.isidentifier() else _NAMELESS]
             break
         if not isinstance(factory, functools.partial) or factory.args:
             return ""
@@ -73,7 +74,9 @@ def schedule_source(description: str, settings: Mapping[str, Any], steps: int, r
     name, bound = json.loads(description)
     if name.startswith("sj."):
         return _public()[name](steps, **{**bound, **settings}).source(rate)
-    return f"lambda step: {rate!r} * {_call(name, {**bound, **settings}, steps)}(step)"
+    # It is called at once, since this code's own variable may take its name.
+    shape = _call(name.replace(_NAMELESS, "your_schedule"), {**bound, **settings}, steps)
+    return f"lambda step, shape={shape}: {rate!r} * shape(step)"
 
 
 def source(description: str, settings: Mapping[str, Any]) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ from sgdjax.results.goals import FLOORS, Goal
 
 #: Amounts of work within this factor of each other count as equal.
 WORK_TOLERANCE = 1.05
+#: Metrics that mean something else on each problem of a factory.
+_OF_THE_OBJECTIVE = ("loss", "suboptimality", "squared_distance", "gradient_norm")
 #: The arrays of a curve that count its work, and what a reader calls them.
 WORK_UNITS = {
     "epoch": "epochs",
@@ -79,8 +82,17 @@ class Curve:
         return self if goal.metric == self.metric else dataclasses.replace(self, goal=goal)
 
     def key(self, by: Iterable[str]) -> tuple[Any, ...]:
-        """Its data set, its method, and its value of each of these settings."""
-        return self.sweep.data, self.sweep.method, *map(self.settings.get, by)
+        """Its data set, its method, and its value of these and of the `objective_settings`."""
+        names = *by, *self.objective_settings
+        return self.sweep.data, self.sweep.method, *map(self.settings.get, names)
+
+    @functools.cached_property
+    def objective_settings(self) -> list[str]:
+        """The settings of a problem's factory that the metric would choose for being easiest."""
+        varied = (name for name in self.swept if self.sweep.result.sizes[name] > 1)
+        return [
+            x for x in varied if self.metric in _OF_THE_OBJECTIVE and self.owner(x) == "problem"
+        ]
 
     @functools.cached_property
     def values(self) -> np.ndarray:
@@ -140,6 +152,10 @@ class Curve:
     def swept(self) -> list[str]:
         """The settings that are dimensions of the sweep."""
         return [name for name in self.settings if name in self.sweep.result.dims]
+
+    def owner(self, setting: str) -> str:
+        """Whose hyperparameter it is: the "optimizer", "schedule", "estimator" or "problem"."""
+        return json.loads(self.sweep.result.attrs.get("owners", "{}")).get(setting, "optimizer")
 
     @property
     def floor(self) -> float:

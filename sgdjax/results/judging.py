@@ -227,9 +227,10 @@ class Contest:
 
     @property
     def best_plain(self) -> Entry | None:
-        """The choice of the best method that `is_plain`, unless all of those failed."""
-        best = _best(entry for entry in self.entries if entry.is_plain)
-        return best and self.choice(best.method)
+        """The choice of the best method that `is_plain`, of batches smaller than the data."""
+        plain = [x for x in self.entries if x.is_plain and x.batch_size < x.recorded("n")]
+        best = _best(plain)
+        return best and self._choice([entry for entry in plain if entry.method == best.method])
 
     @functools.cached_property
     def ranked(self) -> list[list[Entry]]:
@@ -262,8 +263,13 @@ class Contest:
         """A note if schedules of different lengths make the work unequal. Otherwise empty."""
         return unequal_work_note(entry.curve for entry in self.entries)
 
-    def require_unmet(self) -> None:
-        """Refuses a target that takes no work, which leaves nothing to compare."""
+    def require_comparable(self) -> None:
+        """Refuses to choose among different objectives, or by a target that takes no work."""
+        if name := next((x for curve in self.curves for x in curve.objective_settings), ""):
+            raise ValueError(
+                f"{name} changes the problem itself, so {self.curves[0].metric} cannot choose it. "
+                f"Judge by a metric on validation data, or select one with .sel({name}=...)."
+            )
         if any(entry.crossing and not entry.crossing.record for entry in self.entries):
             raise ValueError(
                 f"The runs meet the target {self.target:g} at their start. Tighten it."
@@ -350,7 +356,7 @@ def judge_batch_sizes(results: Results, goal: Goal) -> dict[str, Contest]:
                     "gradient_evaluations or its attrs. Select from it rather than reduce over it. "
                     "If it is an earlier version's checkpoint, repeat its call to complete it."
                 )
-        contest.require_unmet()
+        contest.require_comparable()
     return contests
 
 

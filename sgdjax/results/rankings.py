@@ -146,7 +146,7 @@ def _by_method(table: pd.DataFrame, column: str) -> pd.DataFrame:
 
 def _rows(chosen: Contest, goal: Goal, measure: str) -> Iterator[dict[str, Any]]:
     """Each method at the settings that `chosen` picks, ranked on the goal's metric."""
-    chosen.require_unmet()
+    chosen.require_comparable()
     contest = chosen
     if chosen.curves[0].metric != goal.metric:
         shown = [row.entry.curve.in_metric(goal) for row in chosen.rows]

@@ -14,6 +14,8 @@ _Entry = TypeVar("_Entry")
 _ROUNDING = 4
 #: The test of logarithms is a second chance to tell two methods apart, so it must be strict.
 _STRICT_CONFIDENCE = 0.99
+#: With so many times the error that counts as solved, a method cannot tie with one that solves.
+_NEARLY = 3
 
 
 def tiers(
@@ -32,10 +34,13 @@ def tiers(
 
 def ends_alike(curve: Curve, best: Curve) -> bool:
     """Whether neither the seeds nor the precision can show that `curve` ends behind `best`."""
-    if curve.solved_at and best.solved_at:
-        # It may have got there just after the record before.
-        earliest = curve.passes[curve.solved_at - (not curve.is_scheduled)]
+    if (record := curve.solved_at) and best.solved_at:
+        # Without a schedule, it may have got there one step after the record before.
+        share = 1 if curve.is_scheduled else 1 / max(curve.step[record] - curve.step[record - 1], 1)
+        earliest = np.interp(share, (0, 1), curve.passes[record - 1 : record + 1])
         return bool(earliest <= WORK_TOLERANCE * best.passes[best.solved_at])
+    if best.solved_at and curve.final > _NEARLY * best.sweep.result.attrs["solved_below"]:
+        return False
     gap = curve.sign * (curve.final - best.final)
     if gap <= max(_rounding(curve), _rounding(best)) or (curve.at_floor and best.at_floor):
         return True

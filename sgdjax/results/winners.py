@@ -72,7 +72,7 @@ def best(
 
 def _arguments(contest: Contest, results: Any, arguments: Mapping[str, Any] | None) -> Any:
     """The answer for one data set, whose results these are."""
-    contest.require_unmet()
+    contest.require_comparable()
     chosen = [row.entry for row in contest.rows]
     winners = {x.method: x.curve for x in chosen if x.has_value and x.failure != "no progress"}
     if not winners and any(curve.undefined.any() for curve in contest.curves):

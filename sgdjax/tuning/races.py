@@ -176,7 +176,7 @@ class Tuner:
         job = dataclasses.replace(
             self.candidates.job_at(points, terms.steps),
             seeds=np.setdiff1d(enough, self.job.seeds)[terms.seeds].astype(np.uint32),
-            stops=self._stops(terms),
+            stops=self._stops(terms, variant.job),
         )
         is_staged = has_target or self.sweep.is_metered
         request = self._request(variant, job, variant.search_metrics, repr(terms), False, is_staged)
@@ -200,7 +200,7 @@ class Tuner:
             for index, point in enumerate(points)
         ]
 
-    def _stops(self, terms: Round) -> np.ndarray:
+    def _stops(self, terms: Round, job: Job) -> np.ndarray:
         """The records of a race. They are few, since each is a pass over the data."""
         if self.search.has_target:
             ratio = 1 + min(terms.spacing, 1) / 2
@@ -209,7 +209,7 @@ class Tuner:
         if self.sweep.is_metered:
             return geometric_steps(terms.steps / 256, terms.steps, RESOLUTION)
         if self.scorer.stops_early and terms.stage == "race":
-            return self.job.distinct_stops
+            return job.distinct_stops
         # A schedule or a growing batch changes the noise up to the end, so no tail is averaged.
         tail = [1] if self.job.factory.schedule is not None or self.sweep.grows else _TAIL
         shares = [0, 1] if terms.stage == "scout" else [0, 0.25, *tail]

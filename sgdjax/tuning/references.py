@@ -32,9 +32,10 @@ def of(winners: Sequence[Confirmed], study: Study) -> tuple[dict[str, list[float
     for _, results, (sweep, *_), _ in winners:
         test, is_classifier = sweep.request.held_out["test"], "test_accuracy" in sweep.request.names
         found = {"test_loss_deviation": math.nan}
-        if snapshot := first_snapshot(results):
+        if test.n > 1 and (snapshot := first_snapshot(results)):
             with np.errstate(invalid="ignore"):  # The run may have diverged.
-                found["test_loss_deviation"] = _by_row(test, snapshot, is_classifier)[0].std()
+                losses, _ = _by_row(test, snapshot, is_classifier)
+                found["test_loss_deviation"] = losses.std(ddof=1)
         # A request that leaves out the optimum may do so to save the solve.
         is_wanted = sweep.request.needs_optimum or sweep.problem_settings
         if is_wanted and isinstance(test, LinearProblem) and has_optimum(sweep.problem):

@@ -1,6 +1,5 @@
 """The Python under a verdict, which builds the winner's optimizer."""
 
-import json
 import re
 from typing import Any, NamedTuple
 
@@ -22,8 +21,8 @@ class OptimizerCode(NamedTuple):
 
 def settings_of(entry: Entry, part: str) -> dict[str, Any]:
     """The hyperparameters of the "optimizer", the "schedule", the "estimator" or the "problem"."""
-    owners = json.loads(entry.curve.sweep.result.attrs.get("owners", "{}")) | {"batch_size": ""}
-    return {x: y for x, y in entry.curve.settings.items() if owners.get(x, "optimizer") == part}
+    own = entry.curve.settings.items()
+    return {x: y for x, y in own if x != "batch_size" and entry.curve.owner(x) == part}
 
 
 def has_schedule(entry: Entry) -> bool:

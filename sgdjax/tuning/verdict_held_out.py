@@ -2,6 +2,8 @@
 
 import math
 
+from scipy.special import stdtrit
+
 from sgdjax._text import counted
 from sgdjax.results.goals import Goal
 from sgdjax.results.judging import Entry, HeldOut
@@ -77,13 +79,14 @@ def _interval(winner: Entry, held_out: HeldOut) -> tuple[float, float]:
     if "test_rmse" in winner.curve.sweep.result or not 0 < value + margin < math.inf:
         return math.nan, math.nan
     # The loss is half the squared error. Its mean is skewed upwards, so the interval is a ratio.
-    factor = math.exp(margin / value**2)
+    factor = math.exp(min(margin / value**2, 100))
     return value / factor, value * factor
 
 
 def _loss_margin(winner: Entry) -> float:
     rows = winner.recorded("test_rows")
-    return _Z * winner.recorded("test_loss_deviation") / math.sqrt(rows)
+    error = winner.recorded("test_loss_deviation") / math.sqrt(rows)
+    return float(stdtrit(rows - 1, 0.975) * error)  # Student's t, since the rows may be few.
 
 
 def _score(winner: Entry, model: str, name: str) -> float:

@@ -45,11 +45,8 @@ def in_seconds(seconds: float) -> str:
 
 def _rows(contest: Contest, is_full: bool) -> list[dict[str, str]]:
     entries = [entry for method in contest.methods for entry in contest.of(method)]
-    if not is_full and len(contest.methods) > 1:
-        # Each is shown as the sentences quote it: at the settings to use, or else at its best.
-        named = *contest.leaders, getattr(contest.best_plain, "method", None)
-        best = {x: None if x in named else contest.best(x) for x in contest.methods}
-        entries = [entry or contest.choice(method) for method, entry in best.items()]
+    if not (is_full or contest.unequal_work) and len(contest.methods) > 1:
+        entries = [row for method in contest.methods for row in _quoted(contest, method)]
     scored = [entry for entry in entries if not entry.failure]
     rates = [entry.curve.settings.get("learning_rate") for entry in scored]
     cells = {
@@ -62,6 +59,20 @@ def _rows(contest: Contest, is_full: bool) -> list[dict[str, str]]:
         | {"verdict": _word(contest, entry, entries)}
         for entry in entries
     ]
+
+
+def _quoted(contest: Contest, method: str) -> list[Entry]:
+    """The entry that the sentences speak of: at the settings to use, or else at the best."""
+    winner, plain, best = contest.winner, contest.best_plain, contest.best(method)
+    if winner and best and method == winner.method:
+        # If a rival's row is ahead, only the winner's best batch size shows why it won.
+        rivals = (_quoted(contest, other)[0] for other in contest.methods if other != method)
+        is_passed = any(not x.failure and x.order < winner.order for x in rivals)
+        return [best, winner] if is_passed and best is not winner else [winner]
+    if plain and method == plain.method:
+        return [plain]
+    choice = contest.choice(method)
+    return [choice if choice in contest.tied else best or choice]
 
 
 def _measured(contest: Contest, entry: Entry, scored: list[Entry]) -> dict[str, str]:

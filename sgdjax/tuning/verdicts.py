@@ -123,6 +123,7 @@ def _verdict_on(contest: Contest) -> Verdict:
             *_on_baseline(contest, winner),
             *_on_rivals(contest, winner),
             *_failures(contest),
+            *_on_one_size(contest, winner),
             *_on_settings(contest, winner),
             *_on_edges(contest, winner),
             *_on_plain_recipe(contest, winner),
@@ -150,7 +151,8 @@ def _recommendation(contest: Contest, winner: Entry) -> list[str]:
     final = _value(curve.metric, number(curve.metric, curve.final))
     floor = ["That is as close as this precision can show."] if curve.at_floor else []
     if contest.target is None:
-        return [f"Use {what}.", *(_solving(winner) or [f"After {work} it has {final}.", *floor])]
+        after = f"After {work}{',' * bool(winner.recorded('early_stopping', 0))} it has {final}."
+        return [f"Use {what}.", *(_solving(winner) or [after, *floor])]
     goal = _value(curve.metric, _in_full(curve.metric, contest.target))
     if winner.crossing:
         at_most = "at most " if winner.crossing.is_upper_bound else ""
@@ -172,7 +174,7 @@ def _work(entry: Entry) -> str:
     work = f"{counted(entry.steps, 'step')} ({passes})"
     if curve.sweep.result.attrs.get("early_stopping"):
         best = curve.step[curve.read("best_record")[:, 0].astype(int).clip(max=curve.end)]
-        work += f", going back to its best record (typically step {shown(median_low(best))}),"
+        work += f", going back to its best record (typically step {shown(median_low(best))})"
     return work
 
 
@@ -195,7 +197,7 @@ def _on_baseline(contest: Contest, winner: Entry) -> list[str]:
         is_error = curve.metric in ("suboptimality", "squared_distance")
         is_comparable = is_error and winner.curve.solved_at is None and winner.curve.final > 0
         ratio = curve.final / winner.curve.final if is_comparable else math.nan
-        said = f"{'has' if curve.solved_at is None else 'has it'} {_gap(contest, baseline)}"
+        said = f"{'gets to' if curve.solved_at is None else 'has it'} {_gap(contest, baseline)}"
     times = f", {shown(float(f'{ratio:.2g}'))} times as much" if ratio >= 1.1 else ""
     return [f"{name} {said}{times}."]
 
@@ -237,19 +239,10 @@ def _rivals(contest: Contest, winner: Entry) -> list[Entry]:
     return sorted(filter(None, others), key=lambda entry: entry.order)
 
 
-def _tied(contest: Contest, winner: Entry) -> list[Entry]:
-    """The other methods that tie, each at the batch size to use."""
-    tied = {e.method: e for e in contest.tied if e.method != winner.method and not e.failure}
-    choices = {method: contest.choice(method) for method in tied}
-    return [one if one in contest.tied else tied[name] for name, one in choices.items()]
-
-
 def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
     sentences, seeds = [], len(winner.curve.seeds)
-    if tied := _tied(contest, winner):
-        settings = (f" ({_settings(entry)})" if len(tied) == 1 else "" for entry in tied)
-        names = _listed([entry.method + own for entry, own in zip(tied, settings, strict=True)])
-        sentences.append(f"It ties with {names}: these runs cannot tell them apart.")
+    if tied := [x.method for x in _rivals(contest, winner) if x.method in contest.leaders]:
+        sentences.append(f"It ties with {_listed(tied)}: these runs cannot tell them apart.")
     said = *contest.leaders, getattr(_baseline(contest, winner), "method", None)
     if behind := [entry for entry in _rivals(contest, winner) if entry.method not in said]:
         is_quoted = len(behind) + len(tied) <= _MOST_RIVALS_QUOTED
@@ -257,7 +250,7 @@ def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
         is_sure = min(len(entry.curve.seeds) for entry in (winner, *behind)) > 1
         subject = "On the validation rows it" if "validation" in winner.curve.metric else "It"
         verb = "beats" if is_sure else "was ahead of"
-        sentences.append(f"{subject} {verb} {gaps}{_at_one_size(contest, winner, behind)}.")
+        sentences.append(f"{subject} {verb} {gaps}.")
     if contest.unequal_work:
         sentences.append(contest.unequal_work)
     if seeds == 1:
@@ -265,13 +258,13 @@ def _on_rivals(contest: Contest, winner: Entry) -> list[str]:
     return sentences
 
 
-def _at_one_size(contest: Contest, winner: Entry, behind: list[Entry]) -> str:
-    """A clause if the winner had a choice of batch sizes on the way to a target, and others not."""
-    lone = [x for x in behind if len(contest.of(x.method)) == 1 and x.recorded("sampler") != "full"]
-    sizes = {entry.batch_size for entry in lone}
+def _on_one_size(contest: Contest, winner: Entry) -> list[str]:
+    """A caveat if the winner had a choice of batch sizes on the way to a target, and others not."""
+    others = (contest.of(method) for method in contest.methods if method not in contest.leaders)
+    sizes = {x[0].batch_size for x in others if len(x) == 1 and x[0].recorded("sampler") != "full"}
     if not contest.is_race or len(sizes) != 1 or len(contest.of(winner.method)) == 1:
-        return ""
-    return f", though not all of them ran at other batch sizes than {shown(*sizes)}"
+        return []
+    return [f"Some ran only at batch size {shown(*sizes)}."]
 
 
 def _gap(contest: Contest, entry: Entry) -> str:

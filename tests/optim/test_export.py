@@ -128,6 +128,15 @@ def test_the_printed_lines_follow_a_schedule_and_name_your_own_functions(
     np.testing.assert_allclose(params, result["params"][0], atol=1e-5)
 
 
+def test_the_printed_lines_do_not_shadow_a_factory_called_schedule():
+    def schedule(steps):
+        return optax.linear_schedule(1.0, 0.0, steps)
+
+    result = swept("sgd", learning_rate=0.1, schedule=schedule)
+    exec(sj.verdict(result).optax, lines := {"schedule": schedule})
+    assert lines["schedule"](1) == pytest.approx(0.075)
+
+
 def test_a_rule_that_takes_no_schedule_gets_no_code_for_one():
     result = swept("optax.rprop", learning_rate=0.1, schedule=sj.schedules.linear)
     assert sj.verdict(result).optax.startswith("# A plain Optax loop cannot")

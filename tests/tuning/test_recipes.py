@@ -95,6 +95,16 @@ def test_dropping_batch_sizes_loses_little_against_tuning_them_all(condition):
     assert ours < 1.3 * theirs + chosen.attrs["solved_below"]
 
 
+def test_one_step_that_costs_more_does_not_tie_with_a_solver():
+    problem = sj.problems.ridge(X[:600], X[:600, 0], l2=100)
+    methods = {name: sj.recipes(problem)[name] for name in ("lbfgs", "newton")}
+    methods["slow"] = dict(batch_size=600, learning_rate=1e-6)
+    methods["cheap"] = dict(batch_size=600, learning_rate=1 / 101)
+    verdict = sj.verdict(sj.tune(problem, methods, seeds=2, dtype="float64"))
+    assert verdict.winner["method"] == "cheap" and "newton" not in verdict.ties
+    assert "plain stochastic" not in verdict
+
+
 def one_run(problem, test, **more):
     runs = dict(sampler=sj.samplers.full, learning_rate=1.0, steps=300, seeds=2) | more
     return sj.tune(problem, test=test, **runs)
@@ -127,7 +137,8 @@ def test_a_model_that_learns_only_noise_is_said_to():
     guesses = DummyRegressor().fit(features[:50], noise[:50]).predict(test[0])
     assert f"{np.sqrt(np.mean((guesses - test[1]) ** 2)):.4g} for a constant" in verdict
     losses = (test[0] @ result["params"].values[0] - test[1]) ** 2 / 2
-    assert result["test_loss_deviation"] == pytest.approx(losses.std(), 1e-4)
+    assert result["test_loss_deviation"] == pytest.approx(losses.std(ddof=1), 1e-4)
+    assert "on 1 row" not in sj.verdict(one_run(problem, (features[-1:], noise[-1:])))
 
 
 @pytest.mark.slow

@@ -136,7 +136,7 @@ def test_a_list_of_a_problems_settings_is_a_dimension(tmp_path):
     np.testing.assert_array_equal(part["suboptimality"], alone["suboptimality"])
     np.testing.assert_array_equal(sj.restore_params(make, part), alone["params"])
     assert sj.results.load(tmp_path).identical(result)
-    assert sj.best(result, "loss")["hyperparameters"] == {"features": 5, "l2": 0.1, "rho": 0.5}
+    assert sj.summary(result, "loss")["features"].tolist() == [2, 2, 5, 5]
     with pytest.raises(ValueError, match="Select one features"):
         sj.restore_params(make, result)
 
@@ -178,3 +178,25 @@ SEARCHED = {"hyperparameters": {"l2": sj.between(0.1, 1)}}
 def test_bad_arguments_are_refused(problem, arguments, message):
     with pytest.raises(ValueError, match=message):
         sj.tune(problem, **RUNS, **arguments)
+
+
+def test_the_training_objective_does_not_choose_among_problems():
+    result = sj.sweep(ridge, hyperparameters={"l2": [0.01, 10.0]}, learning_rate=0.01, **RUNS)
+    for reader in sj.best, sj.verdict:
+        with pytest.raises(ValueError, match="l2 changes the problem itself"):
+            reader(result)
+    assert sj.summary(result)["l2"].tolist() == [0.01, 10.0]
+    legend = " ".join(x.get_text() for x in sj.plots.convergence(result).get_legend().get_texts())
+    assert "l2 0.01" in legend and "l2 10" in legend
+    assert sj.best(result.sel(l2=10.0))["learning_rate"] == 0.01
+
+
+@pytest.mark.slow
+def test_a_schedule_is_fitted_to_a_target_under_early_stopping():
+    problem = ridge(0.1)
+    start = half_squared_error(np.zeros(30), VALIDATION)
+    goal = dict(validation=VALIDATION, early_stopping=True, target=0.95 * start)
+    result = sj.tune(problem, schedule=sj.schedules.linear, batch_size=8, seeds=4, **goal)
+    assert half_squared_error(result["params"].values, VALIDATION).mean() <= 0.95 * start
+    assert result["steps_to_target"] < 50
+    assert ",." not in sj.verdict(result)

@@ -51,7 +51,7 @@ def test_methods_are_judged_against_the_batch_size_that_is_recommended():
 def test_identical_copies_tie():
     answer = verdict(methods(one=tuned(sizes=[1, 64]), two=tuned(sizes=[1, 64])))
     assert answer.ties == ("two",)
-    assert "It ties with two (batch size 1 and step size 0.0154)" in answer
+    assert "It ties with two: these runs cannot" in answer
 
 
 def test_a_near_miss_of_the_target_ties():
