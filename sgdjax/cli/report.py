@@ -5,14 +5,13 @@ import io
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
-from sgdjax import plots, results, tuning
+import sgdjax as sj  # sj.plots loads on first use, which is after the verdict is printed.
+from sgdjax import results, tuning
 from sgdjax.cli import terminal
 from sgdjax.cli.folder import BY_DATA_SET, RESULT, TABLE_FORMATS, Result, signed_script, stem
 from sgdjax.cli.options import ReportOptions
@@ -21,6 +20,9 @@ from sgdjax.results.comparisons import metric_names, named_results
 from sgdjax.results.curves import bounded_metric
 from sgdjax.results.storage import write_atomically
 from sgdjax.results.tables import caption
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _DOTS_PER_INCH = 160
 
@@ -56,12 +58,13 @@ def write_report(
     `problems` holds a tuning's problem for each data set, if they are at hand, and `scripts` its
     `train.py` for each of the `data_folders`.
     """
+    is_tuning = all("trials" in one.result.attrs for one in named_results(result))
+    texts = _print_verdict(result, options) if is_tuning else {}
     table = results.summary(
         result, options.metric, target=options.target_value, baseline=options.baseline
     )
-    texts = _as_files("summary", table)
-    if all("trials" in one.result.attrs for one in named_results(result)):
-        texts |= _print_verdict(result, options)
+    texts = _as_files("summary", table) | texts
+    if is_tuning:
         texts |= dict(signed_script(path.parent, *one) for one in (scripts or {}).items())
         figures = _tuning_plots(result, options, problems or {})
     else:
@@ -116,40 +119,40 @@ def data_folders(result: Result) -> dict[str, tuple[str, Any]]:
 
 def _tuning_plots(
     result: Result, options: ReportOptions, problems: Mapping[str, Problem]
-) -> Iterator[tuple[str, Axes]]:
+) -> Iterator[tuple[str, "Axes"]]:
     metric, target = options.metric, options.target_value
     ranking = results.ranking(result, metric, target=target)
     has_target = "target" in ranking
     for place, (name, own) in data_folders(result).items():
         problem = problems.get(name) if name else next(iter(problems.values()), None)
-        yield f"{place}convergence", plots.convergence(own, metric, others=False)
+        yield f"{place}convergence", sj.plots.convergence(own, metric, others=False)
         if has_target:
-            yield f"{place}steps_to_target", plots.steps_to_target(own, metric, target=target)
+            yield f"{place}steps_to_target", sj.plots.steps_to_target(own, metric, target=target)
         else:
-            yield f"{place}batch_size", plots.batch_size(own, metric, y="final")
-        ax = plots.best_step_size(own, metric, target=target, problem=problem)
+            yield f"{place}batch_size", sj.plots.batch_size(own, metric, y="final")
+        ax = sj.plots.best_step_size(own, metric, target=target, problem=problem)
         yield f"{place}best_step_size", ax
         # The trials hold only what was tuned for, whatever this report is on.
-        yield f"{place}sensitivity", plots.sensitivity(own)
+        yield f"{place}sensitivity", sj.plots.sensitivity(own)
     if place:
-        yield "ranks", plots.ranks(result, metric, target=target)
+        yield "ranks", sj.plots.ranks(result, metric, target=target)
         # A profile compares ratios, which a score that is maximised or negative does not have.
         if ranking["ratio"].notna().all():
             measure = ranking["measure"].iloc[0]
-            yield "profile", plots.profile(result, metric, measure=measure, target=target)
+            yield "profile", sj.plots.profile(result, metric, measure=measure, target=target)
 
 
-def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, Axes]]:
+def _plots(result: Any, table: Any, target: float | None) -> Iterator[tuple[str, "Axes"]]:
     metric = table["metric"].iloc[0]
     optimal = json.loads(result.attrs.get("report", "{}")).get("optimal")
-    yield "convergence", plots.convergence(result, metric, others=False, tune_on=metric)
-    yield "batch_size", plots.batch_size(result, metric, target=target, optimal=optimal)
+    yield "convergence", sj.plots.convergence(result, metric, others=False, tune_on=metric)
+    yield "batch_size", sj.plots.batch_size(result, metric, target=target, optimal=optimal)
     if (table["runs"] > table["seeds"]).any():
-        yield "heatmap", plots.heatmap(result, metric, tune_on=metric)
+        yield "heatmap", sj.plots.heatmap(result, metric, tune_on=metric)
     if bounded := _metric_with_a_bound(result):
-        yield "bound", plots.convergence(result, bounded, others=False, tune_on=metric)
+        yield "bound", sj.plots.convergence(result, bounded, others=False, tune_on=metric)
     if "seconds_to_target" in table:
-        yield "time", plots.batch_size(result, metric, target=target, y="seconds")
+        yield "time", sj.plots.batch_size(result, metric, target=target, y="seconds")
 
 
 def _metric_with_a_bound(result: Result) -> str | None:
@@ -163,7 +166,9 @@ def _metric_with_a_bound(result: Result) -> str | None:
     return next((metric for metric in bounded if metric in metric_names(found)), None)
 
 
-def rendered(ax: Axes, format: str) -> bytes:
+def rendered(ax: "Axes", format: str) -> bytes:
+    import matplotlib.pyplot as plt
+
     figure: Any = ax.figure
     figure.savefig(content := io.BytesIO(), format=format, dpi=_DOTS_PER_INCH)
     plt.close(figure)

@@ -7,7 +7,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from sgdjax._machine import readable_bytes
-from sgdjax._traces.freshness import afresh
+from sgdjax._traces.freshness import afresh, types_of
 from sgdjax.engine import programs
 from sgdjax.engine.backends import BACKENDS, Backend
 from sgdjax.engine.devices import (
@@ -25,7 +25,7 @@ from sgdjax.engine.devices import (
     wait_for_other_hosts,
 )
 from sgdjax.engine.factory import MethodFactory
-from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
+from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults, is_deterministic
 from sgdjax.engine.metric_tiling import MetricTiling
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.phases import in_phases
@@ -34,30 +34,44 @@ from sgdjax.engine.workload import Workload
 from sgdjax.problems import Problem
 
 _SECONDS_BETWEEN_REPORTS = 0.1
-_fingerprints: weakref.WeakKeyDictionary[Metrics, dict[str, str]] = weakref.WeakKeyDictionary()
+_fingerprints: weakref.WeakKeyDictionary[Metrics, dict[Any, str]] = weakref.WeakKeyDictionary()
 
 
 def run(
-    problem: Problem, metrics: Metrics, results: Sequence[JobResults], devices: Devices
+    problem: Problem, runs: Mapping[JobResults, Metrics], devices: Devices
 ) -> Generator[float, None, None]:
     """Takes every run from its `step` to its `end`, and yields the fraction done meanwhile.
 
-    Closing the generator stops the work. If a fast backend fails to compile, the next takes over.
+    `runs` says what to record of each job. Closing the generator stops the work. If a fast backend
+    fails to compile, the next takes over.
     """
     # Hosts connect at their first exchange, which times out if one of them comes much later.
     wait_for_other_hosts()
     problem = problem.on_device()
-    yield from in_phases(problem, results, lambda part: _run_jobs(problem, metrics, part, devices))
-    share_between_hosts([array for one in results for array in one.arrays])
+    needed = {one: one.first_seed if _has_equal_seeds(problem, one) else one for one in runs}
+    distinct = {needed[one]: metrics for one, metrics in runs.items()}
+    yield from in_phases(problem, distinct, lambda part: _run_jobs(problem, part, devices))
+    for one in (one for one in runs if needed[one] is not one):
+        for array in one.arrays:
+            array[1:] = array[0]
+    share_between_hosts([array for one in runs for array in one.arrays])
+
+
+def _has_equal_seeds(problem: Problem, results: JobResults) -> bool:
+    """Whether the first seed's runs can stand for all, as those of gradient descent do."""
+    end, step = results.end, results.step
+    are_in_step = (end == end[0]).all() and (step <= step[0]).all()
+    can_copy = len(end) > 1 and are_in_step and jax.process_count() == 1
+    return bool(can_copy) and is_deterministic(problem, results.job)
 
 
 def _run_jobs(
-    problem: Problem, metrics: Metrics, results: Sequence[JobResults], devices: Devices
+    problem: Problem, runs: Mapping[JobResults, Metrics], devices: Devices
 ) -> Generator[float, None, None]:
     backends = list(BACKENDS)
     while True:
         try:
-            yield from _run_tasks(stacks_for(problem, metrics, results, devices, backends), devices)
+            yield from _run_tasks(stacks_for(problem, runs, devices, backends), devices)
             break
         except BackendError as error:
             failed, cause = error.args[0], error.__cause__
@@ -94,22 +108,21 @@ class _Choice(NamedTuple):
 
 def stacks_for(
     problem: Problem,
-    metrics: Metrics,
-    results: Sequence[JobResults],
+    runs: Mapping[JobResults, Metrics],
     devices: Devices,
     backends: Sequence[type[Backend]],
 ) -> list[Stack]:
     """The jobs with their backends and programs. Nothing is compiled yet."""
     everywhere = functools.cache(devices.everywhere)
-    # All jobs share the problem, so their snapshots have the same shapes.
-    fingerprint = functools.partial(_metrics_fingerprint, problem, metrics, results[0].job)
-    with afresh((problem, [one.job.factory for one in results])):
-        choices = _choices(problem, results, devices, backends)
+    with afresh((problem, [one.job.factory for one in runs])):
+        choices = _choices(problem, runs, devices, backends)
     stacks = []
     for stacked, workload, backend in choices:
         factories = _padded([one.job.factory for one in stacked], backend.padded_capacity)
         factory = jax.tree.map(lambda *leaves: np.stack(leaves), *factories)
         job = dataclasses.replace(stacked[-1].job, factory=factories[-1])
+        metrics = runs[stacked[0]]
+        fingerprint = functools.partial(_metrics_fingerprint, problem, metrics, job)
         metric_tiling = MetricTiling.choose(problem, metrics, workload, backend, devices)
         with blamed_on(type(backend)):
             prepared = backend.prepare(problem)
@@ -135,26 +148,27 @@ def stacks_for(
 def _metrics_fingerprint(problem: Problem, metrics: Metrics, job: Job) -> str:
     """Each call of the user's makes new `metrics`, so its many rounds can share one trace."""
     known = _fingerprints.setdefault(metrics, {})
-    if job.start_fingerprint not in known:
-        known[job.start_fingerprint] = metrics.fingerprint(problem, job.shapes)
-    return known[job.start_fingerprint]
+    types = types_of((job.shapes.params, job.shapes.model_state))
+    if types not in known:
+        known[types] = metrics.fingerprint(problem, job.shapes)
+    return known[types]
 
 
 def _choices(
     problem: Problem,
-    results: Sequence[JobResults],
+    runs: Mapping[JobResults, Metrics],
     devices: Devices,
     backends: Sequence[type[Backend]],
 ) -> list[_Choice]:
     """A backend for each job, with those jobs stacked that are faster in one loop."""
     choices: list[_Choice] = []
-    for one in sorted(results, key=lambda one: one.job.factory.sampler.capacity):
+    for one in sorted(runs, key=lambda one: one.job.factory.sampler.capacity):
         job = one.job.template or one.job
         seeds = math.ceil(len(job.seeds) / (jax.process_count() * devices.count))
         workload = Workload.of(problem, job, seeds).within(devices.budget)
         backend = _first_offer(backends, problem, job, workload, devices)
         # With too few seeds to go round, the cores share the points. A template's shape is fixed.
-        shares = devices.threads // (seeds * len(results))
+        shares = devices.threads // (seeds * len(runs))
         if backend.tiling.is_serial and shares > 1 and not one.job.template:
             workload = workload._replace(points=math.ceil(workload.points / shares))
             backend = _first_offer(backends, problem, job, workload, devices)
@@ -164,6 +178,7 @@ def _choices(
             if (
                 type(other.backend) is type(backend)
                 and backend.can_stack(problem, joined, devices)
+                and runs[other.results[0]] is runs[one]
                 and _are_alike(other.results[0], one)
                 and (shared := backend.choose(problem, one.job, joined, devices))
             ):
@@ -214,13 +229,14 @@ def _padded(
 
 def _run_tasks(stacks: list[Stack], devices: Devices) -> Generator[float, None, None]:
     cancelled = threading.Event()
-    # One task of each stack comes first, so that their programs compile side by side.
+    # One task of each stack comes first, so that on a card their programs compile side by side.
     in_turn = itertools.zip_longest(*(_tasks(stack, cancelled) for stack in stacks))
     tasks = [task for turn in in_turn for task in turn if task]
     total, calls = sum(task.remaining for task in tasks), [task.run for task in tasks]
     if tasks and devices.shares_host_memory:
-        # The loop takes longest to compile, so it goes first, and the rest is done meanwhile.
-        calls = [tasks[0].stack.compile_loop, tasks[0].stack.compile_metrics, *calls]
+        # Compiling comes first, so that no task holds a core while it waits for a program.
+        busy = dict.fromkeys(task.stack for task in tasks)
+        calls = [*(x.compile_loop for x in busy), *(x.compile_metrics for x in busy), *calls]
     with ThreadPoolExecutor(devices.threads, "sgdjax") as pool:
         pending = {pool.submit(devices.in_thread, call) for call in calls}
         try:

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._arrays import best_so_far
-from sgdjax._traces.fingerprints import fingerprint, trace_fingerprint, traced
-from sgdjax._traces.freshness import afresh, is_library_code, types_of
+from sgdjax._traces.fingerprints import fingerprint, is_repeatable, trace_fingerprint, traced
+from sgdjax._traces.freshness import afresh, is_library_code, remembered, types_of
+from sgdjax._traces.jaxprs import depends_on
 from sgdjax.engine.factory import MethodFactory
 from sgdjax.engine.step import Carry, State, is_key, key_of
 from sgdjax.estimators import Estimator
 from sgdjax.problems import Problem
 from sgdjax.samplers import Batch, Sampler
+from sgdjax.samplers.uniform import Cyclic, Full
 
 #: The step of a run that has not even been initialised.
 NOT_STARTED = -1
@@ -36,6 +38,8 @@ class Job:
         fingerprint: A hash of what the method computes, whatever the values in its arrays.
         template: A job of the same method whose tile shapes this one takes, so that the rounds of
             a search share one compiled loop whatever their seeds, points and lengths.
+        repeats: For a template, about how many times its own work those rounds will take.
+        has_other_sizes: Whether the method also runs at other batch sizes, which may share a loop.
     """
 
     factory: MethodFactory
@@ -45,6 +49,8 @@ class Job:
     shapes: Carry
     fingerprint: str
     template: "Job | None" = None
+    repeats: int = 1
+    has_other_sizes: bool = False
 
     @property
     def point_count(self) -> int:
@@ -100,10 +106,30 @@ def jobs_for(
         update, _ = trace(_update, common, point, shapes, rows)
         draws = sampler.name if is_library_code(sampler) else trace_fingerprint(_draw, sampler)
         whole = f"{fingerprint([start, draws])}-{update}"
-        return Job(factory, points, seeds, stops, shapes, whole)
+        return Job(factory, points, seeds, stops, shapes, whole, has_other_sizes=len(parts) > 1)
 
     with afresh((problem, [factory for factory, _, _ in parts])):
         return [job_of(*part) for part in parts]
+
+
+def is_deterministic(problem: Problem, job: Job) -> bool:
+    """Whether the trace of a start and a step shows that the seed changes nothing."""
+
+    def first_step(key: jax.Array) -> Any:
+        method = job.factory.method(problem, dict.fromkeys(job.points, jnp.ones(())))
+        state, info = method.step(method.init(key))
+        return Carry.of(state), method.eval_params(state), info.gradient_evaluations
+
+    def is_free_of_the_key() -> bool:
+        with afresh((problem, job.factory)):
+            return not any(depends_on(first_step, key_of(0)))
+
+    # Other samplers are random, so the trace is saved.
+    has_fixed_order = type(job.factory.sampler) in (Full, Cyclic)
+    key = is_deterministic, job.fingerprint
+    return (
+        has_fixed_order and is_repeatable(job.fingerprint) and remembered(key, is_free_of_the_key)
+    )
 
 
 @dataclasses.dataclass(eq=False)
@@ -167,6 +193,14 @@ class JobResults:
     def arrays(self) -> list[np.ndarray]:
         """All that changes as the job runs."""
         return [self.step, self.values, self.work, *self.params, *self.carry]
+
+    @property
+    def first_seed(self) -> "JobResults":
+        """A view of that seed's runs."""
+        arrays = {name: getattr(self, name) for name in ("step", "end", "values", "work")}
+        views = jax.tree.map(lambda x: x[:1], arrays | {"params": self.params, "carry": self.carry})
+        job = dataclasses.replace(self.job, seeds=self.job.seeds[:1])
+        return dataclasses.replace(self, job=job, **views)
 
     def record(self, runs: Any, steps: np.ndarray, values: np.ndarray) -> None:
         """Fills the records at consecutive `steps`, for the runs that an `np.ix_` index picks.

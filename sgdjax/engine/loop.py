@@ -1,17 +1,15 @@
-"""The traced loop over one tile of runs. It draws the batches, and a backend takes the steps."""
+"""The traced loop over one tile of runs. A backend draws the batches and takes the steps."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from sgdjax._pytree import PyTree
-from sgdjax.engine.backends import Backend, Tile, Tiling
+from sgdjax.engine.backends import Backend, Tile
 from sgdjax.engine.metrics import Snapshot
 from sgdjax.engine.step import Carry, State
 from sgdjax.problems import Problem
-from sgdjax.samplers import Batch, Sampler
 
 
 class _Runs(NamedTuple):
@@ -50,8 +48,8 @@ def advance(
     keys, tiling = tile.keys, backend.tiling
 
     def run_block(runs: _Runs, stop: jax.Array) -> _Runs:
-        batches = _draw(tile.factory.sampler, keys, runs.step, tiling)
-        count = jnp.minimum(tiling.block, stop - runs.step)
+        batches, steps = backend.draw(tile.factory.sampler, keys, runs.step)
+        count = jnp.minimum(steps, stop - runs.step)
         carry, work = backend.run_block(
             problem, prepared, tile, runs.carry, runs.step, batches, count
         )
@@ -67,19 +65,6 @@ def advance(
     runs = _Runs(backend.pack(problem, carry), jnp.zeros((len(keys), tiling.points)), step)
     runs, (snapshots, work) = jax.lax.scan(run_to, runs, stops)
     return backend.unpack(problem, runs.carry), snapshots, work
-
-
-def _draw(sampler: Sampler, keys: jax.Array, step: jax.Array, tiling: Tiling) -> Batch:
-    """The batches of the block that begins at `step`, by step and seed."""
-    steps = step + jnp.arange(tiling.block, dtype=jnp.int32)
-    batches = jax.vmap(jax.vmap(sampler.draw, (0, None)), (None, 0))(keys, steps)
-    if tiling.draws_across_steps:
-        # Only a hint, from a part of JAX that may move.
-        with contextlib.suppress(ImportError):
-            from jax.experimental.layout import Layout, with_layout_constraint
-
-            return with_layout_constraint(batches, Layout((2, 1, 0)))
-    return batches
 
 
 def _snapshot(problem: Problem, tile: Tile, carry: Carry, step: jax.Array) -> Snapshot:

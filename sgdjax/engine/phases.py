@@ -7,11 +7,12 @@ enough capacity, and gets its own backend and tiles. The runs pass through the h
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping
 
 import numpy as np
 
 from sgdjax.engine.jobs import Job, JobResults
+from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.workload import Workload
 from sgdjax.problems import Problem
 from sgdjax.samplers.growing import Growing
@@ -24,12 +25,12 @@ _Fractions = Generator[float, None, None]
 
 def in_phases(
     problem: Problem,
-    results: Sequence[JobResults],
-    advance: Callable[[Sequence[JobResults]], _Fractions],
+    runs: Mapping[JobResults, Metrics],
+    advance: Callable[[Mapping[JobResults, Metrics]], _Fractions],
 ) -> _Fractions:
-    """`advance(results)`, which yields the fraction done, called for one phase after another."""
-    by_job = [_phases(problem, one) for one in results]
-    turns = [[*filter(None, turn)] for turn in itertools.zip_longest(*by_job)]
+    """`advance(runs)`, which yields the fraction done, called for one phase after another."""
+    by_job = [[(phase, runs[one]) for phase in _phases(problem, one)] for one in runs]
+    turns = [dict(filter(None, turn)) for turn in itertools.zip_longest(*by_job)]
     for done, turn in enumerate(turns):
         with contextlib.closing(advance(turn)) as fractions:
             yield from ((done + fraction) / len(turns) for fraction in fractions)

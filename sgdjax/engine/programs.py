@@ -75,18 +75,25 @@ class Program:
 
     def __call__(self, *arguments: PyTree) -> Any:
         """Runs to its end, so that a cancelled sweep leaves no queue behind."""
-        executable = self._executable or self.compile(*arguments)
+        executable = self.compile(*arguments)
         with _running_alone if executable.runs_alone else contextlib.nullcontext():
             return jax.block_until_ready(executable.call(*jax.tree.leaves(arguments)))
 
-    def compile(self, *arguments: PyTree) -> _Executable:
-        """Compiles for arguments of these shapes, unless the cache has the program."""
+    def compile(self, *arguments: PyTree, waits: bool = True) -> _Executable:
+        """Compiles for arguments of these shapes, unless the cache has the program.
+
+        If another thread is at it already, this one `waits` for that or else returns at once.
+        """
+        if self._executable:
+            return self._executable
         devices = self.devices
         with _tracing:
             key = self.key(), types_of(arguments), devices.mesh, devices.is_cpu, devices.settings
         with _cache_lock:
             executable = _cache.setdefault(key, _Executable())
             _cache.move_to_end(key)
+        if executable.lock.locked() and not waits:
+            return executable
         with executable.lock:
             if executable.call is None:
                 with _tracing:

@@ -88,15 +88,15 @@ class Stack:
         return (self.problem, self.prepared), tile, carry, step, stops
 
     def compile_loop(self, carry: _Leaves | None = None) -> None:
-        """Compiles `advance`, or raises a `BackendError`."""
+        """Compiles `advance`, or raises a `BackendError`. Only a task with its `carry` waits."""
         with blamed_on(type(self.backend)):
-            self.advance.compile(*self.loop_arguments(carry))
+            self.advance.compile(*self.loop_arguments(carry), waits=carry is not None)
 
     def compile_metrics(self) -> None:
         """Compiles `measure` before there are any snapshots, if the host will gather them."""
         if self.metric_tiling.group:
             with blamed_on(type(self.backend)):
-                self.measure.compile(*self.measured, self.group_shapes)
+                self.measure.compile(*self.measured, self.group_shapes, waits=False)
 
     @property
     def group_shapes(self) -> list[Any]:

@@ -41,6 +41,7 @@ class Workload(NamedTuple):
         points: How many there are in a job, or in each of its tasks if not all fit at once.
         steps: The length of the longest job.
         records: How many there are in a job, the start included.
+        repeats: About how many such jobs the loop will serve.
         jobs: How many are stacked, to advance side by side.
         piece: If a whole batch does not fit, the rows whose activations are held at once.
     """
@@ -60,6 +61,7 @@ class Workload(NamedTuple):
     points: int
     steps: int
     records: int
+    repeats: int
     jobs: int = 1
     piece: int | None = None
 
@@ -67,7 +69,8 @@ class Workload(NamedTuple):
     def of(cls, problem: Problem, job: Job, seeds: int) -> "Workload":
         sizes = remembered((cls, job.fingerprint), lambda: _sizes(problem, job.shapes))
         capacity, steps = job.factory.sampler.capacity, int(job.stops[-1])
-        return cls._make((*sizes, capacity, seeds, job.point_count, steps, len(job.stops), 1, None))
+        runs = seeds, job.point_count, steps, len(job.stops), job.repeats
+        return cls._make((*sizes, capacity, *runs, 1, None))
 
     @property
     def is_network(self) -> bool:

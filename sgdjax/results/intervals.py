@@ -9,6 +9,7 @@ A tail counts as too heavy if the index of Hill (1975), over the second half of 
 under 2. On such runs Student's interval holds the true mean as little as a third of the time.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -205,6 +206,12 @@ def _is_skewed(values: np.ndarray) -> bool:
 
 def _beyond_student(samples: np.ndarray) -> float:
     """How far the bootstrap-t interval (Efron and Tibshirani, 1993) ends above Student's."""
+    return _resampled_excess(tuple(samples.tolist()))
+
+
+@functools.lru_cache(maxsize=1024)  # Every view of a result judges the same curves again.
+def _resampled_excess(values: tuple[float, ...]) -> float:
+    samples = np.array(values)
     count, half = len(samples), float(margin(samples))
     if not (_FEWEST_SEEDS <= count <= _MOST_SEEDS and half > 0):
         return 0.0

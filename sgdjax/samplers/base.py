@@ -143,10 +143,9 @@ def checked_sizes(n: int, batch_size: Any, capacity: int | None) -> tuple[int, A
     return n, batch_size, whole_number("capacity", capacity, minimum=batch_size)
 
 
-def uniform_weights(batch_size: ArrayLike, capacity: int) -> jax.Array:
-    """1 / batch_size in the first `batch_size` places, then padding."""
-    is_used = jnp.arange(capacity, dtype=jnp.int32) < batch_size
-    return is_used.astype(float) / jnp.asarray(batch_size, float)
+def uniform_weights(batch_size: ArrayLike, slots: jax.Array) -> jax.Array:
+    """1 / batch_size in a batch's first `batch_size` slots, and 0 in the padding."""
+    return (slots < batch_size).astype(float) / jnp.asarray(batch_size, float)
 
 
 def normalized_importance(importance: Importance, batch_size: Any, *lengths: int) -> np.ndarray:

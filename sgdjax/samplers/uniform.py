@@ -1,5 +1,6 @@
 """Uniform batches without replacement."""
 
+import abc
 from typing import Any
 
 import jax
@@ -20,17 +21,32 @@ from sgdjax.samplers.hashing import Stream, permute, stream
 
 
 @pytree
-class Nice(FixedSize):
-    """See `nice`."""
+class Uniform(FixedSize):
+    """A sampler of rows of equal weight, which can draw any part of a batch on its own."""
 
     batch_size: Any
     n: int = static()
     capacity: int = static()
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
-        positions = jnp.arange(self.capacity, dtype=jnp.int32) % self.n
-        indices = permute(stream(key, step), positions, self.n)
-        return Batch(indices, uniform_weights(self.batch_size, self.capacity))
+        return self.draw_part(key, step, jnp.arange(self.capacity, dtype=jnp.int32))
+
+    def draw_part(self, key: jax.Array, step: ArrayLike, slots: jax.Array) -> Batch:
+        """What a step's batch holds in these slots. Those past its end are padding."""
+        # Padding repeats the last row. Another could have an infinite slope, which 0 won't cancel.
+        used = jnp.minimum(slots, jnp.asarray(self.batch_size, jnp.int32) - 1)
+        return Batch(self._indices(key, step, used), uniform_weights(self.batch_size, slots))
+
+    @abc.abstractmethod
+    def _indices(self, key: jax.Array, step: ArrayLike, slots: jax.Array) -> jax.Array: ...
+
+
+@pytree
+class Nice(Uniform):
+    """See `nice`."""
+
+    def _indices(self, key: jax.Array, step: ArrayLike, slots: jax.Array) -> jax.Array:
+        return permute(stream(key, step), slots, self.n)
 
     def second_moments(self) -> SecondMoments:
         n, size = self.n, int(self.batch_size)
@@ -42,26 +58,25 @@ class Nice(FixedSize):
 class Full(Nice):
     """See `full`."""
 
-    def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
-        indices = jnp.arange(self.capacity, dtype=jnp.int32) % self.n
-        return Batch(indices, uniform_weights(self.batch_size, self.capacity))
+    def _indices(self, key: jax.Array, step: ArrayLike, slots: jax.Array) -> jax.Array:
+        return slots
 
 
 @pytree
-class Shuffle(FixedSize):
+class Shuffle(Uniform):
     """See `shuffle`."""
 
-    batch_size: Any
-    n: int = static()
-    capacity: int = static()
+    def spans_epochs(self, step: ArrayLike) -> jax.Array:
+        """Whether a step's batch ends one epoch and starts the next."""
+        _, start = self._place(jnp.asarray(step, jnp.uint32))
+        return start + jnp.asarray(self.batch_size, jnp.uint32) > np.uint32(self.n)
 
-    def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
+    def _indices(self, key: jax.Array, step: ArrayLike, slots: jax.Array) -> jax.Array:
         n = np.uint32(self.n)
         epoch, start = self._place(jnp.asarray(step, jnp.uint32))
-        positions = start + jnp.arange(self.capacity, dtype=jnp.uint32) % n
+        positions = start + slots.astype(jnp.uint32)
         is_next = positions >= n
-        indices = self._rows(key, epoch, is_next, jnp.where(is_next, positions - n, positions))
-        return Batch(indices, uniform_weights(self.batch_size, self.capacity))
+        return self._rows(key, epoch, is_next, jnp.where(is_next, positions - n, positions))
 
     def second_moments(self) -> SecondMoments:
         raise ValueError(

@@ -138,7 +138,7 @@ def _run_with_twins(problem: Problem, metrics: Metrics, both: JobResults, device
         for leaf in both.carry[: len(jax.tree.leaves(both.job.shapes.params))]:
             leaf[half:] = _nudged(leaf[half:], random)
         both.end[:] = step
-        for _ in dispatch.run(problem, metrics, [both], devices):
+        for _ in dispatch.run(problem, {both: metrics}, devices):
             pass
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +37,7 @@ from sgdjax.sweeping.study import Study, to_the_end
 Progress: TypeAlias = bool | Callable[[float], None] | None
 
 # Long enough that a call's own cost, a few milliseconds, hardly counts.
-_SHORTEST_TIMING = 0.08
+_SHORTEST_TIMING = 0.05
 _LONGEST_FOLDER_NAME = 255
 
 
@@ -151,21 +152,22 @@ def time_one_run(problem: Problem, job: Job) -> float:
     """The seconds that a step takes in the job's first run, when it runs alone."""
     points = {name: values[:1] for name, values in job.points.items()}
     ends = np.array([0, job.stops[-1]])
-    alone = dataclasses.replace(job, points=points, seeds=job.seeds[:1], stops=ends, template=None)
+    # As a template that repeats, it gets a tile without padding, and a loop for its batch size.
+    shape: Any = {"template": None, "repeats": 2, "has_other_sizes": False}
+    alone = dataclasses.replace(job, points=points, seeds=job.seeds[:1], stops=ends, **shape)
 
     def seconds(steps: int) -> float:
         one = dataclasses.replace(alone, stops=np.array([0, steps]), template=alone)
-        began = time.perf_counter()
-        for _ in dispatch.run(
-            problem, Metrics(None, None, ()), [JobResults.blank(one, 1)], Devices.current()
-        ):
+        runs, began = {JobResults.blank(one, 1): nothing}, time.perf_counter()
+        for _ in dispatch.run(problem, runs, Devices.current()):
             pass
         return time.perf_counter() - began
 
-    steps = 4
-    while (fastest := min(seconds(steps), seconds(steps))) < _SHORTEST_TIMING:
-        steps *= 4
-    return fastest / steps
+    nothing, steps = Metrics(None, None, ()), 4
+    seconds(1)  # This compiles.
+    while (taken := seconds(steps)) < _SHORTEST_TIMING:
+        steps = math.ceil(steps * 1.5 * _SHORTEST_TIMING / taken)
+    return min(taken, seconds(steps)) / steps
 
 
 def _run_each(

@@ -71,18 +71,15 @@ class Study(contextlib.ExitStack):
             with like.in_its_float():
                 waiting = _next_requests(clients)
                 while waiting:
-                    # The engine takes one problem and one set of metrics. Searches need the
-                    # fewest, and go first.
-                    first = min(waiting.values(), key=lambda one: len(one.metrics.all_names))
-                    problem, _, metrics = first
-                    served = [
-                        client
-                        for client, request in waiting.items()
-                        if request.problem is problem
-                        and request.metrics.all_names == metrics.all_names
-                    ]
-                    results = [waiting[client].results for client in served]
-                    fractions = dispatch.run(problem, metrics, results, like.devices)
+                    # The engine takes one problem at a time.
+                    problem = next(iter(waiting.values())).problem
+                    served = {x: one for x, one in waiting.items() if one.problem is problem}
+                    # Metrics of the same names are the same, so one of them is traced for all.
+                    named = {
+                        one.metrics.all_names: one.metrics for one in reversed(served.values())
+                    }
+                    runs = {one.results: named[one.metrics.all_names] for one in served.values()}
+                    fractions = dispatch.run(problem, runs, like.devices)
                     yield from self._saving(fractions)
                     following = _next_requests(served)
                     kept = (x for x in waiting if x in following or x not in served)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import scipy.optimize
+import scipy  # It loads scipy.optimize on first use.
 
 from sgdjax import samplers
 from sgdjax._arguments import number

@@ -11,29 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgdjax._traces.freshness import is_library_code
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.workload import Workload
-from sgdjax.estimators import Minibatch
-from sgdjax.optim.protocols import needs_example_gradients
-from sgdjax.problems import LinearProblem
-from sgdjax.samplers.uniform import Nice, Shuffle
 from sgdjax.sweeping.grid import Sweep
 from sgdjax.sweeping.measuring import Optimum
 from sgdjax.tuning.lengths import with_length
 from sgdjax.tuning.ranges import Range
 from sgdjax.tuning.search import WIDTH, Point
 
-# The number of seeds that the search's loop is shaped for.
-_TYPICAL_SEEDS = 8
+# The number of seeds that the search's loop is shaped for, and how many such races it will run.
+_TYPICAL_SEEDS, _REPEATS = 4, 6
 # Touching this many numbers takes about as long as compiling a loop.
 _PADDING_PER_COMPILATION = 2e9
-# What padding costs a tuning, in whole runs: a plain step skips most of it, and one with a table
-# also reads and writes that for each row.
-_PADDED_RUNS, _PADDED_RUNS_WITH_A_TABLE = 30, 600
-# The lengths that batches may be padded to.
-_CAPACITIES = 64, 16
 # Each variant may hold a copy of the data.
 _VARIANTS_KEPT = 2
 
@@ -47,25 +37,6 @@ class SweepVariant(NamedTuple):
     search_metrics: Metrics
 
 
-def shared_capacity(sweep: Sweep) -> int:
-    """The longest batch that a method's smallest can be padded to, so that they share a loop."""
-    job = min(sweep.jobs, key=lambda job: job.factory.sampler.capacity)
-    return next((size for size in _CAPACITIES if can_pad_to(size, sweep, job)), 0)
-
-
-def can_pad_to(capacity: int, sweep: Sweep, job: Job) -> bool:
-    """Whether the padding changes no result, and costs all of a tuning less than a compilation."""
-    problem, sampler = sweep.problem, job.factory.sampler
-    is_dense = isinstance(problem, LinearProblem) and isinstance(problem.X, np.ndarray)
-    if not (is_dense and isinstance(sampler, Nice | Shuffle) and is_library_code(job.factory)):
-        return False
-    if sweep.is_metered or needs_example_gradients(job.shapes.optimizer_state):
-        return False
-    padding = (capacity - sampler.capacity) * job.shapes.params.size * int(job.stops[-1])
-    padding *= _PADDED_RUNS if isinstance(sweep.estimator, Minibatch) else _PADDED_RUNS_WITH_A_TABLE
-    return 0 <= padding <= _PADDING_PER_COMPILATION and capacity < problem.n
-
-
 @dataclasses.dataclass(eq=False)
 class Candidates:
     """See the module.
@@ -77,7 +48,6 @@ class Candidates:
         optimum: What runs are measured against.
         metric: The one that is tuned for, as the engine calls it.
         fits_schedule: Whether each run's schedule is shaped to its own length.
-        capacity: Smaller batches are padded to this length, if that is quicker than compiling.
     """
 
     sweep: Sweep
@@ -86,7 +56,6 @@ class Candidates:
     optimum: Optimum
     metric: str
     fits_schedule: bool
-    capacity: int
 
     @property
     def batch_size(self) -> Any:
@@ -104,7 +73,7 @@ class Candidates:
     def job_at(self, points: list[Point], steps: int) -> Job:
         """The job of a race, in the shape that all races share."""
         job = self._at(self.variant(points[0], steps).job, points)
-        return dataclasses.replace(self._padded(job), template=self._template)
+        return dataclasses.replace(job, template=self._template)
 
     def confirming_job(self, point: Point, steps: int) -> Job:
         """If the runs are brief, they pad the races' tiles, which is quicker than compiling."""
@@ -113,13 +82,6 @@ class Candidates:
         padding = Workload.of(sweep.problem.on_device(), job, 1).touched(WIDTH - 1)
         is_brief = padding * steps * len(job.seeds) <= _PADDING_PER_COMPILATION
         return self.job_at([point], steps) if self.ranges and is_brief else job
-
-    def _padded(self, job: Job, **changes: Any) -> Job:
-        if not can_pad_to(self.capacity, self.sweep, self.job):
-            return job
-        sampler: Any = job.factory.sampler.padded(self.capacity)
-        sampler = dataclasses.replace(sampler, **changes)
-        return dataclasses.replace(job, factory=dataclasses.replace(job.factory, sampler=sampler))
 
     def _at(self, job: Job, points: list[Point]) -> Job:
         fixed = {name: values.repeat(len(points)) for name, values in job.points.items()}
@@ -133,9 +95,11 @@ class Candidates:
         job = self._variants((), steps).job if self.fits_schedule else self.job
         job = self._at(job, [tuple(one.low for one in self.ranges.values())] * WIDTH)
         return dataclasses.replace(
-            self._padded(job, batch_size=1),  # The same for all that share the loop.
+            job,
             seeds=np.arange(_TYPICAL_SEEDS, dtype=np.uint32),
             stops=np.linspace(0, steps, 5).astype(np.int64),
+            repeats=_REPEATS,
+            has_other_sizes=True,
         )
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from sgdjax.sweeping.measuring import Optimum
 from sgdjax.sweeping.store import Store
 from sgdjax.sweeping.study import Pending, Study
 from sgdjax.tuning import contenders, labelling
-from sgdjax.tuning.candidates import Candidates, shared_capacity
+from sgdjax.tuning.candidates import Candidates
 from sgdjax.tuning.race_files import RaceFiles
 from sgdjax.tuning.races import Tuner
 from sgdjax.tuning.ranges import Range
@@ -142,8 +142,7 @@ class Tuning:
         if self.store:
             files = [RaceFiles(self.store, one, terms) for one in provenance.identities(sweep)]
         fits_schedule = scorer.target is not None and sweep.given.schedule is not None
-        capacity = shared_capacity(self.methods[name].sweep)
-        shared = ranges, self.optimum, scorer.engine_name, fits_schedule, capacity
+        shared = ranges, self.optimum, scorer.engine_name, fits_schedule
         return [
             Tuner(Candidates(sweep, job, *shared), scorer, self.budget, own)
             for job, own in zip(sweep.jobs, files, strict=True)

@@ -7,9 +7,11 @@ import optax
 import pytest
 
 import sgdjax as sj
+from sgdjax.engine import dispatch
 from sgdjax.engine.backends.chunks import Chunking
 from sgdjax.engine.backends.dense_cpu import DenseCpu
 from sgdjax.engine.backends.dense_estimators import DenseRefreshing, DenseSaga
+from sgdjax.engine.backends.general import General
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.workload import Workload
 from tests.support.backends import (
@@ -111,3 +113,31 @@ def test_so_does_every_shape_with_an_estimator(monkeypatch, backend, estimator, 
     problem = problem_of("softmax", classes=3, intercept=True)
     assert_right(problem, sj.optim.momentum, sj.samplers.nice(ROWS, 10), estimator=estimator)
     assert seen
+
+
+@pytest.mark.parametrize("sampler", [sj.samplers.shuffle, sj.samplers.nice])
+@pytest.mark.parametrize(
+    "backend, estimator, optimizer, loss, classes",
+    [
+        (DenseSaga, sj.estimators.saga, sj.optim.sgd, "logistic", 2),
+        (DenseSaga, sj.estimators.saga, sj.optim.momentum, "softmax", 3),
+        (DenseCpu, sj.estimators.minibatch, sj.optim.adam, "softmax", 3),
+        (DenseCpu, sj.estimators.minibatch, sj.optim.polyak, "ridge", 0),
+        (DenseRefreshing, lambda: sj.estimators.svrg(0.1), sj.optim.sgd, "logistic", 2),
+    ],
+)
+def test_one_loop_takes_the_steps_of_every_batch_size(
+    monkeypatch, backend, estimator, optimizer, loss, classes, sampler
+):
+    """Most of these batches span epochs now and then, and the long runs fill several blocks."""
+    problem = problem_of(loss, classes=classes)
+    settings = dict(optimizer=optimizer, sampler=sampler, estimator=estimator, learning_rate=RATES)
+    settings |= dict(batch_size=[1, 3, 8, 13, 67, ROWS], seeds=3, steps=150, records=4)
+    seen = prefer(monkeypatch, backend)
+    ours = sj.sweep(problem, metrics=["loss"], layout="cpu", **settings)
+    assert (len(set(seen)) == 1) == (optimizer is not sj.optim.polyak)
+    monkeypatch.setattr(dispatch, "BACKENDS", [General])
+    reference = sj.sweep(problem, metrics=["loss"], layout="cpu", **settings)
+    for name in ("loss", "params"):
+        np.testing.assert_allclose(ours[name], reference[name], rtol=1e-3, atol=1e-4)
+    np.testing.assert_array_equal(ours["gradient_evaluations"], reference["gradient_evaluations"])

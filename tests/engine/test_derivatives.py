@@ -130,8 +130,8 @@ def test_they_keep_within_the_memory_or_refuse():
     runs = dict(batch_size=1, learning_rate=[0.01, 0.1], seeds=8, steps=50, metrics=NAMES)
     sweep = checked_sweep(problem, **runs, memory=4e6 * dispatch.Devices.current().threads)
     (job,), metrics = sweep.jobs, sweep.request.for_engine(problem, Optimum())
-    results = [JobResults.blank(job, len(metrics.all_names))]
-    (stack,) = dispatch.stacks_for(problem.on_device(), metrics, results, sweep.devices, BACKENDS)
+    results = {JobResults.blank(job, len(metrics.all_names)): metrics}
+    (stack,) = dispatch.stacks_for(problem.on_device(), results, sweep.devices, BACKENDS)
     snapshots = stacked_shapes(job.shapes.params, stack.metric_tiling.group)
     compiled = stack.measure.compile(*stack.measured, snapshots).call
     assert compiled.memory_analysis().temp_size_in_bytes < 4e6

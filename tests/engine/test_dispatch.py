@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 
+import jax
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 
@@ -15,7 +17,7 @@ from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import NOT_STARTED, JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.engine.workload import Workload
-from tests.support.backends import job_of
+from tests.support.backends import assert_takes_the_public_steps, job_of, problem_of
 from tests.support.replay import small_problem
 
 SETTINGS = dict(batch_size=[1, 3, 8], learning_rate=[0.05, 0.1, 0.2], seeds=5, epochs=2, records=7)
@@ -85,7 +87,7 @@ def test_a_budget_too_small_for_one_run_is_refused():
 
 def workload_of(width, capacity, seeds, points, steps):
     sizes = width + 1, 4, width, 2 * width, 0, False, True, True, 0, False
-    return Workload(*sizes, capacity, seeds, points, steps, records=51)
+    return Workload(*sizes, capacity, seeds, points, steps, records=51, repeats=1)
 
 
 def test_batch_size_1_is_not_padded_to_2048_on_an_accelerator():
@@ -120,7 +122,7 @@ def test_each_run_can_stop_at_its_own_step_and_go_on_later(layout):
 
     def run(results):
         metrics = Metrics(None, None, ("loss",))
-        list(dispatch.run(problem, metrics, [results], Devices.current(layout)))
+        list(dispatch.run(problem, {results: metrics}, Devices.current(layout)))
 
     run(whole)
     staged.end[:] = [[3, 8, NOT_STARTED], [3, 4, 0]]
@@ -181,8 +183,8 @@ def test_jobs_with_other_settings_do_not_share_a_loop():
     other = dataclasses.replace(usual, points={**usual.points, "rho": np.zeros(3)})
     card, metrics = Devices.current("accelerator"), Metrics(None, None, ())
     for jobs, count in [((usual, usual), 1), ((usual, other), 2)]:
-        results = [JobResults.blank(job, 1) for job in jobs]
-        assert len(dispatch.stacks_for(problem, metrics, results, card, [General])) == count
+        runs = {JobResults.blank(job, 1): metrics for job in jobs}
+        assert len(dispatch.stacks_for(problem, runs, card, [General])) == count
 
 
 @pytest.mark.slow
@@ -194,3 +196,24 @@ def test_the_cores_share_the_step_sizes_of_a_lone_seed(tasks, monkeypatch):
     result = sj.sweep(small_problem(), layout="cpu", **{**SETTINGS, "batch_size": [8], "seeds": 1})
     assert sorted(len(one.points) for one in tasks) == [1, 2]
     assert_same(result, expected)
+
+
+@pytest.mark.parametrize(
+    "optimizer, init, is_random",
+    [
+        (sj.optim.sgd, None, False),
+        (lambda learning_rate: optax.noisy_sgd(learning_rate, key=0), None, True),
+        (sj.optim.sgd, lambda key: jax.random.normal(key, (11,)), True),
+    ],
+)
+def test_one_seed_stands_for_all_only_if_nothing_is_random(monkeypatch, optimizer, init, is_random):
+    problem, seeds, stacks_for = problem_of("ridge", init=init), [], dispatch.stacks_for
+
+    def watching(problem, runs, *others):
+        seeds.extend(len(one.job.seeds) for one in runs)
+        return stacks_for(problem, runs, *others)
+
+    monkeypatch.setattr(dispatch, "stacks_for", watching)
+    result = assert_takes_the_public_steps(problem, optimizer, sj.samplers.full(problem.n))
+    assert seeds == [3 if is_random else 1]
+    assert (result["params"].std("seed") > 1e-4).any() == is_random

@@ -1,4 +1,4 @@
-"""How many programs a study compiles for an accelerator, where compiling is most of the wait."""
+"""How many programs a study compiles, which on an accelerator or on small data is most of the wait."""
 
 import collections
 import dataclasses
@@ -75,3 +75,10 @@ def test_small_batches_of_a_network_share_a_stack(lowered):
 def test_tuning_a_network_takes_one_loop_for_each_batch_size(lowered):
     tune(NETWORK)
     assert collections.Counter(lowered) == {"start": 1, "advance": 3, "measure": 1}
+
+
+@pytest.mark.slow
+def test_on_a_cpu_a_small_tuning_takes_one_loop_for_each_method(lowered):
+    methods = {"sgd": {"optimizer": sj.optim.sgd}, "adam": {"optimizer": sj.optim.adam}}
+    sj.tune(LINEAR, methods, batch_size=[1, 4, 16, 64], epochs=1, layout="cpu")
+    assert lowered.count("advance") == 2

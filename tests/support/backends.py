@@ -86,8 +86,8 @@ def job_of(problem, optimizer=sj.optim.sgd, sampler=None, estimator=sj.estimator
 
 
 def stack_of(problem, job, backend, devices):
-    results, metrics = [JobResults.blank(job, 1)], Metrics(None, None, ())
-    return dispatch.stacks_for(problem.on_device(), metrics, results, devices, [backend])[0]
+    runs = {JobResults.blank(job, 1): Metrics(None, None, ())}
+    return dispatch.stacks_for(problem.on_device(), runs, devices, [backend])[0]
 
 
 def lowered(problem, job, platforms, backend=General):

@@ -42,9 +42,9 @@ def engine_work(monkeypatch):
     """The gradient evaluations of each call of the engine."""
     calls, run = [], dispatch.run
 
-    def counted(problem, metrics, results, devices):
+    def counted(problem, results, devices):
         before = sum(one.work.sum() for one in results)
-        yield from run(problem, metrics, results, devices)
+        yield from run(problem, results, devices)
         calls.append(sum(one.work.sum() for one in results) - before)
 
     monkeypatch.setattr(dispatch, "run", counted)
@@ -68,9 +68,9 @@ def test_the_result_is_the_sweep_of_the_winner():
 def test_the_search_keeps_off_the_users_seeds(monkeypatch):
     seeds, seen, run = [3_000_000_000, 3_000_000_002], [], dispatch.run
 
-    def spy(problem, metrics, results, devices):
+    def spy(problem, results, devices):
         seen.extend((one.job.point_count, set(one.job.seeds.tolist())) for one in results)
-        return run(problem, metrics, results, devices)
+        return run(problem, results, devices)
 
     monkeypatch.setattr(dispatch, "run", spy)
     sj.tune(PROBLEM, seeds=seeds, **ONE_SIZE)

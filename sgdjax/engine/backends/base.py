@@ -1,11 +1,13 @@
 """What every backend is, and the tile rules that several of them share."""
 
 import abc
+import contextlib
 import dataclasses
 import math
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 from sgdjax import _xla
 from sgdjax._pytree import PyTree, pytree
@@ -15,7 +17,7 @@ from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry, key_of
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.problems import Problem
-from sgdjax.samplers import Batch
+from sgdjax.samplers import Batch, Sampler
 
 #: From 0.12, XLA compiles a small CPU loop into one kernel, unless it calls a library.
 FUSES_LOOPS = jax.__version_info__ >= (0, 12)
@@ -98,7 +100,8 @@ class Tiling:
     ) -> "Tiling":
         """The `largest` tiling narrowed to about `seeds`, with about `drawn` rows in a block."""
         seeds, share = min(seeds, self.seeds), math.ceil(workload.seeds / devices.threads)
-        if (-share % seeds) * workload.touched(self.points) * workload.steps > CHEAP_PADDING:
+        padding = (-share % seeds) * workload.touched(self.points) * workload.steps
+        if padding > CHEAP_PADDING or workload.repeats > 1:
             seeds = even_part(share, seeds)
         is_short = workload.capacity < 32
         # A task's snapshots are measured together, which more seeds make faster, up to a point.
@@ -157,12 +160,27 @@ class Backend(abc.ABC):
             tile: The runs' seeds and settings.
             carry: The runs as `pack` left them, with the leading axes (seed, point).
             step: The number of the first step.
-            batches: For a whole block, with the leading axes (step, seed).
+            batches: What `draw` gave: a whole block's, with the leading axes (step, seed).
             count: At least 1, and at most the length of a block.
 
         Returns:
             The new carry, and the gradient evaluations that each run spent.
         """
+
+    def draw(self, sampler: Sampler, keys: jax.Array, step: jax.Array) -> tuple[Batch, Any]:
+        """The batches of the block that begins at `step`, and how many steps it has."""
+        steps = step + jnp.arange(self.tiling.block, dtype=jnp.int32)
+        batches = jax.vmap(jax.vmap(sampler.draw, (0, None)), (None, 0))(keys, steps)
+        return self._laid_out(batches), self.tiling.block
+
+    def _laid_out(self, batches: Batch) -> Batch:
+        if self.tiling.draws_across_steps:
+            # Only a hint, from a part of JAX that may move.
+            with contextlib.suppress(ImportError):
+                from jax.experimental.layout import Layout, with_layout_constraint
+
+                return with_layout_constraint(batches, Layout((2, 1, 0)))
+        return batches
 
     def prepare(self, problem: Problem) -> PyTree:
         """Arrays that `run_block` needs beside the problem. This runs once, on the host."""

@@ -89,7 +89,7 @@ class Chunking:
         rows: jax.Array,
         chunks: Chunk,
         params: jax.Array,
-        is_fixed_size: bool,
+        span: tuple[Any, Any] | None = None,
         corrected: Correction = lambda slopes, _, state: (slopes, state),
         state: PyTree = None,
     ) -> tuple[jax.Array, jax.Array, PyTree]:
@@ -98,9 +98,9 @@ class Chunking:
         Args:
             loss: Of one prediction.
             rows: The padded features.
-            chunks: The batch.
+            chunks: Hold the batch.
             params: Packed.
-            is_fixed_size: False if the batch may end in chunks of only padding, to be skipped.
+            span: The batch's first chunk and the one after its last, unless it has them all.
             corrected: Changes the slopes before they multiply the rows. It may drop points.
             state: What it starts from.
         """
@@ -112,7 +112,7 @@ class Chunking:
             slopes, state = corrected(slopes, chunk, state)
             return losses, transposed(slopes).reshape(len(params), -1, *params.shape[2:]), state
 
-        if len(chunks.indices) == 1:
+        if len(chunks.indices) == 1 and not span:
             return of_chunk(0, state)
 
         def add(index: jax.Array, sums: Any) -> Any:
@@ -127,9 +127,8 @@ class Chunking:
             gradient.reshape(len(params), -1, *params.shape[2:]),
             state,
         )
-        return jax.lax.fori_loop(
-            0, len(chunks.indices) if is_fixed_size else _in_use(chunks), add, start
-        )
+        first, end = span or (0, len(chunks.indices))
+        return jax.lax.fori_loop(first, end, add, start)
 
     def _by_vectors(self, loss: Loss, rows: jax.Array, params: jax.Array, chunk: Chunk) -> Any:
         """The losses, their slopes, and the map from slopes to gradients, by dot products."""
@@ -183,7 +182,7 @@ def padded(array: jax.Array, multiple: int, axis: int = -1) -> jax.Array:
     return jax.lax.pad(array, jnp.zeros((), array.dtype), widths) if widths[axis][1] else array
 
 
-def _in_use(chunks: Chunk) -> jax.Array:
+def in_use(chunks: Chunk) -> jax.Array:
     """How many of a batch's chunks there are, up to the last with a weight."""
     count = len(chunks.weights)
     is_used = (chunks.weights != 0).reshape(count, -1).any(1)

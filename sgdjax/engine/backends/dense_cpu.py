@@ -16,22 +16,28 @@ from jax.lax import optimization_barrier as barrier
 
 from sgdjax._indexing import entry, lookup
 from sgdjax._pytree import PyTree
-from sgdjax._traces.freshness import remembered
+from sgdjax._traces.freshness import is_library_code, remembered
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, small_loop_options
-from sgdjax.engine.backends.chunks import LIBRARY_ROWS, SMALL_COLUMNS, Chunking, padded
+from sgdjax.engine.backends.chunks import LIBRARY_ROWS, SMALL_COLUMNS, Chunking, in_use, padded
 from sgdjax.engine.backends.linear import Sums
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
 from sgdjax.engine.step import Carry, Method, State
 from sgdjax.engine.workload import Workload, clip, even_part, power_of_two
 from sgdjax.estimators import Estimate, Minibatch
-from sgdjax.samplers import Batch
+from sgdjax.samplers import Batch, Sampler
 from sgdjax.samplers.base import FixedSize
-from sgdjax.samplers.uniform import takes_all
+from sgdjax.samplers.uniform import Uniform, takes_all
 
 # Padding multiplies the work on rows of up to this many features.
 _NARROW = 6
+# The rows in a chunk and in a block of the loop that serves all batch sizes.
+_SHARED_CHUNK, _SHARED_BLOCK = 8, (1024, 8192)
+# A loop for one batch size repays its compiling once it saves this many multiplications.
+_WORTH_A_LOOP = 2e9
+#: `Chunking.sums`, from its argument `params` on.
+SumsAt = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +50,9 @@ class DenseCpu(Backend):
         gathers_block: Whether the rows of a whole block are gathered before its first step.
         stays_packed: Whether the update, too, works on packed parameters.
         clears_padding: Whether the padding is then set to 0 again, as the rule may make NaN of it.
-        is_fixed_size: False if a batch may end in padding, which is then skipped.
+        skips_padding: Whether a batch may end in whole chunks of padding, which are skipped.
+        takes_any_size: Whether the number of chunks in a batch is known only at run time, so that
+            one loop serves all batch sizes. `tiling.block` then counts chunks, and not steps.
     """
 
     width: int
@@ -52,7 +60,8 @@ class DenseCpu(Backend):
     gathers_block: bool
     stays_packed: bool
     clears_padding: bool
-    is_fixed_size: bool
+    skips_padding: bool
+    takes_any_size: bool
 
     estimators: ClassVar[tuple[type, ...]] = (Minibatch,)
     #: At how many sets of parameters a run predicts its batch.
@@ -66,15 +75,20 @@ class DenseCpu(Backend):
             return None
         if takes_all(sampler := job.factory.sampler):
             return None  # The full batch gathers no rows, so there is nothing to gain.
-        features, capacity = problem.X.shape[1], workload.capacity
+        features, width = problem.X.shape[1], _padded_width(problem, devices)
+        key = cls, job.fingerprint, width
+        stays_packed, clears = remembered(key, lambda: _packed_update(problem, job, width))
+        if workload.table and not stays_packed:
+            return None  # An estimator's state is only ever packed.
+        for_a_run, batch_size = cls.predictions * workload.model // features, workload.capacity
+        takes_any_size = stays_packed and _can_share_a_loop(job, workload, width * for_a_run)
+        if takes_any_size:
+            workload = workload._replace(capacity=_SHARED_CHUNK, steps=0)
+        capacity = workload.capacity
         # Narrow rows gain only in the shapes that the general step is slow on.
         is_fast_anyway = capacity * workload.points <= 8 or (capacity >= 32 and workload.points > 4)
-        if features <= _NARROW and is_fast_anyway and not workload.table:
+        if features <= _NARROW and is_fast_anyway and not (workload.table or takes_any_size):
             return None
-        width, for_a_run = (
-            _padded_width(problem, devices),
-            cls.predictions * workload.model // features,
-        )
         # A library's products win only on many rows that are not short.
         is_small = capacity < LIBRARY_ROWS or features <= 48
         tiling = Tiling.largest(workload, devices, SMALL_COLUMNS // for_a_run if is_small else 64)
@@ -83,12 +97,14 @@ class DenseCpu(Backend):
         # Casting int8 rows is worth doing once for several columns. It also slows a gather that
         # waits for memory, so that is done first, for a whole block.
         is_int8 = problem.X.dtype == jnp.int8
-        gathers_block = is_int8 and seeds * capacity * width <= 2**17
+        gathers_block = is_int8 and seeds * capacity * width <= 2**17 and not takes_any_size
         tiling = tiling.for_cpu(workload, devices, seeds, 2**17 / width if gathers_block else 2048)
-        key = cls, job.fingerprint, width
-        stays_packed, clears = remembered(key, lambda: _packed_update(problem, job, width))
-        if workload.table and not stays_packed:
-            return None  # An estimator's state is only ever packed.
+        if takes_any_size:
+            # A block holds at least one batch, so very large ones get a second loop.
+            rows = power_of_two(clip(problem.n / 2, *_SHARED_BLOCK))
+            rows = rows if batch_size <= rows else power_of_two(2 * problem.n)
+            tiling = dataclasses.replace(tiling, block=rows // capacity)
+        is_fixed_size = isinstance(sampler, FixedSize) and not sampler.is_padded
         return cls(
             dataclasses.replace(tiling, is_serial=True),
             width,
@@ -96,8 +112,27 @@ class DenseCpu(Backend):
             gathers_block=gathers_block,
             stays_packed=stays_packed,
             clears_padding=clears,
-            is_fixed_size=isinstance(sampler, FixedSize) and not sampler.is_padded,
+            skips_padding=not is_fixed_size and capacity > chunking.length,
+            takes_any_size=takes_any_size,
         )
+
+    def padded_capacity(self, capacity: int) -> int:
+        return self.tiling.block * self.chunking.length if self.takes_any_size else capacity
+
+    def draw(self, sampler: Any, keys: jax.Array, step: jax.Array) -> tuple[Batch, Any]:
+        if not self.takes_any_size:
+            return super().draw(sampler, keys, step)
+        length, chunks = self.chunking.length, self._chunks_in_a_batch(sampler)
+        places = jnp.arange(self.tiling.block, dtype=jnp.int32)
+        offsets, parts = jax.lax.div(places, chunks), jax.lax.rem(places, chunks)
+        slots = length * parts[:, None] + jnp.arange(length, dtype=jnp.int32)
+        over_seeds = jax.vmap(sampler.draw_part, (0, None, None))
+        batches = jax.vmap(over_seeds, (None, 0, 0))(keys, step + offsets, slots)
+        return self._laid_out(batches), jax.lax.div(jnp.int32(self.tiling.block), chunks)
+
+    def _chunks_in_a_batch(self, sampler: Sampler) -> jax.Array:
+        length = jnp.int32(self.chunking.length)
+        return jax.lax.div(jnp.int32(sampler.batch_size) + length - 1, length)
 
     def prepare(self, problem: Any) -> jax.Array:
         return linear.padded_rows(problem, self.width, problem.X.dtype)
@@ -141,7 +176,16 @@ class DenseCpu(Backend):
         if self.gathers_block:
             places = jnp.arange(chunks.indices.size, dtype=jnp.int32).reshape(chunks.indices.shape)
             rows, chunks = lookup(rows, chunks.indices.ravel()), chunks._replace(places=places)
-        problem = self._regularized_for(problem, carry)
+        problem, sampler = self._regularized_for(problem, carry), tile.factory.sampler
+
+        def batch_at(offset: jax.Array) -> Any:
+            """The batch, its total weight, some chunks, and the span of those that it fills."""
+            if self.takes_any_size:
+                count = self._chunks_in_a_batch(sampler)
+                span = offset * count, (offset + 1) * count
+                return None, jnp.ones(len(keys)), jax.tree.map(lambda x: x[:, 0], chunks), span
+            batch, total, own = entry((batches, totals, chunks), offset)
+            return batch, total, own, (0, in_use(own)) if self.skips_padding else None
 
         def one_step(offset: jax.Array, carry: Carry) -> Carry:
             def one_run(key: Any, point: Any, carry: Carry, sums: Sums, batch: Batch) -> Carry:
@@ -149,28 +193,22 @@ class DenseCpu(Backend):
                 state = State(*carry, key, step + offset)
                 return Carry.of(method.apply(state, self._estimate(method, state, sums, batch)))
 
-            batch, parts, total = entry((batches, chunks, totals), offset)
-            sums_at = functools.partial(
-                self.chunking.sums,
-                problem.prediction_loss,
-                rows,
-                parts,
-                is_fixed_size=self.is_fixed_size,
-            )
+            batch, total, parts, span = batch_at(offset)
+            sums_at = functools.partial(self.chunking.sums, problem.prediction_loss, rows, parts)
             if self.stays_packed:
-                loss, gradient, carry = self._sums(sums_at, carry, batch)
+                loss, gradient, carry = self._sums(sums_at, span, carry, sampler, step + offset)
                 # Each array in the state would otherwise compute the gradient again.
                 if len(jax.tree.leaves(carry[2:])) > 1:
                     gradient = barrier(gradient)
             else:
-                loss, gradient, _ = sums_at(barrier(_packed(carry.params, self.width, 2)))
+                loss, gradient, _ = sums_at(barrier(_packed(carry.params, self.width, 2)), span)
                 gradient = _unpacked(barrier(gradient), features, 2)
             axes = Carry(0, 0, 0, self.state_axes)
             over_points = jax.vmap(one_run, (None, 0, axes, Sums(0, 0, None), None), axes)
             over_runs = jax.vmap(over_points, (0, None, 0, 0, 0))
             carry = over_runs(keys, tile.points, carry, Sums(loss, gradient, total), batch)
             if self.clears_padding:
-                is_feature = jnp.broadcast_to(jnp.arange(self.width) < features, gradient.shape)
+                is_feature = jnp.broadcast_to(jnp.arange(self.width) < features, carry.params.shape)
                 carry = carry._replace(params=jnp.where(is_feature, carry.params, 0))
             return carry
 
@@ -181,9 +219,9 @@ class DenseCpu(Backend):
         shape = problem.X.shape[1], *carry.params.shape[2:-1]
         return _for_packed(problem, shape, self.width) if self.stays_packed else problem
 
-    def _sums(self, sums_at: Callable[..., Any], carry: Carry, batch: Batch) -> Any:
+    def _sums(self, sums_at: SumsAt, span: Any, carry: Carry, sampler: Any, step: Any) -> Any:
         """Every run's losses and gradient from the rest of `Chunking.sums`, and the new carry."""
-        return *sums_at(carry.params)[:2], carry
+        return *sums_at(carry.params, span)[:2], carry
 
     def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
         """One run's estimate, from its part of `_sums`."""
@@ -192,6 +230,17 @@ class DenseCpu(Backend):
 
 
 # The tile rules.
+
+
+def _can_share_a_loop(job: Job, workload: Workload, numbers: int) -> bool:
+    """Whether a loop for its batch size alone would not repay. A run has `numbers` for a row."""
+    sampler = job.factory.sampler
+    if not (job.has_other_sizes and isinstance(sampler, Uniform) and is_library_code(sampler)):
+        return False
+    # Such a loop has no padding, and may be a little faster through its tile's shape.
+    saved = -sampler.capacity % _SHARED_CHUNK + sampler.capacity / 8
+    steps = workload.repeats * workload.seeds * workload.points * workload.steps
+    return saved * steps * numbers < _WORTH_A_LOOP
 
 
 def _padded_width(problem: Any, devices: Devices) -> int:

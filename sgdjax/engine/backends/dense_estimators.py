@@ -5,7 +5,6 @@ difference of slopes, so the rows are multiplied only once.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,10 +12,11 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
 from sgdjax._indexing import IN_BOUNDS, entry, with_entry
+from sgdjax._traces.freshness import is_library_code
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import Tile
 from sgdjax.engine.backends.chunks import Chunk, Chunking
-from sgdjax.engine.backends.dense_cpu import DenseCpu
+from sgdjax.engine.backends.dense_cpu import DenseCpu, SumsAt
 from sgdjax.engine.backends.linear import Sums
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
@@ -27,20 +27,21 @@ from sgdjax.estimators.saga import Saga, SagaState
 from sgdjax.estimators.sarah import Sarah
 from sgdjax.estimators.svrg import Svrg
 from sgdjax.samplers import Batch
-from sgdjax.samplers.uniform import Nice
+from sgdjax.samplers.uniform import Shuffle, Uniform
 
 
 @dataclasses.dataclass(frozen=True)
 class DenseSaga(DenseCpu):
-    """For batches of distinct rows of equal weight. The packed table is by seed, row and column."""
+    """For rows of equal weight. The packed table is by seed, row and column."""
 
     estimators: ClassVar[tuple[type, ...]] = (Saga,)
     state_axes: ClassVar[Any] = SagaState(None, 0)  # type: ignore[arg-type]
 
     @classmethod
     def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
-        is_nice = type(job.factory.sampler) is Nice and not job.factory.sampler.is_padded
-        return super().choose(problem, job, workload, devices) if is_nice else None
+        sampler = job.factory.sampler
+        is_uniform = isinstance(sampler, Uniform) and is_library_code(sampler)
+        return super().choose(problem, job, workload, devices) if is_uniform else None
 
     def pack(self, problem: Any, carry: Carry) -> Carry:
         table = carry.estimator_state.table.swapaxes(1, 2)
@@ -52,24 +53,47 @@ class DenseSaga(DenseCpu):
         table = table.reshape(*table.shape[:2], self.tiling.points, -1).swapaxes(1, 2)
         return _with_table(super().unpack(problem, _with_table(carry, None)), table)
 
-    def _sums(self, sums_at: Callable[..., Any], carry: Carry, batch: Batch) -> Any:
-        size = batch.indices.shape[-1]
+    def _sums(self, sums_at: SumsAt, span: Any, carry: Carry, sampler: Any, step: Any) -> Any:
+        """The gradient is a pair of sums of changes: over all draws, and over distinct rows."""
+        may_repeat = type(sampler) is Shuffle and sampler.capacity > 1
 
-        def less_stored(slopes: jax.Array, chunk: Chunk, table: jax.Array) -> Any:
-            rows = jnp.arange(len(table), dtype=jnp.int32)[:, None], chunk.indices
-            stored = table.at[rows].get(**IN_BOUNDS).swapaxes(1, 2)
-            # Each slope comes with the weight 1 / size. Padding changes nothing.
-            changes = barrier(jnp.where(chunk.weights[:, None] != 0, size * slopes - stored, 0))
-            return changes, table.at[rows].add(changes.swapaxes(1, 2), **IN_BOUNDS)
+        def one_pass(table: jax.Array, stores: Any = True) -> Any:
+            def less_stored(slopes: jax.Array, chunk: Chunk, table: jax.Array) -> Any:
+                rows = jnp.arange(len(table), dtype=jnp.int32)[:, None], chunk.indices
+                stored, counts = table.at[rows].get(**IN_BOUNDS).swapaxes(1, 2), chunk.weights != 0
+                if may_repeat:
+                    # A row that an earlier chunk has stored changes by 0, and so needs no mask.
+                    is_equal = chunk.indices[..., None] == chunk.indices[:, None]
+                    counts &= ~(stores & jnp.tril(is_equal, -1).any(-1))
+                # Each slope comes with the weight 1 / batch_size.
+                changes = sampler.batch_size * slopes - stored
+                changes = barrier(jnp.where(counts[:, None], changes, 0))
+                added = jnp.where(stores, changes.swapaxes(1, 2), 0)
+                return changes, table.at[rows].add(added, **IN_BOUNDS)
 
-        table = carry.estimator_state.table
-        loss, change, table = sums_at(carry.params, corrected=less_stored, state=table)
-        return loss, change, _with_table(carry, table)
+            return sums_at(carry.params, span, less_stored, table)
+
+        if not may_repeat:
+            loss, change, table = one_pass(carry.estimator_state.table)
+            return loss, (change, change), _with_table(carry, table)
+
+        # A batch that spans two epochs can hold a row twice. A pass that stores nothing goes first.
+        first = jnp.where(sampler.spans_epochs(step), jnp.int32(0), jnp.int32(1))
+
+        def next_pass(number: jax.Array, before: Any) -> Any:
+            loss, change, table = one_pass(before[2], stores=number == 1)
+            return loss, (jnp.where(number == first, change, before[1][0]), change), table
+
+        zeros = jnp.zeros_like(carry.params)
+        start = jnp.zeros(zeros.shape[:2]), (zeros, zeros), carry.estimator_state.table
+        loss, changes, table = jax.lax.fori_loop(first, jnp.int32(2), next_pass, start)
+        return loss, changes, _with_table(carry, table)
 
     def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
-        (table, mean), size = state.estimator_state, len(batch.indices)
-        estimate = Sums(sums.loss, mean + sums.gradient / size, 1).estimate(method, state, None)
-        return estimate._replace(state=SagaState(table, mean + sums.gradient / method.problem.n))
+        (table, mean), (drawn, distinct) = state.estimator_state, sums.gradient
+        gradient = mean + drawn / method.sampler.batch_size
+        estimate = Sums(sums.loss, gradient, 1).estimate(method, state, None)
+        return estimate._replace(state=SagaState(table, mean + distinct / method.problem.n))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +149,7 @@ class DenseRefreshing(DenseCpu):
         start = jnp.int32(0), has_refresh, carry
         _, _, carry = jax.lax.while_loop(lambda runs: runs[0] < count, refresh_and_run, start)
         rows = jnp.count_nonzero(batches.weights, axis=-1, keepdims=True)
+        rows = jnp.full_like(rows, tile.factory.sampler.batch_size) if self.takes_any_size else rows
         estimator: Any = tile.factory.estimator
         extra = estimator.extra_gradients(is_due, rows, problem.n).astype(float)
         return carry, linear.work_in(tile, batches, count) + jnp.sum(extra, 0, where=is_taken)
@@ -137,7 +162,7 @@ class DenseRefreshing(DenseCpu):
         chunking = Chunking.choose(1024, self.width, params.size // self.width, params.itemsize)
         whole = Batch(jnp.arange(n, dtype=jnp.int32)[None, None], jnp.full((1, 1, n), 1 / n))
         chunks = entry(chunking.cut(problem, whole), 0)
-        loss, gradient, _ = chunking.sums(problem.prediction_loss, rows, chunks, params[None], True)
+        loss, gradient, _ = chunking.sums(problem.prediction_loss, rows, chunks, params[None])
 
         def one_run(point: Any, is_due: jax.Array, params: jax.Array, sums: Sums, old: Any) -> Any:
             method = tile.factory.method(self._regularized_for(problem, carry), point)
@@ -149,12 +174,12 @@ class DenseRefreshing(DenseCpu):
         new = jax.vmap(one_run)(tile.points, is_due, params, sums, entry(held, seed))
         return type(state)(*map(with_entry, held, (seed, seed), new), threshold)
 
-    def _sums(self, sums_at: Callable[..., Any], carry: Carry, batch: Batch) -> Any:
+    def _sums(self, sums_at: SumsAt, span: Any, carry: Carry, sampler: Any, step: Any) -> Any:
         def less_the_references(slopes: jax.Array, chunk: Chunk, _: None) -> Any:
             return barrier(jnp.subtract(*jnp.split(slopes, 2, axis=1))), None
 
         both = barrier(jnp.concatenate([carry.params, carry.estimator_state[0]], axis=1))
-        loss, change, _ = sums_at(both, corrected=less_the_references)
+        loss, change, _ = sums_at(both, span, less_the_references)
         return loss[:, : self.tiling.points], change, carry
 
     def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
