@@ -23,6 +23,8 @@ WORKAROUNDS: dict[str, Any] = (
 LIBRARY_CALLS = "dot-library-rewriter"
 #: Sums a row as a tree of scalars, without SIMD.
 TREE_REDUCTIONS = "tree_reduction_rewriter"
+#: Moves what a loop does not change in front of it, as many small kernels that each need compiling.
+HOISTING = "while-loop-invariant-code-motion"
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

@@ -34,13 +34,14 @@ def next_sizes(own: Sequence[Tuner], everyone: Sequence[Tuner], sizes: Sequence[
         return smaller + larger
     goes_down = not _has_failed(smallest) and all(_is_behind(x, smallest) for x in own[1:])
     is_best = not _has_failed(largest) and all(_is_behind(x, largest) for x in own[:-1])
-    goes_up = is_best or is_contender(largest, everyone)
+    goes_up = is_best or _keeps_up(largest, everyone)
     return (smaller if goes_down else []) + (larger if goes_up else [])
 
 
-def is_contender(tuner: Tuner, everyone: Iterable[Tuner]) -> bool:
-    rivals = [other for other in everyone if _is_plain(other) or not _is_plain(tuner)]
-    return not _has_failed(tuner) and not _is_behind(tuner, best_of(rivals))
+def among(own: Sequence[Tuner], everyone: Sequence[Tuner]) -> list[Tuner]:
+    """A method's contenders. A batch smaller than its best so far seldom wins, and is slower."""
+    kept = [tuner for tuner in own if _keeps_up(tuner, everyone)]
+    return [tuner for tuner in kept if tuner.batch_size >= best_of(kept).batch_size]
 
 
 def best_of(tuners: Iterable[Tuner]) -> Tuner:
@@ -50,6 +51,11 @@ def best_of(tuners: Iterable[Tuner]) -> Tuner:
         return _has_failed(tuner), not is_solved, score
 
     return min(tuners, key=order)
+
+
+def _keeps_up(tuner: Tuner, everyone: Iterable[Tuner]) -> bool:
+    rivals = [other for other in everyone if _is_plain(other) or not _is_plain(tuner)]
+    return not _has_failed(tuner) and not _is_behind(tuner, best_of(rivals))
 
 
 def _is_behind(tuner: Tuner, rival: Tuner) -> bool:

@@ -120,7 +120,7 @@ class Tuning:
         clients: dict[Tuner, Pending[None]] = {}
         for name in sweeps:
             own = [x for x in tuners[name] if not x.is_done]
-            kept = [x for x in own if name not in names or contenders.is_contender(x, everyone)]
+            kept = contenders.among(own, everyone) if name in names else own
             clients |= {tuner: tuner.run() for tuner in kept}
             if own and not kept:
                 best = contenders.best_of(own)

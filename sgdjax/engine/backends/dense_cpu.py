@@ -14,11 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
+from sgdjax import _xla
 from sgdjax._indexing import entry, lookup
 from sgdjax._pytree import PyTree
 from sgdjax._traces.freshness import is_library_code, remembered
 from sgdjax.engine.backends import linear
-from sgdjax.engine.backends.base import FUSES_LOOPS, Backend, Tile, Tiling, small_loop_options
+from sgdjax.engine.backends.base import (
+    FUSES_LOOPS,
+    SMALL_LOOP_PASSES,
+    Backend,
+    Tile,
+    Tiling,
+    small_loop_options,
+)
 from sgdjax.engine.backends.chunks import LIBRARY_ROWS, SMALL_COLUMNS, Chunking, in_use, padded
 from sgdjax.engine.backends.linear import Sums
 from sgdjax.engine.devices import Devices
@@ -144,7 +152,8 @@ class DenseCpu(Backend):
         return _unpacked(carry, problem.X.shape[1], axis=2) if self.stays_packed else carry
 
     def compiler_options(self, devices: Devices) -> dict[str, Any]:
-        return small_loop_options(devices)
+        hoisting = (_xla.HOISTING,) if self.takes_any_size else ()
+        return small_loop_options(devices, SMALL_LOOP_PASSES + hoisting)
 
     def run_block(
         self,
