@@ -32,6 +32,9 @@ THREADS, PRODUCTS = "a run a thread", "and products"
 _CLASSES, _ROWS_AT_ONCE = 5, 256
 #: The features and the labels.
 Data = tuple[np.ndarray, np.ndarray]
+#: From a name to a function that builds that contender once, and gives the same one from then on.
+Contender = Callable[[str], Callable[[], Run]]
+Clock = Callable[[], float]
 
 
 class MLP(nn.Module):
@@ -176,18 +179,24 @@ def vmapped(case: NetworkCase, *data: Data) -> Run:
 
 
 def on_threads(case: NetworkCase, *data: Data) -> Run:
+    return each_on_a_thread(
+        functools.partial(_one_run, case), data, case.learning_rates, case.seeds
+    )
+
+
+def each_on_a_thread(function: Callable[..., Any], data: Any, rates: np.ndarray, seeds: int) -> Run:
     """One jitted run at a time on each core's thread, with each operation kept to that core."""
     serial = {
         "xla_cpu_multi_thread_eigen": False,
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     }
-    runs, data = [*itertools.product(case.learning_rates, range(case.seeds))], jax.device_put(data)
-    one_run = jax.jit(functools.partial(_one_run, case)).lower(data, *runs[0]).compile(serial)
+    runs, data = [*itertools.product(rates, range(seeds))], jax.device_put(data)
+    one_run = jax.jit(function).lower(data, *runs[0]).compile(serial)
 
     def run() -> np.ndarray:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             losses = pool.map(lambda run: jax.device_get(one_run(data, *run))[0], runs)
-        return np.reshape([*losses], (case.step_sizes, case.seeds, -1))
+        return np.reshape([*losses], (len(rates), seeds, -1))
 
     return run
 
@@ -266,7 +275,14 @@ def main() -> None:
     rows = {}
     usual = range(len(CASES) - 1) if options.device == "cpu" else [len(CASES) - 1]
     for index in options.cases or usual:
-        row = rows[CASES[index].label] = race(index, options)
+        peers = [TUNED] * (not options.no_vmapped) + [THREADS]
+        peers += [PRODUCTS] * isinstance(CASES[index].module, CNN)
+        row = rows[CASES[index].label] = race(
+            functools.partial(contender, index, options.length),
+            peers if options.device == "cpu" else [TUNED],
+            options.repeats,
+            time.process_time if options.cpu_time else time.perf_counter,
+        )
         figures = (f"| {key} {value:.2f}" for key, value in row.items())
         print(index, CASES[index].label, *figures, file=sys.stderr, flush=True)
     clock = "CPU time" if options.cpu_time else "wall time"
@@ -275,23 +291,23 @@ def main() -> None:
     )
 
 
-def race(index: int, options: argparse.Namespace) -> dict[str, float]:
+def race(
+    contender: Contender, peers: list[str], repeats: int, clock: Clock = time.perf_counter
+) -> dict[str, float]:
     """sgdjax's seconds, and how many times longer each peer takes, and the fastest of them."""
-    peers = [TUNED] * (not options.no_vmapped) + [THREADS]
-    peers += [PRODUCTS] * isinstance(CASES[index].module, CNN)
-    peers = peers if options.device == "cpu" else [TUNED]
-    job = index, options.length
-    clock = time.process_time if options.cpu_time else time.perf_counter
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {
             name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in [OURS, *peers]
         }
-        for ready in [pool.submit(_prepare, name, job) for name, pool in pools.items()]:
+        for ready in [pool.submit(_prepare, contender, name) for name, pool in pools.items()]:
             ready.result()
         first, *later = [
-            {name: pool.submit(_timed, name, job, clock).result() for name, pool in pools.items()}
-            for _ in range(1 + options.repeats)
+            {
+                name: pool.submit(_timed, contender, name, clock).result()
+                for name, pool in pools.items()
+            }
+            for _ in range(1 + repeats)
         ]
     check_agreement({name: losses for name, (_, losses) in first.items()})
     warm = {name: np.median([turn[name][0] for turn in later]) for name in pools}
@@ -305,21 +321,20 @@ def race(index: int, options: argparse.Namespace) -> dict[str, float]:
 
 
 @functools.cache
-def _builder(name: str, job: tuple[int, int]) -> Callable[[], Run]:
-    """Builds the contender on its first call, and gives the same one from then on."""
-    case = dataclasses.replace(CASES[job[0]], steps=CASES[job[0]].steps * job[1])
+def contender(index: int, length: int, name: str) -> Callable[[], Run]:
+    case = dataclasses.replace(CASES[index], steps=CASES[index].steps * length)
     return functools.cache(functools.partial(_BUILDERS[name], case, *case.data()))
 
 
-def _prepare(name: str, job: tuple[int, int]) -> None:
+def _prepare(contender: Contender, name: str) -> None:
     """Imports everything, makes the data and starts the device, none of which is timed."""
-    _ = sj.sweep, sj.problems.from_module, jax.devices(), _builder(name, job)
+    _ = sj.sweep, sj.problems.from_module, jax.devices(), contender(name)
 
 
-def _timed(name: str, job: tuple[int, int], clock: Callable[[], float]) -> tuple[float, np.ndarray]:
+def _timed(contender: Contender, name: str, clock: Clock) -> tuple[float, np.ndarray]:
     """The first call goes all the way from NumPy arrays to losses."""
     began = clock()
-    losses = _builder(name, job)()()
+    losses = contender(name)()()
     return clock() - began, losses
 
 

@@ -17,7 +17,8 @@ import pandas as pd
 
 _CALL = """
 import time, sgdjax as sj
-problem = sj.problems.logistic(*sj.datasets.load("breast_cancer").prepare().train, l2=1e-3)
+data = sj.datasets.standardize(sj.datasets.builtin("breast_cancer", test=0.2))
+problem = sj.problems.logistic(data.X, data.y, l2=1e-3)
 methods = {name: {"optimizer": getattr(sj.optim, name)} for name in ("sgd", "momentum", "adam")}
 tune, began = sj.tune, time.perf_counter()
 tune(problem, methods, batch_size=[1, 4, 16, 32, 64, 256], epochs=20, progress=False)

@@ -1,8 +1,8 @@
-"""A substitution for the small matrix products of a network, which XLA is slow at on a CPU."""
+"""Substitutions for those matrix products of a network that XLA is slow at on a CPU."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -65,5 +65,33 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
         else:
             total = barrier(left.T) @ barrier(right)
         return (barrier(total).T if swaps else barrier(total)).reshape(result.shape)
+
+    return product
+
+
+def flat_products(equation: Any, _: Any) -> Callable[..., jax.Array] | None:
+    """A product that sums over several axes, as a product of two matrices.
+
+    A weight's gradient sums over examples and positions. XLA would first transpose an operand,
+    number by number, which the library spares it only for a matrix.
+    """
+    if equation.primitive.name != "dot_general":
+        return None
+    summed, (batch_axes, _) = equation.params["dimension_numbers"]
+    result = equation.outvars[0].aval
+    if batch_axes or len(summed[0]) < 2 or not all(x.aval.size for x in equation.invars):
+        return None
+
+    def matrix(array: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, int]:
+        """The operand, and which of its two axes is summed."""
+        terms = math.prod(array.shape[axis] for axis in axes)
+        if tuple(axes) == tuple(range(array.ndim - len(axes), array.ndim)):
+            return array.reshape(-1, terms), 1
+        return jnp.moveaxis(array, axes, range(len(axes))).reshape(terms, -1), 0
+
+    def product(*operands: jax.Array) -> jax.Array:
+        (left, first), (right, second) = map(matrix, operands, summed)
+        params = equation.params | {"dimension_numbers": (((first,), (second,)), ((), ()))}
+        return equation.primitive.bind(left, right, **params).reshape(result.shape)
 
     return product

@@ -33,7 +33,7 @@ class Replacement(FixedSize):
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         random, slots = stream(key, step), jnp.arange(self.capacity, dtype=jnp.int32)
-        weights = uniform_weights(self.batch_size, slots)
+        weights = uniform_weights(self.batch_size, jnp.arange(self.capacity, dtype=jnp.int32))
         if self.table is None:
             return Batch(choose(random, slots, self.n), weights)
         indices = self.table.choose(random, slots)

@@ -72,9 +72,12 @@ class Shuffle(Uniform):
         return start + jnp.asarray(self.batch_size, jnp.uint32) > np.uint32(self.n)
 
     def _indices(self, key: jax.Array, step: ArrayLike, slots: jax.Array) -> jax.Array:
-        n = np.uint32(self.n)
         epoch, start = self._place(jnp.asarray(step, jnp.uint32))
-        positions = start + slots.astype(jnp.uint32)
+        return self._rows_from(key, epoch, start + slots.astype(jnp.uint32))
+
+    def _rows_from(self, key: jax.Array, epoch: Any, positions: jax.Array) -> jax.Array:
+        """The rows at these positions, counted from the start of `epoch` into the next."""
+        n = np.uint32(self.n)
         is_next = positions >= n
         return self._rows(key, epoch, is_next, jnp.where(is_next, positions - n, positions))
 

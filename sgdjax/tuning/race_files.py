@@ -16,7 +16,8 @@ from sgdjax.engine.jobs import NOT_STARTED, Job, JobResults
 from sgdjax.engine.metrics import Metrics
 from sgdjax.sweeping.provenance import Identity
 from sgdjax.sweeping.store import RunsFile, Store
-from sgdjax.sweeping.stored_runs import StoredRuns, damaged, points_of, reading
+from sgdjax.sweeping.stored_runs import StoredRuns, damaged, points_of
+from sgdjax.tuning import migration
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,12 +63,13 @@ class RaceFiles:
         # As in a sweep, equal traces are the same method under any versions.
         methods = [{**one, "versions": None} for one in (self.identity, variant) if one]
         path = self.store.folder / f"race-{fingerprint([methods, self.terms, runs])}.npz"
-        released = {**self.identity, "versions": self.identity["versions"] | {"sgdjax": "0.2.0"}}
-        old = self.store.folder / f"tune1-{fingerprint([(released, self.terms), *runs])}.npz"
+        old = self.store.folder / migration.file_name(
+            self.identity, job.factory.sampler, self.terms, runs
+        )
         if path.exists():
             self._restore(results, StoredRuns.read(path), path)
         elif old.exists() and not variant:
-            self._restore(results, _read_format_1(old, results), old)
+            self._restore(results, migration.read(old, results), old)
         self._open[results] = RunsFile(path, results, points_of(job))
         # With several hosts, each has only its own runs until a race is over.
         if jax.process_count() == 1:
@@ -110,12 +112,3 @@ class RaceFiles:
         for array, leaf in zip(kept, leaves, strict=True):
             # NumPy's files hold types that it does not know, such as bfloat16, as bare bytes.
             array[rows] = leaf.view(array.dtype)
-
-
-def _read_format_1(path: Path, results: JobResults) -> StoredRuns:
-    """A race as sgdjax 0.2.0 wrote it: arrays by position, and nothing of its job."""
-    job, count = results.job, len(results.params)
-    with reading(path) as file:
-        step, values, work, *leaves = (file[f"arr_{index}"] for index in range(len(file)))
-        runs = step, values, work, leaves[:count], leaves[count:]
-        return StoredRuns(job.seeds, points_of(job), job.stops, *runs)

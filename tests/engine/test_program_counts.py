@@ -1,4 +1,4 @@
-"""How many programs a study compiles, which on an accelerator or on small data is most of the wait."""
+"""How many programs a study compiles: on an accelerator or on small data, most of the wait."""
 
 import collections
 import dataclasses

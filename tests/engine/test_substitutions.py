@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sgdjax._traces.jaxprs import equations_in
-from sgdjax._traces.products import small_products
+from sgdjax._traces.products import flat_products, small_products
 from sgdjax._traces.substitution import substituted
 
 
@@ -14,18 +14,19 @@ def operations(function, *arguments):
     return [*equations_in(jax.make_jaxpr(function)(*arguments).jaxpr)]
 
 
+@pytest.mark.parametrize("substitution", [small_products, flat_products])
 @pytest.mark.parametrize("rows", [1, 5, 16, 30, 200])
 @pytest.mark.parametrize(
     "spelling", ["bi,io->bo", "bi,oi->bo", "ib,oi->ob", "bti,iho->btho", "bthi,hio->bto"]
 )
-def test_layers_and_their_gradients(spelling, rows):
+def test_layers_and_their_gradients(spelling, rows, substitution):
     random, sizes = np.random.default_rng(rows), dict(b=rows, i=20, o=33, t=2, h=3)
     inputs = [
         random.normal(size=[sizes[axis] for axis in axes]).astype("f4")
         for axes in spelling.partition("->")[0].split(",")
     ]
     function = jax.value_and_grad(lambda *x: jnp.square(jnp.einsum(spelling, *x)).sum(), (0, 1))
-    replaced = substituted(function, small_products)
+    replaced = substituted(function, substitution)
     for ours, theirs in zip(
         *(jax.tree.leaves(f(*inputs)) for f in (replaced, function)), strict=True
     ):

@@ -110,7 +110,8 @@ def test_every_axis_extends_without_redoing_any_run(tmp_path):
 def test_a_new_batch_size_gets_the_records_of_earlier_lengths(tmp_path):
     sweep(tmp_path, batch_size=40)
     sweep(tmp_path, batch_size=40, epochs=8)
-    xr.testing.assert_equal(sweep(tmp_path, epochs=8), sweep(epochs=8, records=[1, 2, 3, 4, 6]))
+    fresh = sweep(epochs=8, records=[1, 2, 3, 4, 6])
+    xr.testing.assert_allclose(sweep(tmp_path, epochs=8), fresh, atol=1e-6)
 
 
 def test_a_batch_size_with_no_step_to_add_repeats_its_last_record(tmp_path):

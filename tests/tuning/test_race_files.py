@@ -95,15 +95,25 @@ def test_a_folder_takes_one_tuning_at_a_time(tmp_path):
         tune(tmp_path)
 
 
-@pytest.mark.skipif(
-    (jax.__version__, optax.__version__) != ("0.10.2", "0.2.9"),
-    reason="Version 0.2.0 named each race by these versions. CI's lowest ones are the same.",
-)
-@pytest.mark.parametrize("goal", GOALS)
-def test_the_races_of_the_last_release_are_taken_over(tmp_path, monkeypatch, goal):
+@pytest.fixture
+def released_folders(tmp_path, monkeypatch):
+    if (jax.__version__, optax.__version__) != ("0.10.2", "0.2.9"):
+        pytest.skip("Version 0.2.0 named each race by these versions, which are CI's lowest.")
     monkeypatch.setattr(provenance, "_LIBRARIES", ("sgdjax", "jax", "optax"))
     with tarfile.open(Path(__file__).parents[1] / "sweeping/checkpoints-0.2.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+
+
+@pytest.mark.parametrize("sampler", ["shuffle", "replacement"])
+def test_the_last_release_s_races_are_found_for_other_samplers(tmp_path, released_folders, sampler):
+    with steps_taken() as taken:
+        arguments = dict(sampler=getattr(sj.samplers, sampler), batch_size=4, seeds=8, epochs=4)
+        sj.tune(PROBLEM, checkpoint=tmp_path / sampler, **arguments)
+    assert not taken
+
+
+@pytest.mark.parametrize("goal", GOALS)
+def test_the_races_of_the_last_release_are_taken_over(tmp_path, released_folders, goal):
     with pytest.raises(ValueError, match=r"Call sj\.tune again"):
         sj.results.load(tmp_path / goal)
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-from sgdjax._traces.products import small_products
+from sgdjax._traces.products import flat_products, small_products
 from sgdjax._traces.substitution import substituted
 from sgdjax.engine.backends.base import Tile
 from sgdjax.engine.backends.general import General
@@ -32,4 +32,4 @@ class NetworkCpu(General):
     def stepper(self, problem: Problem, tile: Tile) -> Callable[..., Any]:
         # Convolutions are replaced before they are differentiated, and products afterwards.
         one_run = super().stepper(rewritten(problem, self.unfolds), tile)
-        return substituted(one_run, small_products)
+        return substituted(one_run, small_products, flat_products)
