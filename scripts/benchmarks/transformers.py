@@ -49,9 +49,9 @@ class DecoderCase(NamedTuple):
 
 
 _SIZES = (
-    (Shape(2, 2, 32, 32), 16, 300),
-    (Shape(3, 4, 64, 48), 8, 100),
-    (Shape(4, 4, 128, 64), 12, 20),
+    (Shape(2, 2, 32, 32), 16, 900),
+    (Shape(3, 4, 64, 48), 8, 300),
+    (Shape(4, 4, 128, 64), 12, 60),
 )
 CASES = [DecoderCase(library, *x) for x in _SIZES for library in ("plain JAX", "Flax", "Equinox")]
 

@@ -57,6 +57,7 @@ def seconds(arguments: list[str], version: Path) -> float:
             cwd=scratch,
             env=os.environ | settings,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             text=True,
         ) as process:
             lines = iter(process.stdout or [])
