@@ -92,7 +92,7 @@ def claims(
             checked.append(("ties with", max(best[name] / ours, ours / best[name]) <= ALIKE))
         else:
             checked.append(("beats", ours <= best[name]))
-    if found := re.search(r"constant sgd, has (\S+) at best", verdict):
+    if found := re.search(r"constant sgd, gets to (\S+) at best", verdict):
         ratio = float(found[1].replace(",", "")) / best["constant sgd"]
         checked.append(("the baseline's error", 1 / 1.5 <= ratio <= 1.5))
     name = verdict.winner["method"]
@@ -100,7 +100,7 @@ def claims(
         name, plain = found[1], ("sgd", "momentum", "adam", "constant sgd")
         checked.append(("the best plain recipe", best[name] <= ALIKE * min(map(best.get, plain))))
     by_size = {size: x for (own, size), x in grid.items() if own == name}
-    if found := re.search(r"same work up to ([\d,]*\d)", verdict):
+    if found := re.search(r"same work is ([\d,]*\d)", verdict):
         size = int(found[1].replace(",", ""))
         checked.append(("as well up to a batch size", by_size[size] <= ALIKE * best[name]))
         if beyond := [x for larger, x in by_size.items() if larger > size]:

@@ -63,8 +63,10 @@ def _at_equal_work(contest: Contest, method: str) -> list[str]:
     largest = max([largest, *(entry.batch_size for entry in tied)])
     if largest == sizes[0]:
         return ["Larger batches do worse for the same work."]
-    beyond = _limit(contest, method, largest) if largest == sizes[-1] else "and worse beyond it"
-    return [f"Larger batches do as well for the same work up to {shown(largest)}, {beyond}."]
+    limit = f", {_limit(contest, method, largest)}" if largest == sizes[-1] else ""
+    return [
+        f"The largest batch size that does as well for the same work is {shown(largest)}{limit}."
+    ]
 
 
 def _place(fit: CriticalBatchSize) -> str:

@@ -97,8 +97,8 @@ def test_it_claims_no_knee_that_the_runs_do_not_show(changes, said):
 @pytest.mark.parametrize(
     ("finals", "said"),
     [
-        ([1, 1, 1, 5], "do as well for the same work up to 10, and worse beyond it."),
-        ([1, 1, 1, 1], "do as well for the same work up to 50, the largest tried."),
+        ([1, 1, 1, 5], "does as well for the same work is 10."),
+        ([1, 1, 1, 1], "does as well for the same work is 50, the largest tried."),
         ([1, 2, 3, 5], "Larger batches do worse for the same work."),
     ],
 )
