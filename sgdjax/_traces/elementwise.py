@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdjax._traces.fingerprints import trace_fingerprint
-from sgdjax._traces.jaxprs import equations_in, interpret, is_literal
+from sgdjax._traces.jaxprs import interpret, is_literal
 
 
 class MixesCoordinatesError(Exception):
@@ -51,8 +51,6 @@ _REWRITTEN: dict[str, Callable[..., jax.Array]] = {
     "logistic": lambda x: jnp.square(jax.lax.rsqrt(1 + jnp.exp(-x))),
     **dict.fromkeys(("broadcast_in_dim", "copy", "stop_gradient"), _same),
 }
-# Operations that are not finite everywhere, and the operand that decides it.
-_SINGULAR = {"div": 1, "sqrt": 0, "rsqrt": 0, "log": 0, "pow": 0, "integer_pow": 0}
 
 _Lazy = Callable[[], Any]
 
@@ -78,15 +76,6 @@ class Elementwise:
 
         scalars = (jax.ShapeDtypeStruct((), aval.dtype) for aval in self._traced.in_avals)
         self.fingerprint = trace_fingerprint(on_scalars, *scalars)
-
-    @property
-    def is_finite_at_zero(self) -> bool:
-        """Whether coordinates that are 0 in every array are sure to give no NaN, as 0 / 0 would."""
-        return not any(
-            equation.primitive.name in _SINGULAR
-            and equation.invars[_SINGULAR[equation.primitive.name]].aval.ndim
-            for equation in equations_in(self._traced.jaxpr)
-        )
 
     def __call__(self, argument: Callable[[int], jax.Array]) -> list[jax.Array]:
         """The results, given a function from a position to a scalar or a block of one shape."""

@@ -62,7 +62,10 @@ def _has_equal_seeds(problem: Problem, results: JobResults) -> bool:
     end, step = results.end, results.step
     are_in_step = (end == end[0]).all() and (step <= step[0]).all()
     can_copy = len(end) > 1 and are_in_step and jax.process_count() == 1
-    return bool(can_copy) and is_deterministic(problem, results.job)
+    if not (can_copy and is_deterministic(problem, results.job)):
+        return False
+    # The caller may have changed some carries, as a replay does.
+    return all((leaf == leaf[0])[step == step[0]].all() for leaf in results.carry)
 
 
 def _run_jobs(

@@ -39,7 +39,7 @@ class Job:
         template: A job of the same method whose tile shapes this one takes, so that the rounds of
             a search share one compiled loop whatever their seeds, points and lengths.
         repeats: For a template, about how many times its own work those rounds will take.
-        has_other_sizes: Whether the method also runs at other batch sizes, which may share a loop.
+        has_other_sizes: Whether the method may run at other batch sizes too, and share a loop.
     """
 
     factory: MethodFactory
@@ -117,14 +117,16 @@ def is_deterministic(problem: Problem, job: Job) -> bool:
 
     def first_step(key: jax.Array) -> Any:
         method = job.factory.method(problem, dict.fromkeys(job.points, jnp.ones(())))
-        state, info = method.step(method.init(key))
-        return Carry.of(state), method.eval_params(state), info.gradient_evaluations
+        start = method.init(key)
+        state, info = method.step(start)
+        kept = [(Carry.of(x), method.eval_params(x)) for x in (start, state)]
+        return kept, info.gradient_evaluations
 
     def is_free_of_the_key() -> bool:
         with afresh((problem, job.factory)):
             return not any(depends_on(first_step, key_of(0)))
 
-    # Other samplers are random, so the trace is saved.
+    # Other samplers are random, so they need no trace.
     has_fixed_order = type(job.factory.sampler) in (Full, Cyclic)
     key = is_deterministic, job.fingerprint
     return (

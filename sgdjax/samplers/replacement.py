@@ -33,6 +33,7 @@ class Replacement(FixedSize):
 
     def draw(self, key: jax.Array, step: ArrayLike) -> Batch:
         random, slots = stream(key, step), jnp.arange(self.capacity, dtype=jnp.int32)
+        # Stored races are found by a hash of this trace, which `slots` here would change.
         weights = uniform_weights(self.batch_size, jnp.arange(self.capacity, dtype=jnp.int32))
         if self.table is None:
             return Batch(choose(random, slots, self.n), weights)

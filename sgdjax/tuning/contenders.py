@@ -41,7 +41,7 @@ def next_sizes(own: Sequence[Tuner], everyone: Sequence[Tuner], sizes: Sequence[
 def among(own: Sequence[Tuner], everyone: Sequence[Tuner]) -> list[Tuner]:
     """A method's contenders. A batch smaller than its best so far seldom wins, and is slower."""
     kept = [tuner for tuner in own if _keeps_up(tuner, everyone)]
-    return [tuner for tuner in kept if tuner.batch_size >= best_of(kept).batch_size]
+    return [x for x in kept if x.batch_size >= best_of(_rivals(x, kept)).batch_size]
 
 
 def best_of(tuners: Iterable[Tuner]) -> Tuner:
@@ -54,8 +54,11 @@ def best_of(tuners: Iterable[Tuner]) -> Tuner:
 
 
 def _keeps_up(tuner: Tuner, everyone: Iterable[Tuner]) -> bool:
-    rivals = [other for other in everyone if _is_plain(other) or not _is_plain(tuner)]
-    return not _has_failed(tuner) and not _is_behind(tuner, best_of(rivals))
+    return not _has_failed(tuner) and not _is_behind(tuner, best_of(_rivals(tuner, everyone)))
+
+
+def _rivals(tuner: Tuner, others: Iterable[Tuner]) -> list[Tuner]:
+    return [other for other in others if _is_plain(other) or not _is_plain(tuner)]
 
 
 def _is_behind(tuner: Tuner, rival: Tuner) -> bool:

@@ -14,6 +14,8 @@ from sgdjax.samplers.uniform import Shuffle, Uniform
 from sgdjax.sweeping.provenance import Identity
 from sgdjax.sweeping.stored_runs import StoredRuns, points_of, reading
 
+PATTERN = "tune1-*.npz"
+
 
 def file_name(identity: Identity, sampler: Any, terms: Any, runs: list[Any]) -> str:
     """The name that such a race had: a hash of its traces, and of the versions of the libraries."""
@@ -23,7 +25,7 @@ def file_name(identity: Identity, sampler: Any, terms: Any, runs: list[Any]) -> 
         traces["sampler"] = f"{traces['sampler'].partition('-')[0]}-{draws}"
     versions = identity["versions"] | {"sgdjax": "0.2.0"}
     released = {**identity, "traces": traces, "versions": versions}
-    return f"tune1-{fingerprint([(released, terms), *runs])}.npz"
+    return PATTERN.replace("*", fingerprint([(released, terms), *runs]))
 
 
 def read(path: Path, results: JobResults) -> StoredRuns:

@@ -63,13 +63,12 @@ class RaceFiles:
         # As in a sweep, equal traces are the same method under any versions.
         methods = [{**one, "versions": None} for one in (self.identity, variant) if one]
         path = self.store.folder / f"race-{fingerprint([methods, self.terms, runs])}.npz"
-        old = self.store.folder / migration.file_name(
-            self.identity, job.factory.sampler, self.terms, runs
-        )
         if path.exists():
             self._restore(results, StoredRuns.read(path), path)
-        elif old.exists() and not variant:
-            self._restore(results, migration.read(old, results), old)
+        elif not variant and any(self.store.folder.glob(migration.PATTERN)):
+            name = migration.file_name(self.identity, job.factory.sampler, self.terms, runs)
+            if (old := self.store.folder / name).exists():
+                self._restore(results, migration.read(old, results), old)
         self._open[results] = RunsFile(path, results, points_of(job))
         # With several hosts, each has only its own runs until a race is over.
         if jax.process_count() == 1:

@@ -1,5 +1,6 @@
 """What the dense CPU backend takes, and each of the shapes that it can choose."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -26,7 +27,7 @@ from tests.support.backends import (
 
 assert_right = functools.partial(assert_takes_the_public_steps, layout="cpu")
 
-UNPACKED = dict(stays_packed=False, clears_padding=False)
+UNPACKED = dict(stays_packed=False)
 
 
 def chosen(problem, optimizer=sj.optim.sgd, **parts):
@@ -55,20 +56,20 @@ def test_every_shape_takes_the_same_steps(monkeypatch, shape, loss, classes):
 
 
 @pytest.mark.parametrize(
-    "optimizer, stays_packed, clears_padding",
+    "optimizer, stays_packed",
     [
-        (sj.optim.sgd, True, False),
-        (functools.partial(sj.optim.momentum, rho=0.5), True, False),
-        (optax.adam, True, True),
-        (optax.adamw, True, True),
-        (clipped, False, False),
-        (sj.optim.polyak, False, False),
-        (optax.adafactor, False, False),
+        (sj.optim.sgd, True),
+        (functools.partial(sj.optim.momentum, rho=0.5), True),
+        (optax.adam, True),
+        (optax.adamw, True),
+        (clipped, False),
+        (sj.optim.polyak, False),
+        (optax.adafactor, False),
     ],
 )
-def test_packing_follows_from_what_a_rule_does(optimizer, stays_packed, clears_padding):
+def test_packing_follows_from_what_a_rule_does(optimizer, stays_packed):
     backend = chosen(problem_of("softmax", classes=3, intercept=True), optimizer)
-    assert (backend.stays_packed, backend.clears_padding) == (stays_packed, clears_padding)
+    assert backend.stays_packed == stays_packed
 
 
 @pytest.mark.parametrize(
@@ -141,3 +142,25 @@ def test_one_loop_takes_the_steps_of_every_batch_size(
     for name in ("loss", "params"):
         np.testing.assert_allclose(ours[name], reference[name], rtol=1e-3, atol=1e-4)
     np.testing.assert_array_equal(ours["gradient_evaluations"], reference["gradient_evaluations"])
+
+
+@pytest.mark.parametrize("batch_size", [[1, 4], [1]])
+def test_padding_does_not_spoil_an_infinite_gradient_that_a_rule_clips(monkeypatch, batch_size):
+    X = np.full((30, 3), 10.0)
+    problem = sj.problems.poisson(X, np.ones(30), l2=0, init=np.full(3, 4.0))
+    seen, rule = prefer(monkeypatch, DenseCpu), optax.chain(optax.clip(1.0), optax.sgd(0.5))
+    runs = dict(seeds=1, steps=6, records=1, metrics=[], dtype="float32", layout="cpu")
+    result = sj.sweep(problem, optimizer=rule, batch_size=batch_size, **runs)
+    assert seen[0].stays_packed
+    np.testing.assert_array_equal(result["params"], 1)
+
+
+@pytest.mark.parametrize(
+    "capacity, records, is_shared", [(4, 3, True), (2048, 3, False), (4, 10**5, False)]
+)
+def test_a_loop_is_shared_only_if_its_blocks_suit_the_job(capacity, records, is_shared):
+    problem = problem_of("ridge")
+    job = job_of(problem, sampler=sj.samplers.nice(ROWS, 4, capacity=capacity))
+    job = dataclasses.replace(job, stops=np.arange(records), has_other_sizes=True)
+    backend = DenseCpu.choose(problem, job, Workload.of(problem, job, 2), Devices.current("cpu"))
+    assert backend.takes_any_size == is_shared

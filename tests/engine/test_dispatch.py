@@ -217,3 +217,15 @@ def test_one_seed_stands_for_all_only_if_nothing_is_random(monkeypatch, optimize
     result = assert_takes_the_public_steps(problem, optimizer, sj.samplers.full(problem.n))
     assert seeds == [3 if is_random else 1]
     assert (result["params"].std("seed") > 1e-4).any() == is_random
+
+
+def test_a_random_state_at_the_start_alone_keeps_the_seeds_apart():
+    def loss(params, state, batch, key, train):
+        return (batch @ params - (0 if train else state)) ** 2, batch.mean() if train else state
+
+    def start(key):
+        return (np.zeros(3), jax.random.normal(key, ()))
+
+    problem = sj.problems.from_model(loss, np.ones((8, 3)), start)
+    runs = dict(sampler=sj.samplers.full, learning_rate=0.1, seeds=3, steps=1, records=1)
+    assert len(np.unique(sj.sweep(problem, **runs)["loss"].isel(record=0))) == 3

@@ -81,7 +81,7 @@ def test_the_threshold_follows_the_schedule_and_the_mean_is_of_thresholded_itera
     result = swept(optimizer=averaged(optax.sgd), learning_rate=0.3, schedule=schedule)
     path = numpy_path(0.3 / np.sqrt(1 + np.arange(STEPS) / 0.3))
     assert_follows(result, path.cumsum(0) / np.arange(1, STEPS + 1)[:, None])
-    assert backend is General or (seen[0].stays_packed and not seen[0].clears_padding)
+    assert backend is General or seen[0].stays_packed
 
 
 def as_users_penalty():

@@ -131,13 +131,15 @@ def test_a_python_callback_is_replayed(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("sampler", [sj.samplers.nice, sj.samplers.cyclic])
 @pytest.mark.parametrize("records", [100, 1])
-def test_a_replay_accepts_rounding_that_has_grown_in_a_chaotic_run(tmp_path, records):
+def test_a_replay_accepts_rounding_that_has_grown_in_a_chaotic_run(tmp_path, records, sampler):
     # At this step size, gradient descent is the logistic map w -> 3.9 w (1 - w).
     problem = sj.problems.from_function(
         lambda w: jnp.sum(1.3 * w**3 - 1.45 * w**2), np.array([0.2, 0.3])
     )
     usual = dict(problem=problem, batch_size=1, epochs=200, records=records, metrics=["loss"])
+    usual["sampler"] = sampler  # Under `cyclic`, one seed's runs could stand for all.
     plain, rounded = built(optax.sgd(1.0)), built(optax.sgd(1 - 2**-23))
     first = sweep(tmp_path, **usual, **plain)
     assert abs(sweep(**usual, **rounded)["params"] - first["params"]).max() > 0.01

@@ -152,3 +152,12 @@ def test_the_clock_prefers_a_larger_batch_than_the_work_does(monkeypatch):
     assert sj.best(by_work)["batch_size"] < sj.best(by_clock)["batch_size"] == 600
     seconds = float(by_clock["steps_to_target"][-1]) * 1600e-6
     assert f"{seconds:.2g} seconds here" in sj.verdict(by_clock)
+
+
+@pytest.mark.slow
+def test_a_plain_batch_size_is_kept_when_the_full_batch_is_the_best():
+    random = np.random.default_rng(0)
+    features = random.normal(size=(40, 4))
+    problem = sj.problems.ridge(features, features.sum(1) + random.normal(size=40), l2=1.0)
+    sizes = sj.tune(problem, epochs=10, seeds=4)["batch_size"]
+    assert sizes.min() < sizes.max() == 40

@@ -75,7 +75,6 @@ class Chunking:
     def cut(self, problem: Any, batches: Batch) -> Chunk:
         """The chunks of batches by (step, seed). They lead with (step, chunk)."""
         steps, seeds, capacity = batches.indices.shape
-        # A row from outside the batch could have an infinite slope, which no weight would cancel.
         indices = jnp.pad(batches.indices, ((0, 0), (0, 0), (0, -capacity % self.length)), "edge")
         weights = padded(jnp.broadcast_to(batches.weights, batches.indices.shape), self.length)
         indices, weights = (
@@ -200,12 +199,14 @@ def _losses_and_slopes(
 ) -> tuple[jax.Array, jax.Array]:
     """The weighted losses and their gradients in `predictions`, by point, class and example."""
 
-    def weighted(prediction: jax.Array, target: jax.Array, weight: jax.Array) -> jax.Array:
-        return weight * loss.value(prediction, target)
+    def weighted(prediction: jax.Array, target: jax.Array, weight: jax.Array) -> Any:
+        both = jax.value_and_grad(lambda x: weight * loss.value(x, target))(prediction)
+        # Padding may have an infinite slope, which its weight of 0 would not cancel.
+        return [jnp.where(weight == 0, 0, x) for x in both]
 
     # Padding one or two values to a SIMD vector costs more than it saves.
     count, vector = targets.size, _VECTOR if predictions.size > 2 else 1
     inputs = [padded(x, vector) for x in (barrier(predictions), targets.ravel(), weights.ravel())]
-    over_examples = jax.vmap(jax.value_and_grad(weighted), (-1, 0, 0), -1)
+    over_examples = jax.vmap(weighted, (-1, 0, 0), -1)
     losses, slopes = jax.vmap(over_examples, (0, None, None))(*barrier(inputs))
     return losses[..., :count], barrier(slopes)[..., :count]

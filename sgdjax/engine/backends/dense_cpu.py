@@ -44,6 +44,8 @@ _NARROW = 6
 _SHARED_CHUNK, _SHARED_BLOCK = 8, (1024, 8192)
 # A loop for one batch size repays its compiling once it saves this many multiplications.
 _WORTH_A_LOOP = 2e9
+# Drawing a row takes about as long as this many of them.
+_DRAW = 16
 #: `Chunking.sums`, from its argument `params` on.
 SumsAt = Callable[..., Any]
 
@@ -57,7 +59,6 @@ class DenseCpu(Backend):
         chunking: How a batch is summed.
         gathers_block: Whether the rows of a whole block are gathered before its first step.
         stays_packed: Whether the update, too, works on packed parameters.
-        clears_padding: Whether the padding is then set to 0 again, as the rule may make NaN of it.
         skips_padding: Whether a batch may end in whole chunks of padding, which are skipped.
         takes_any_size: Whether the number of chunks in a batch is known only at run time, so that
             one loop serves all batch sizes. `tiling.block` then counts chunks, and not steps.
@@ -67,7 +68,6 @@ class DenseCpu(Backend):
     chunking: Chunking
     gathers_block: bool
     stays_packed: bool
-    clears_padding: bool
     skips_padding: bool
     takes_any_size: bool
 
@@ -85,11 +85,14 @@ class DenseCpu(Backend):
             return None  # The full batch gathers no rows, so there is nothing to gain.
         features, width = problem.X.shape[1], _padded_width(problem, devices)
         key = cls, job.fingerprint, width
-        stays_packed, clears = remembered(key, lambda: _packed_update(problem, job, width))
+        stays_packed = remembered(key, lambda: _can_stay_packed(problem, job, width))
         if workload.table and not stays_packed:
             return None  # An estimator's state is only ever packed.
-        for_a_run, batch_size = cls.predictions * workload.model // features, workload.capacity
-        takes_any_size = stays_packed and _can_share_a_loop(job, workload, width * for_a_run)
+        for_a_run = cls.predictions * workload.model // features
+        shared_rows = power_of_two(clip(problem.n / 2, *_SHARED_BLOCK))
+        takes_any_size = stays_packed and _can_share_a_loop(
+            job, workload, width * for_a_run, shared_rows
+        )
         if takes_any_size:
             workload = workload._replace(capacity=_SHARED_CHUNK, steps=0)
         capacity = workload.capacity
@@ -108,10 +111,7 @@ class DenseCpu(Backend):
         gathers_block = is_int8 and seeds * capacity * width <= 2**17 and not takes_any_size
         tiling = tiling.for_cpu(workload, devices, seeds, 2**17 / width if gathers_block else 2048)
         if takes_any_size:
-            # A block holds at least one batch, so very large ones get a second loop.
-            rows = power_of_two(clip(problem.n / 2, *_SHARED_BLOCK))
-            rows = rows if batch_size <= rows else power_of_two(2 * problem.n)
-            tiling = dataclasses.replace(tiling, block=rows // capacity)
+            tiling = dataclasses.replace(tiling, block=shared_rows // capacity)
         is_fixed_size = isinstance(sampler, FixedSize) and not sampler.is_padded
         return cls(
             dataclasses.replace(tiling, is_serial=True),
@@ -119,7 +119,6 @@ class DenseCpu(Backend):
             dataclasses.replace(chunking, copies_rows=is_int8 and columns > 1),
             gathers_block=gathers_block,
             stays_packed=stays_packed,
-            clears_padding=clears,
             skips_padding=not is_fixed_size and capacity > chunking.length,
             takes_any_size=takes_any_size,
         )
@@ -216,7 +215,8 @@ class DenseCpu(Backend):
             over_points = jax.vmap(one_run, (None, 0, axes, Sums(0, 0, None), None), axes)
             over_runs = jax.vmap(over_points, (0, None, 0, 0, 0))
             carry = over_runs(keys, tile.points, carry, Sums(loss, gradient, total), batch)
-            if self.clears_padding:
+            if self.stays_packed and self.width > features:
+                # The padding can turn to NaN, as in 0 / 0 or 0 * inf, and would spoil the products.
                 is_feature = jnp.broadcast_to(jnp.arange(self.width) < features, carry.params.shape)
                 carry = carry._replace(params=jnp.where(is_feature, carry.params, 0))
             return carry
@@ -241,15 +241,20 @@ class DenseCpu(Backend):
 # The tile rules.
 
 
-def _can_share_a_loop(job: Job, workload: Workload, numbers: int) -> bool:
-    """Whether a loop for its batch size alone would not repay. A run has `numbers` for a row."""
+def _can_share_a_loop(job: Job, workload: Workload, numbers: int, rows: int) -> bool:
+    """Whether a loop for its batch size alone would not repay.
+
+    A run has `numbers` for each row, and a block of the shared loop has so many `rows`.
+    """
     sampler = job.factory.sampler
-    if not (job.has_other_sizes and isinstance(sampler, Uniform) and is_library_code(sampler)):
+    is_uniform = isinstance(sampler, Uniform) and is_library_code(sampler)
+    if not (job.has_other_sizes and is_uniform and sampler.capacity <= rows):
         return False
     # Such a loop has no padding, and may be a little faster through its tile's shape.
-    saved = -sampler.capacity % _SHARED_CHUNK + sampler.capacity / 8
-    steps = workload.repeats * workload.seeds * workload.points * workload.steps
-    return saved * steps * numbers < _WORTH_A_LOOP
+    in_a_step = (-sampler.capacity % _SHARED_CHUNK + sampler.capacity / 8) * numbers
+    # A record ends a block early, and the rest of its draws are lost.
+    saved = in_a_step * workload.points * workload.steps + workload.records * rows * _DRAW
+    return saved * workload.repeats * workload.seeds < _WORTH_A_LOOP
 
 
 def _padded_width(problem: Any, devices: Devices) -> int:
@@ -284,8 +289,8 @@ def _chunking(
 # Packing.
 
 
-def _packed_update(problem: Any, job: Job, width: int) -> tuple[bool, bool]:
-    """Whether the update does the same to packed parameters, and may make NaN of their padding."""
+def _can_stay_packed(problem: Any, job: Job, width: int) -> bool:
+    """Whether the update does the same to packed parameters."""
 
     def packed(problem: Any, carry: Carry) -> tuple[Any, Carry]:
         return _for_packed(problem, carry.params.shape, width), _packed(carry, width, axis=0)
@@ -293,13 +298,11 @@ def _packed_update(problem: Any, job: Job, width: int) -> tuple[bool, bool]:
     shapes = job.shapes._replace(estimator_state=None)
     usual = linear.elementwise_update(problem, job, shapes)
     if usual is None:
-        return False, False
+        return False
     # A rule can treat each coordinate on its own and still read the shape, as a mean does.
     packed_problem, shapes = jax.eval_shape(packed, problem, shapes)
     update = linear.elementwise_update(packed_problem, job, shapes)
-    if update is None or update.fingerprint != usual.fingerprint:
-        return False, False
-    return True, width > problem.X.shape[1] and not update.is_finite_at_zero
+    return update is not None and update.fingerprint == usual.fingerprint
 
 
 def _for_packed(problem: Any, shape: tuple[int, ...], width: int) -> Any:
