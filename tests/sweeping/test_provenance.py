@@ -135,8 +135,8 @@ def test_a_python_callback_is_replayed(tmp_path):
 @pytest.mark.parametrize("records", [100, 1])
 def test_a_replay_accepts_rounding_that_has_grown_in_a_chaotic_run(tmp_path, records, sampler):
     # At this step size, gradient descent is the logistic map w -> 3.9 w (1 - w).
-    problem = sj.problems.from_function(
-        lambda w: jnp.sum(1.3 * w**3 - 1.45 * w**2), np.array([0.2, 0.3])
+    problem = sj.problems.from_loss(
+        lambda w, _: jnp.sum(1.3 * w**3 - 1.45 * w**2), np.zeros(1), np.array([0.2, 0.3])
     )
     usual = dict(problem=problem, batch_size=1, epochs=200, records=records, metrics=["loss"])
     usual["sampler"] = sampler  # Under `cyclic`, one seed's runs could stand for all.
