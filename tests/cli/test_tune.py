@@ -160,7 +160,7 @@ def test_several_files_are_ranked(sgdjax):
         ("tune tiny --l2 1,2", "LOW..HIGH"),
         ("tune tiny --l2 -1..1", "--l2"),
         ("tune tiny --l2 0.1..1 --validation 0", "need a --validation"),
-        ("tune tiny --early-stopping --metric loss", "early_stopping needs"),
+        ("tune tiny --early-stopping --metric loss", "--early-stopping needs"),
         ("tune tiny --validation 0.01", "validation share"),
         ("tune tiny --validation 0.5 --metric test_loss", "choose nothing"),
         ("sweep tiny --metric validation_loss", "--validation"),

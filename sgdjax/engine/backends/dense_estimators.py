@@ -66,7 +66,7 @@ class DenseSaga(DenseCpu):
                     is_equal = chunk.indices[..., None] == chunk.indices[:, None]
                     counts &= ~(stores & jnp.tril(is_equal, -1).any(-1))
                 # Each slope comes with the weight 1 / batch_size.
-                changes = sampler.batch_size * slopes - stored
+                changes = jnp.asarray(sampler.batch_size, float) * slopes - stored
                 changes = barrier(jnp.where(counts[:, None], changes, 0))
                 added = jnp.where(stores, changes.swapaxes(1, 2), 0)
                 return changes, table.at[rows].add(added, **IN_BOUNDS)
@@ -91,7 +91,7 @@ class DenseSaga(DenseCpu):
 
     def _estimate(self, method: Method, state: State, sums: Sums, batch: Batch) -> Estimate:
         (table, mean), (drawn, distinct) = state.estimator_state, sums.gradient
-        gradient = mean + drawn / method.sampler.batch_size
+        gradient = mean + drawn / jnp.asarray(method.sampler.batch_size, float)
         estimate = Sums(sums.loss, gradient, 1).estimate(method, state, None)
         return estimate._replace(state=SagaState(table, mean + distinct / method.problem.n))
 
