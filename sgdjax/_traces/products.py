@@ -23,21 +23,13 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
     With few terms, as in a layer's gradient on a small batch, that is a sum of outer products.
     Otherwise it is a product in which no matrix is transposed, as those of a backward pass are.
     """
-    if equation.primitive.name != "dot_general":
+    if not _is_plain_product(equation):
         return None
-    summed, (batch_axes, _) = equation.params["dimension_numbers"]
+    summed = equation.params["dimension_numbers"][0]
     operands, result = [atom.aval for atom in equation.invars], equation.outvars[0].aval
     terms = math.prod(operands[0].shape[axis] for axis in summed[0])
     is_mixed = any(operand.dtype != result.dtype for operand in operands)
-    # An algorithm can round the operands to fewer digits, which the replacement would not.
-    has_algorithm = not isinstance(equation.params["precision"], tuple | None)
-    if (
-        batch_axes
-        or is_mixed
-        or has_algorithm
-        or result.dtype not in _FLOATS
-        or not terms * result.size
-    ):
+    if is_mixed or result.dtype not in _FLOATS:
         return None
     rows, columns = (operand.size // terms for operand in operands)
     # JAX transposes a layer's gradient after its product, which swapping the operands undoes.
@@ -70,28 +62,44 @@ def small_products(equation: Any, users: list[Any]) -> Callable[..., jax.Array] 
 
 
 def flat_products(equation: Any, _: Any) -> Callable[..., jax.Array] | None:
-    """A product that sums over several axes, as a product of two matrices.
+    """A product of arrays with more axes, as one of two matrices whose rows are the examples.
 
-    A weight's gradient sums over examples and positions. XLA would first transpose an operand,
-    number by number, which the library spares it only for a matrix.
+    XLA would transpose operands number by number: where a weight's gradient sums over examples and
+    positions, and where `vmap` of `weight @ x` puts the features first, only to move them back.
     """
-    if equation.primitive.name != "dot_general":
+    if not _is_plain_product(equation):
         return None
-    summed, (batch_axes, _) = equation.params["dimension_numbers"]
-    result = equation.outvars[0].aval
-    if batch_axes or len(summed[0]) < 2 or not all(x.aval.size for x in equation.invars):
+    summed = equation.params["dimension_numbers"][0]
+    operands, result = [atom.aval for atom in equation.invars], equation.outvars[0].aval
+    kept = [operand.ndim - len(summed[0]) for operand in operands]
+    swaps = kept[0] == 1 < kept[1]
+    if not swaps and len(summed[0]) < 2:
         return None
 
     def matrix(array: jax.Array, axes: Sequence[int]) -> tuple[jax.Array, int]:
-        """The operand, and which of its two axes is summed."""
+        """The operand with its features last, and which of its two axes is summed."""
         terms = math.prod(array.shape[axis] for axis in axes)
-        if tuple(axes) == tuple(range(array.ndim - len(axes), array.ndim)):
-            return array.reshape(-1, terms), 1
+        first = array.ndim - len(axes)
+        if (swaps and array.ndim > 2) or (first > 1 and list(axes) == [*range(first, array.ndim)]):
+            return jnp.moveaxis(array, axes, range(first, array.ndim)).reshape(-1, terms), 1
         return jnp.moveaxis(array, axes, range(len(axes))).reshape(terms, -1), 0
 
-    def product(*operands: jax.Array) -> jax.Array:
-        (left, first), (right, second) = map(matrix, operands, summed)
+    def product(*arrays: jax.Array) -> jax.Array:
+        (left, first), (right, second) = [*map(matrix, arrays, summed)][:: -1 if swaps else 1]
         params = equation.params | {"dimension_numbers": (((first,), (second,)), ((), ()))}
-        return equation.primitive.bind(left, right, **params).reshape(result.shape)
+        flat = equation.primitive.bind(left, right, **params)
+        if swaps:
+            return jnp.moveaxis(flat.reshape(*result.shape[1:], -1), -1, 0)
+        return flat.reshape(result.shape)
 
     return product
+
+
+def _is_plain_product(equation: Any) -> bool:
+    """Whether it multiplies two arrays that are not empty, with no batch axis and no algorithm."""
+    if equation.primitive.name != "dot_general":
+        return False
+    _, (batch_axes, _) = equation.params["dimension_numbers"]
+    # An algorithm can round each operand to fewer digits, which a replacement would not.
+    has_algorithm = not isinstance(equation.params["precision"], tuple | None)
+    return not (batch_axes or has_algorithm) and all(x.aval.size for x in equation.invars)

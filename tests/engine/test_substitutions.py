@@ -54,3 +54,17 @@ def test_a_product_is_replaced_inside_loops_but_not_if_it_names_an_algorithm():
 
     x = jnp.ones((4, 40))
     assert (products("highest"), products("BF16_BF16_F32")) == (0, 1)
+
+
+@pytest.mark.parametrize("axes", [(-1,), (1,), (3, 1)])
+def test_a_product_with_its_weights_first_is_computed_with_the_examples_first(axes):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(2, 3, 4, 5)).astype("f4")
+    W = random.normal(size=(7, *(x.shape[axis] for axis in axes))).astype("f4")
+    summed = range(1, W.ndim), axes
+    function = substituted(
+        lambda W, x: jnp.tensordot(W, x, (tuple(summed[0]), axes)), flat_products
+    )
+    np.testing.assert_allclose(function(W, x), np.tensordot(W, x, summed), atol=1e-5)
+    (product,) = (op for op in operations(function, W, x) if op.primitive.name == "dot_general")
+    assert product.outvars[0].aval.shape == (x.size * 7 // W.size, 7)
