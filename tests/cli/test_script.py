@@ -127,6 +127,7 @@ def test_a_searched_penalty_has_its_plots(sgdjax):
     assert Path("out/best_step_size.png").exists()
 
 
+@pytest.mark.slow
 def test_a_script_that_was_edited_is_kept(sgdjax, without_plots):
     line = f"tune tiny --optimizer sgd {RUNS}"
     sgdjax(line)

@@ -116,6 +116,7 @@ def test_another_request_is_refused_unless_it_overwrites(sgdjax, without_plots):
     assert "different sweep" in sgdjax(QUICK).err
 
 
+@pytest.mark.slow
 def test_overwrite_replaces_a_damaged_checkpoint(sgdjax, without_plots):
     first = sgdjax(QUICK).out
     os.truncate(next(Path("out").rglob("*.npz")), 40)

@@ -38,6 +38,7 @@ def test_it_agrees_with_a_general_fitter_on_noisy_steps():
     assert np.isnan(critical_batch_size(reaching(steps).isel(seed=[0])).low)
 
 
+@pytest.mark.slow
 def test_the_interval_covers_luck_that_a_seed_has_at_every_batch_size():
     random, step = np.random.default_rng(0), np.arange(1500)
     # Each seed follows the law exactly, with a critical size of its own, so there is no scatter.

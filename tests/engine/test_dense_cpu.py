@@ -127,6 +127,7 @@ def test_so_does_every_shape_with_an_estimator(monkeypatch, backend, estimator, 
         (DenseRefreshing, lambda: sj.estimators.svrg(0.1), sj.optim.sgd, "logistic", 2),
     ],
 )
+@pytest.mark.slow
 def test_one_loop_takes_the_steps_of_every_batch_size(
     monkeypatch, backend, estimator, optimizer, loss, classes, sampler
 ):

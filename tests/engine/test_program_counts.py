@@ -72,6 +72,7 @@ def test_small_batches_of_a_network_share_a_stack(lowered):
     assert collections.Counter(lowered) == {"start": 3, "advance": 4, "measure": 3}
 
 
+@pytest.mark.slow
 def test_tuning_a_network_takes_one_loop_for_each_batch_size(lowered):
     tune(NETWORK)
     assert collections.Counter(lowered) == {"start": 1, "advance": 3, "measure": 1}

@@ -80,6 +80,7 @@ def full_float32():
         yield
 
 
+@pytest.mark.slow
 def test_a_sweep_matches_a_plain_flax_loop(digits, full_float32):
     X, y = digits
     batch_sizes, peaks, momenta, seeds = [24, 32], [0.1, 0.3], [0.5, 0.9], [0, 1]

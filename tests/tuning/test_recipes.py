@@ -95,6 +95,7 @@ def test_dropping_batch_sizes_loses_little_against_tuning_them_all(condition):
     assert ours < 1.3 * theirs + chosen.attrs["solved_below"]
 
 
+@pytest.mark.slow
 def test_one_step_that_costs_more_does_not_tie_with_a_solver():
     problem = sj.problems.ridge(X[:600], X[:600, 0], l2=100)
     methods = {name: sj.recipes(problem)[name] for name in ("lbfgs", "newton")}
