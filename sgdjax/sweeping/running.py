@@ -36,7 +36,7 @@ from sgdjax.sweeping.study import Study, to_the_end
 
 Progress: TypeAlias = bool | Callable[[float], None] | None
 
-# Long enough that a call's own cost, a few milliseconds, hardly counts.
+# Long enough that the jitter in a call's own cost hardly counts.
 _SHORTEST_TIMING = 0.05
 _LONGEST_FOLDER_NAME = 255
 
@@ -164,10 +164,15 @@ def time_one_run(problem: Problem, job: Job) -> float:
         return time.perf_counter() - began
 
     nothing, steps = Metrics(None, None, ()), 4
-    seconds(1)  # This compiles.
-    while (taken := seconds(steps)) < _SHORTEST_TIMING:
-        steps = math.ceil(steps * 1.5 * _SHORTEST_TIMING / taken)
-    return min(taken, seconds(steps)) / steps
+    # The first call compiles. The others show what a call costs beside its further steps.
+    overhead = min(seconds(1) for _ in range(3))
+    enough = max(_SHORTEST_TIMING, 2 * overhead)
+    while True:
+        taken = seconds(steps) - overhead
+        # A busy machine can make any one timing long.
+        if taken >= enough and (taken := min(taken, seconds(steps) - overhead)) >= enough:
+            return taken / (steps - 1)
+        steps = math.ceil(steps * 1.5 * enough / max(taken, enough / 16))
 
 
 def _run_each(
