@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         results,
         samplers,
         schedules,
+        sweeping,
         theory,
         tuning,
     )
@@ -62,6 +63,7 @@ __all__ = [
     "static",
     "summary",
     "sweep",
+    "sweeping",
     "theory",
     "tune",
     "tuning",
