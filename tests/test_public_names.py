@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import sgdjax as sj
@@ -30,3 +31,9 @@ def test_no_folder_shadows_a_public_function():
 def test_tune_takes_every_argument_of_sweep():
     sweep, tune = (inspect.signature(function).parameters for function in (sj.sweep, sj.tune))
     assert sweep.keys() <= tune.keys()
+
+
+def test_every_package_that_the_manual_names_loads_on_first_use():
+    pages = (Path(__file__).parents[1] / "docs").rglob("*.md")
+    named = {name for page in pages for name in re.findall(r"\bsj\.(\w+)", page.read_text())}
+    assert named & set(PACKAGES) <= set(sj.__all__)
