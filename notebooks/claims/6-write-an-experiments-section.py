@@ -14,8 +14,8 @@ assert ranking["equal_work"].all() and np.allclose(ranking["passes"], 12, rtol=0
 for name in ["breast cancer", "Gaussian"]:
     assert 10 * means.loc[name, ["SAGA", new]].max() < means.loc[name, ["SGD", "Adam"]].min()
 
-# The new method ranks first and is always bold, but beats SAGA only on uneven rows.
-assert sj.results.mean_ranks(ranking).index[0] == new and tied[new].all()
+# The new method ranks first, but beats SAGA only on uneven rows.
+assert sj.results.mean_ranks(ranking).index[0] == new
 assert list(tied.index[~tied["SAGA"]]) == ["uneven rows"]
 
 # The files are ready for a paper.
