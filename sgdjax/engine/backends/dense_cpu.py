@@ -44,7 +44,7 @@ _NARROW = 6
 _SHARED_CHUNK, _SHARED_BLOCK = 8, (1024, 8192)
 # A loop for one batch size repays its compiling once it saves this many multiplications.
 _WORTH_A_LOOP = 2e9
-# Drawing a row takes about as long as this many of them.
+# Drawing a row takes about as long as this many multiplications.
 _DRAW = 16
 #: `Chunking.sums`, from its argument `params` on.
 SumsAt = Callable[..., Any]
@@ -238,6 +238,11 @@ class DenseCpu(Backend):
         return sums.estimate(method, state, objective)
 
 
+def is_uniform(sampler: Sampler) -> bool:
+    """Whether it is one of sgdjax's own samplers whose rows have equal weight."""
+    return isinstance(sampler, Uniform) and is_library_code(sampler)
+
+
 # The tile rules.
 
 
@@ -247,8 +252,7 @@ def _can_share_a_loop(job: Job, workload: Workload, numbers: int, rows: int) -> 
     A run has `numbers` for each row, and a block of the shared loop has so many `rows`.
     """
     sampler = job.factory.sampler
-    is_uniform = isinstance(sampler, Uniform) and is_library_code(sampler)
-    if not (job.has_other_sizes and is_uniform and sampler.capacity <= rows):
+    if not (job.has_other_sizes and is_uniform(sampler) and sampler.capacity <= rows):
         return False
     # Such a loop has no padding, and may be a little faster through its tile's shape.
     in_a_step = (-sampler.capacity % _SHARED_CHUNK + sampler.capacity / 8) * numbers

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
 from sgdjax._indexing import IN_BOUNDS, entry, with_entry
-from sgdjax._traces.freshness import is_library_code
 from sgdjax.engine.backends import linear
 from sgdjax.engine.backends.base import Tile
 from sgdjax.engine.backends.chunks import Chunk, Chunking
-from sgdjax.engine.backends.dense_cpu import DenseCpu, SumsAt
+from sgdjax.engine.backends.dense_cpu import DenseCpu, SumsAt, is_uniform
 from sgdjax.engine.backends.linear import Sums
 from sgdjax.engine.devices import Devices
 from sgdjax.engine.jobs import Job
@@ -27,7 +26,7 @@ from sgdjax.estimators.saga import Saga, SagaState
 from sgdjax.estimators.sarah import Sarah
 from sgdjax.estimators.svrg import Svrg
 from sgdjax.samplers import Batch
-from sgdjax.samplers.uniform import Shuffle, Uniform
+from sgdjax.samplers.uniform import Shuffle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +38,8 @@ class DenseSaga(DenseCpu):
 
     @classmethod
     def choose(cls, problem: Any, job: Job, workload: Workload, devices: Devices) -> Self | None:
-        sampler = job.factory.sampler
-        is_uniform = isinstance(sampler, Uniform) and is_library_code(sampler)
-        return super().choose(problem, job, workload, devices) if is_uniform else None
+        is_served = is_uniform(job.factory.sampler)
+        return super().choose(problem, job, workload, devices) if is_served else None
 
     def pack(self, problem: Any, carry: Carry) -> Carry:
         table = carry.estimator_state.table.swapaxes(1, 2)
